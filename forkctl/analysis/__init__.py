@@ -1,0 +1,1 @@
+"""Statistics, stalls and reports. Reads a run and starts no process."""

@@ -1,0 +1,1 @@
+"""Matrices, models, drivers, scheduling and the run folder."""

@@ -1,0 +1,97 @@
+"""The run folder: a manifest, and one atomically written file for each finished piece of work."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import pydantic
+
+from forkctl import storage
+from forkctl.bench.record import FORMAT, Manifest, Measurement, Output, Profile, Record
+from forkctl.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MANIFEST = "manifest.json"
+RecordT = TypeVar("RecordT", bound=Record)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as it stood when it was read."""
+
+    path: Path
+    manifest: Manifest
+    measurements: tuple[Measurement, ...]
+    outputs: dict[str, Output]
+    profiles: dict[str, Profile]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def create(cls, path: Path, manifest: Manifest) -> Self:
+        refuse_occupied(path)
+        path.mkdir(parents=True, exist_ok=True)
+        storage.write_atomically(path / MANIFEST, manifest.model_dump_json(indent=2))
+        return cls(path, manifest)
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        file = path / MANIFEST
+        if not file.is_file():
+            raise InputError(
+                f"{path} is not a run: it has no {MANIFEST}.", "`forkctl status` lists this fork's runs."
+            )
+        try:
+            content = json.loads(file.read_bytes())
+            storage.check_format(content.get("format"), FORMAT, file)
+            return cls(path, Manifest.model_validate(content))
+        except (ValueError, AttributeError):
+            raise InputError(f"{file} is damaged, or is not a run's.", "Restore it from a copy.") from None
+
+    def save(self, record: Measurement | Output | Profile) -> None:
+        name = f"{record.round:04}-{record.cell}" if isinstance(record, Measurement) else record.cell
+        folder = self._folder_of(type(record))
+        folder.mkdir(exist_ok=True)
+        storage.write_atomically(folder / f"{name}.json", record.model_dump_json())
+
+    def read(self) -> Run:
+        return Run(
+            self.path,
+            self.manifest,
+            tuple(self._read_all(Measurement)),
+            {output.cell: output for output in self._read_all(Output)},
+            {profile.cell: profile for profile in self._read_all(Profile)},
+        )
+
+    def _folder_of(self, kind: type[Record]) -> Path:
+        return self.path / f"{kind.__name__.lower()}s"
+
+    def _read_all(self, kind: type[RecordT]) -> list[RecordT]:
+        records = []
+        for file in sorted(self._folder_of(kind).glob("[!.]*.json")):
+            try:
+                records.append(kind.model_validate_json(file.read_bytes()))
+            except pydantic.ValidationError:
+                log.warning("%s is damaged and is left out; `forkctl run --resume` makes it again.", file)
+        return records
+
+
+def refuse_occupied(path: Path) -> None:
+    """A new run never goes where it could overwrite or mix with something."""
+    if path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
+        is_run = (path / MANIFEST).exists()
+        raise InputError(
+            f"{path} already holds {'a run' if is_run else 'other files'}.",
+            "Choose another folder with -o" + (f", or go on with `--resume {path}`." if is_run else "."),
+        )
+
+
+def load_run(path: Path) -> Run:
+    return RunFolder.open(path).read()

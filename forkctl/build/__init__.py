@@ -1,0 +1,1 @@
+"""Toolchains, build profiles, compiling and releasing."""

@@ -1,0 +1,82 @@
+"""The entry point and the one error boundary."""
+
+import errno
+import importlib
+import os
+import pkgutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from forkctl import __version__
+from forkctl.cli import commands
+from forkctl.errors import ForkctlError
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ForkctlError as error:
+            _fail(error.message, error.fix, error.exit_status)
+        except KeyboardInterrupt as interrupt:
+            click.echo(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), err=True)
+            sys.exit(130)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "Free some disk (`forkctl clean` shows what can go), then try again." if full else None
+            _fail(": ".join(str(p) for p in (error.filename, error.strerror or error) if p), fix, 1)
+
+
+def _fail(message: str, fix: str | None, status: int) -> NoReturn:
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True)
+    if fix:
+        click.echo(f"{click.style('fix:', fg='cyan', bold=True)} {fix}", err=True)
+    sys.exit(status)
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.option(
+    "-C",
+    "folder",
+    metavar="DIR",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Work as if started in DIR.",
+)
+@click.option("-v", "--verbose", is_flag=True, help="Show every command that is run, and the build's output.")
+@click.version_option(__version__, prog_name="forkctl")
+def cli(folder: Path | None, verbose: bool) -> None:
+    """Keep a llama.cpp fork as a patch series, build it, and measure what is really faster.
+
+    \b
+    Example:
+      forkctl init my-fork && cd my-fork && forkctl run
+    """
+    from forkctl.cli import terminal
+
+    if folder:
+        os.chdir(folder)
+    terminal.install(verbose)
+
+
+def main() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps working
+            signal.signal(number, signal.default_int_handler)
+    cli(prog_name="forkctl")

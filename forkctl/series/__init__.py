@@ -1,0 +1,1 @@
+"""Upstream sources and the patch series."""

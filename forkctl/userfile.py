@@ -1,0 +1,202 @@
+"""Reads the YAML files that people write: fork.yaml, build profiles and matrices.
+
+YAML's own typing misreads them (`010` is 8, `off` is False, `0.30` is 0.3), so every scalar but null stays
+the text that was typed, and the field that receives it decides what it means.
+"""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import pydantic
+import yaml
+
+from forkctl.errors import InputError, suggest
+from forkctl.storage import check_format
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 200_000
+MAX_NESTING = 20
+
+Location = tuple[str | int, ...]
+SectionT = TypeVar("SectionT", bound="Section")
+
+_COUNT = re.compile(r"\+?(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?) ?(k)?", re.IGNORECASE | re.ASCII)
+_SWITCHES = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
+
+
+class Section(pydantic.BaseModel):
+    """A mapping in a user's file. Unknown keys are errors."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+
+def parse_count(value: object) -> int:
+    """A whole number as people type it: `010`, `4_096`, `1e3`, or `4k` for 4096."""
+    text = str(value).strip()
+    match = _COUNT.fullmatch(text)
+    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
+        raise ValueError(f"`{text}` could be a fraction, a list or one number; write it without separators")
+    if match:
+        number = Decimal(match[1]) * (1024 if match[2] else 1)
+        if number == number.to_integral_value():
+            return int(number)
+    raise ValueError(f"`{text}` is not a whole number of 0 or more, such as 512, 4_096 or 4k")
+
+
+def switch_of(text: str) -> bool | None:
+    """What `on`, `no`, `true` and their like mean; None for any other word."""
+    return _SWITCHES.get(text.strip().lower())
+
+
+def parse_switch(value: object) -> bool:
+    switch = {"1": True, "0": False}.get(str(value), switch_of(str(value)))
+    if switch is None:
+        raise ValueError(f"`{value}` is neither on nor off")
+    return switch
+
+
+def as_list(value: object) -> list[Any]:
+    """One value, a list, or a list typed without its brackets."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, str) and re.search(r",\s", value):
+        return [None if item in ("null", "~") else item for item in re.split(r"\s*,\s+", value.strip())]
+    return [value]
+
+
+Count = Annotated[int, pydantic.BeforeValidator(parse_count)]
+Switch = Annotated[bool, pydantic.BeforeValidator(parse_switch)]
+
+
+def resolve_path(text: str, base: Path) -> Path:
+    """A path from a file is relative to that file's folder, and may start with `~`."""
+    try:
+        return (base / Path(text).expanduser()).resolve()
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"`{text}` is not a usable path: {error}") from None
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file's values, and the line of each."""
+
+    name: str
+    data: dict[str, Any]
+    lines: dict[Location, int]
+
+    def where(self, location: Location) -> str:
+        while location and location not in self.lines:
+            location = location[:-1]
+        return f"{self.name}:{self.lines[location]}" if location else self.name
+
+    def validate(self, schema: type[SectionT]) -> SectionT:
+        try:
+            return schema.model_validate(self.data)
+        except pydantic.ValidationError as failure:
+            # A misspelt key also shows as a missing one; the misspelling is the better message.
+            error = min(failure.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        location = error["loc"]
+        where, key = self.where(location), ".".join(p for p in location if isinstance(p, str))
+        if error["type"] == "extra_forbidden":
+            known = _keys_at(schema, location[:-1])
+            raise InputError(f"{where}: unknown key `{key}`.", suggest(str(location[-1]), known))
+        if error["type"] == "missing":
+            raise InputError(f"{where}: the key `{key}` is missing.", "Add it.")
+        message = error["msg"].removeprefix("Value error, ")
+        if error["type"] in ("model_type", "dict_type"):
+            message = "expected indented `name: value` lines"
+        elif error["input"] is None and error["type"] != "value_error":
+            message = "a value is missing"
+        raise InputError(f"{where}: {key}: {message}." if key else f"{where}: {message}.")
+
+
+def _keys_at(schema: Any, location: Location) -> list[str]:
+    if not (isinstance(schema, type) and issubclass(schema, pydantic.BaseModel)):
+        return [key for inner in get_args(schema) for key in _keys_at(inner, location)]
+    names = [part for part in location if isinstance(part, str)]
+    if not names:
+        return [field.alias or name for name, field in schema.model_fields.items()]
+    return _keys_at(schema.model_fields[names[0]].annotation, tuple(names[1:]))
+
+
+def read(path: Path, known_format: int = 1) -> Document:
+    """Parse a YAML mapping. Its optional `format` key is checked and removed."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over 1 MB, the limit for a YAML file.", "Is it the right file?")
+    root = _compose(path, content)
+    if root is None:
+        return Document(str(path), {}, {})
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path}: expected `key: value` lines.", "Put a space after each colon.")
+    reader = _NodeReader(path)
+    document = Document(str(path), reader.convert(root, ()), reader.lines)
+    try:
+        check_format(parse_count(document.data.pop("format", 1)), known_format, path)
+    except ValueError as error:
+        raise InputError(f"{document.where(('format',))}: format: {error}.") from None
+    return document
+
+
+def _compose(path: Path, content: bytes) -> yaml.Node | None:
+    try:
+        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{path}{line}: not valid YAML: {error.problem}.",
+            "Indent with spaces, close every bracket, and put text with `: ` or `\\` in single quotes.",
+        ) from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply.", f"Use at most {MAX_NESTING} levels.") from None
+    return root
+
+
+class _NodeReader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[Location, int] = {}
+        self.values = 0
+
+    def convert(self, node: yaml.Node, location: Location) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES or len(location) > MAX_NESTING:
+            raise InputError(
+                f"{self.path} expands to over {MAX_VALUES:,} values or {MAX_NESTING} levels.",
+                "Write it with fewer aliases (`*name`).",
+            )
+        self.lines.setdefault(location, node.start_mark.line + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, (*location, i)) for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, location)
+        return None if node.tag.endswith(":null") else node.value
+
+    def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            line, key = key_node.start_mark.line + 1, key_node.value
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{self.path}:{line}: a key must be a plain name.")
+            if key in own:
+                raise InputError(
+                    f"{self.path}:{line}: `{key}` is already set on line {self.lines[*location, key]}.",
+                    "Keep one of them; a list, such as [a, b], gives several values.",
+                )
+            self.lines[*location, key] = line
+            value = self.convert(value_node, (*location, key))
+            if key_node.tag.endswith(":merge") and isinstance(value, dict):
+                merged |= value
+            else:
+                own[key] = value
+        return merged | own
