@@ -1,0 +1,102 @@
+"""Makes llama.cpp/ hold the pin and one commit for each patch."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forkctl import progress
+from forkctl.errors import ForkctlError
+from forkctl.fork import Fork
+from forkctl.series import commits, journal, move, patches, stack, store, upstream
+from forkctl.series.checkout import Checkout
+from forkctl.series.patches import PatchFile
+from forkctl.series.state import State
+
+
+@dataclass(frozen=True)
+class Applied:
+    state: State
+    changed: bool
+    unexported: bool
+    """Whether the checkout also holds work of the developer's."""
+
+
+def apply(fork: Fork, *, origin: upstream.Origin | None = None, force: bool = False) -> Applied:
+    """All or nothing. With `force`, unexported work is saved under a ref and taken out of the checkout."""
+    with journal.exclusive(fork) as fork:
+        checkout = Checkout(fork.checkout)
+        before = checkout.state()
+        state = synchronize(fork, patches.load(fork), origin=origin, force=force)
+        return Applied(state, state != before or force, describe_work(checkout, state) is not None)
+
+
+def synchronize(
+    fork: Fork, series: Sequence[PatchFile], *, origin: upstream.Origin | None = None, force: bool = False
+) -> State:
+    """`apply`, for a caller that holds `journal.exclusive`."""
+    checkout = Checkout(fork.checkout)
+    old = checkout.state()
+    fingerprint = patches.fingerprint(fork.upstream.commit, series)
+    if old:
+        require_no_rebase(old)
+        if old.fingerprint == fingerprint and not force:
+            return old
+    elif fork.checkout.exists() and (not fork.checkout.is_dir() or any(fork.checkout.iterdir())):
+        raise ForkctlError(
+            f"{fork.checkout} is not a checkout that forkctl made.", "Move it elsewhere and try again."
+        )
+    base = upstream.fetch_pin(fork, origin)
+    state = State(base, stack.build(base, series), fingerprint)
+    if not old:
+        _create(fork, state)
+        return state
+
+    checkout.require_idle()
+    work = describe_work(checkout, old)
+    if work and not force:
+        raise ForkctlError(
+            f"fork.yaml or patches/ has changed, and llama.cpp/ has {work}.",
+            "`forkctl apply --force` saves that work under a git ref, from which you can cherry-pick it.",
+        )
+    _copy_commits(checkout, state)
+    step = move.plan(checkout, state.head)
+    if work:
+        checkout.save()
+    journal.commit(fork, state, to=step)
+    return state
+
+
+def require_no_rebase(state: State) -> None:
+    if state.rebase:
+        raise ForkctlError(
+            f"A rebase to {state.rebase.ref} has stopped at {state.rebase.todo[0].name}.",
+            "Resolve it and run `forkctl rebase --continue`, or give up with `forkctl rebase --abort`.",
+        )
+
+
+def describe_work(checkout: Checkout, state: State) -> str | None:
+    """What moving the checkout would destroy. Untracked files stay where they are, so they do not count."""
+    found = ["unexported commits"] if checkout.unexported_commits(state) is not None else []
+    if files := checkout.uncommitted(untracked=False):
+        more = f" and {len(files) - 3} more" if len(files) > 3 else ""
+        found.append(f"uncommitted changes ({', '.join(files[:3])}{more})")
+    return " and ".join(found) or None
+
+
+def _copy_commits(checkout: Checkout, state: State) -> None:
+    commits.copy(store.repository(), checkout.git, state.base, [entry.commit for entry in state.entries])
+
+
+def _create(fork: Fork, state: State) -> None:
+    checkout = Checkout(fork.state_dir / "checkout.partial")
+    shutil.rmtree(checkout.root, ignore_errors=True)
+    try:
+        with progress.task("Checking out llama.cpp"):
+            checkout.create()
+            _copy_commits(checkout, state)
+            checkout.git.run("read-tree", "--reset", "-u", state.head)
+            checkout.git.run("update-ref", "-m", "forkctl", "HEAD", state.head)
+            checkout.record(state)
+        checkout.root.replace(fork.checkout)
+    finally:
+        shutil.rmtree(checkout.root, ignore_errors=True)

@@ -1,0 +1,170 @@
+"""The llama.cpp/ folder: an ordinary git repository, in which the developer may be at work."""
+
+import contextlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from forkctl import storage
+from forkctl.errors import ForkctlError
+from forkctl.series import commits
+from forkctl.series.git import Git, create_bare
+from forkctl.series.state import State
+
+log = logging.getLogger(__name__)
+
+# The branch `fork` tracks `upstream`, so that a bare `git rebase -i` offers exactly the patches.
+_CONFIG = """\
+[core]
+\trepositoryformatversion = 0
+\tbare = false
+\tlogAllRefUpdates = true
+\tautocrlf = false
+[branch "fork"]
+\tremote = .
+\tmerge = refs/heads/upstream
+[rebase]
+\tautoSquash = true
+"""
+_OPERATIONS = {
+    "rebase-merge": "rebase",
+    "rebase-apply/applying": "am",
+    "rebase-apply": "rebase",
+    "MERGE_HEAD": "merge",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "BISECT_LOG": "bisect",
+}
+
+
+@dataclass(frozen=True)
+class Checkout:
+    root: Path
+
+    @property
+    def git(self) -> Git:
+        return Git(self.root / ".git", self.root)
+
+    @property
+    def _private(self) -> Path:
+        return self.root / ".git" / "forkctl"
+
+    def create(self) -> None:
+        create_bare(self.git.git_dir)
+        (self.git.git_dir / "config").write_text(_CONFIG)
+        self._private.mkdir()
+
+    def state(self) -> State | None:
+        """None unless forkctl made this checkout."""
+        path = self._private / "state.json"
+        if not path.is_file():
+            return None
+        try:
+            data = json.loads(path.read_text())
+            storage.check_format(data["format"], State.format, path)
+            return State.from_json(data)
+        except (ValueError, KeyError, TypeError):
+            raise ForkctlError(
+                f"{path} is damaged.", "Move llama.cpp/ aside and run `forkctl apply`."
+            ) from None
+
+    def record(self, state: State) -> None:
+        base = state.rebase.pin["commit"] if state.rebase else state.base
+        self.git.run("update-ref", "refs/heads/upstream", base)
+        self.git.run("update-ref", "refs/forkctl/exported", state.head)  # keeps it from `git gc`
+        storage.write_atomically(self._private / "state.json", json.dumps(asdict(state)))
+
+    def head(self) -> str:
+        return self.git.text("rev-parse", "--verify", "HEAD")
+
+    def operation(self) -> str | None:
+        """The git command that the developer is in the middle of."""
+        return next((name for file, name in _OPERATIONS.items() if (self.git.git_dir / file).exists()), None)
+
+    def require_idle(self) -> None:
+        if name := self.operation():
+            leave = "reset" if name == "bisect" else "--abort"
+            raise ForkctlError(
+                f"A `git {name}` is in progress in llama.cpp/.",
+                f"Finish it, or run `git {name} {leave}` there.",
+            )
+
+    def uncommitted(self, *, untracked: bool) -> list[str]:
+        mode = "--untracked-files=all" if untracked else "--untracked-files=no"
+        options = (*self._ignore_rules(), "--no-optional-locks")
+        return [
+            row[3:] for row in self.git.fields(*options, "status", "--porcelain", "-z", "--no-renames", mode)
+        ]
+
+    def unexported_commits(self, state: State) -> list[str] | None:
+        """The subjects of new and changed commits; None if the history is as exported, ids apart."""
+        head = self.head()
+        if head == state.head:
+            return None
+        ids = self.git.text("rev-list", "--reverse", f"{state.base}..{head}").split()
+        now = [(c.tree, c.description) for c in (commits.read(self.git, id) for id in ids)]
+        then = [(c.tree, c.description) for c in (commits.read(self.git, e.commit) for e in state.entries)]
+        return None if ids and now == then else [item[1].subject for item in now if item not in then]
+
+    def snapshot(self, *, untracked: bool = True) -> str:
+        """The tree of the files as they are now. The developer's index is only read."""
+        # Git rereads every file that is as new as the index, which in a fresh checkout is most of them.
+        # The refreshed copy is therefore kept for as long as the developer's index stays the same.
+        index = self.git.git_dir / "index"
+        stat = index.stat() if index.exists() else None
+        kept = (
+            self._private / f"index-{storage.digest(stat and (stat.st_ino, stat.st_mtime_ns, stat.st_size))}"
+        )
+        with self.index_copy(kept if kept.exists() else index) as (git, copy):
+            if stat and not kept.exists() and time.time() > stat.st_mtime + 1:
+                git.run("update-index", "-q", "--unmerged", "--refresh", "--force-write-index", check=False)
+                for old in self._private.glob("index-*"):
+                    old.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    os.link(copy, kept)
+            git.run(*self._ignore_rules(), "add", "--all" if untracked else "--update")
+            return git.text("write-tree")
+
+    def save(self) -> str:
+        """Put all work under a ref: the commits, then what is staged, then the files."""
+        head = self.head()
+        with self.index_copy() as (git, _):
+            staged = git.run("write-tree", check=False).text  # empty during a conflict
+        for tree, subject in ((staged, "Staged changes"), (self.snapshot(), "Uncommitted changes")):
+            if tree and tree != self.git.resolve(f"{head}^{{tree}}"):
+                about = commits.Description(
+                    "forkctl", "forkctl@localhost", int(time.time()), "+0000", subject, ""
+                )
+                head = commits.write(self.git, tree, head, about)
+        ref = f"refs/forkctl/saved/{head[:9]}"
+        self.git.run("update-ref", ref, head)
+        log.warning("Saved your work in llama.cpp/ as %s; see it with `git log -p %s`.", ref, ref)
+        return ref
+
+    @contextlib.contextmanager
+    def index_copy(self, original: Path | None = None) -> Iterator[tuple[Git, Path]]:
+        """Git on a copy of the index, so that a kill leaves no lock in the developer's way."""
+        with tempfile.TemporaryDirectory(dir=self._private, prefix="tmp-") as folder:
+            copy = Path(folder) / "index"
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copy2(original or self.git.git_dir / "index", copy)
+            yield self.git.using(GIT_INDEX_FILE=copy), copy
+
+    def remove_leftovers(self) -> None:
+        """After forkctl was killed while it moved the checkout."""
+        for lock in (self.git.git_dir / "HEAD.lock", *self.git.git_dir.glob("refs/**/*.lock")):
+            lock.unlink(missing_ok=True)
+        for folder in self._private.glob("tmp-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _ignore_rules(self) -> tuple[str, ...]:
+        """The one setting of the user's that holds here: their editor's files are not part of the fork."""
+        user = replace(self.git, user_config=True)
+        path = user.run("config", "--path", "core.excludesFile", check=False).text
+        return ("-c", f"core.excludesFile={path}") if path else ()

@@ -1,0 +1,114 @@
+"""Writes the checkout's commits back to patches/."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkctl.errors import ForkctlError
+from forkctl.fork import Fork
+from forkctl.series import apply, commits, journal, mail, naming, patches, stack
+from forkctl.series.checkout import Checkout
+from forkctl.series.commits import Commit
+from forkctl.series.git import Git, scratch
+from forkctl.series.patches import PatchFile
+from forkctl.series.state import State
+
+
+@dataclass(frozen=True)
+class Exported:
+    changes: Mapping[str, str]
+    """For each file in patches/ that differs: `added`, `updated` or `removed`."""
+    uncommitted: tuple[str, ...]
+    """Changed files that are in no commit, and so in no patch."""
+
+
+def export(fork: Fork, *, check: bool = False) -> Exported:
+    """With `check`, only tell what would change."""
+    with journal.exclusive(fork) as fork:
+        series = patches.load(fork)
+        checkout = Checkout(fork.checkout)
+        state = checkout.state() or apply.synchronize(fork, series)
+        apply.require_no_rebase(state)
+        checkout.require_idle()
+        if state.fingerprint != patches.fingerprint(fork.upstream.commit, series):
+            raise ForkctlError(
+                "fork.yaml or patches/ has changed since it was applied, and an export would undo that.",
+                "Run `forkctl apply` first.",
+            )
+        history = _history(checkout, state.base)
+        with scratch(checkout.git.objects) as git:
+            old = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
+            taken = [*old, *(path.name for path in fork.patches_dir.glob("*"))]
+            names = naming.assign(git, old, history, taken)
+            contents = {patch.name: patch.content for patch in series}
+            new = []
+            for name, commit in zip(names, history, strict=True):
+                kept = name in old and (old[name] == commit or _reproduces(git, contents[name], name, commit))
+                new.append(PatchFile.of(fork, name, contents[name] if kept else render(git, commit, name)))
+        files = changed_files(fork, series, new)
+        changes = {
+            path.relative_to(fork.patches_dir).as_posix(): (
+                "removed" if content is None else "updated" if path.exists() else "added"
+            )
+            for path, content in files.items()
+        }
+        entries = tuple(stack.Entry(name, commit.id) for name, commit in zip(names, history, strict=True))
+        if not check and (files or entries != state.entries):
+            journal.commit(fork, State(state.base, entries, patches.fingerprint(state.base, new)), files)
+        return Exported(changes, tuple(checkout.uncommitted(untracked=True)))
+
+
+def changed_files(fork: Fork, old: Sequence[PatchFile], new: Sequence[PatchFile]) -> dict[Path, bytes | None]:
+    """What to write, or delete, to turn one series into the other."""
+    files: dict[Path, bytes | None] = {patch.path: patch.content for patch in new if patch not in old}
+    names = [patch.name for patch in new]
+    if names != [patch.name for patch in old]:
+        files[patches.series_file(fork)] = patches.relist(fork, names)
+    return files | {patch.path: None for patch in old if patch.name not in names}
+
+
+def render(git: Git, commit: Commit, name: str) -> bytes:
+    """The patch file for a commit, proven to give that commit back."""
+    content = mail.render(git, commit)
+    if not _reproduces(git, content, name, commit):
+        raise ForkctlError(
+            f"Commit {commit} would not come back the same from a patch file: its message or author reads "
+            "as part of a mail, such as a quoted patch or a first line that starts with `From:`.",
+            "Reword it with `git rebase -i`; indenting the quoted lines is enough.",
+        )
+    return content
+
+
+def _reproduces(git: Git, content: bytes, name: str, commit: Commit) -> bool:
+    patch = mail.parse(content, name)
+    try:
+        same_text = patch.description == commit.description
+        return same_text and stack.apply_diff(git, commit.parents[0], patch.diff) == commit.tree
+    except stack.DoesNotApplyError:
+        return False
+
+
+def _history(checkout: Checkout, base: str) -> list[Commit]:
+    """The commits on top of the pin, if each can be a patch."""
+    git = checkout.git
+    if git.run("merge-base", "--is-ancestor", base, "HEAD", check=False).returncode:
+        raise ForkctlError(
+            f"HEAD of llama.cpp/ does not descend from the pinned commit, {base[:9]}.",
+            "Go back to the branch `fork`. To move the pin, use `forkctl rebase REF`.",
+        )
+    ids = git.text("rev-list", "--reverse", "--first-parent", f"{base}..HEAD").split()
+    history = [commits.read(git, id) for id in ids]
+    for parent, commit in zip([commits.read(git, base), *history], history, strict=False):
+        subject = commit.description.subject
+        if len(commit.parents) > 1:
+            problem, fix = "is a merge", "git rebase --force-rebase upstream"
+        elif subject.startswith(("fixup! ", "squash! ", "amend! ")):
+            problem, fix = "is still to be squashed", "git rebase -i --autosquash upstream"
+        elif commit.tree == parent.tree:
+            problem, fix = "is empty", "git rebase --force-rebase --no-keep-empty upstream"
+        elif not subject:
+            problem, fix = "has no message", "git rebase -i upstream"
+        else:
+            continue
+        raise ForkctlError(f"Commit {commit} {problem}.", f"Run `{fix}` in llama.cpp/, then export again.")
+    return history

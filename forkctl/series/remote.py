@@ -1,0 +1,121 @@
+"""Fetches commits from a git URL or a local repository into the store, with as little history as will do."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from forkctl import progress
+from forkctl.errors import CommandError, ForkctlError, InputError
+from forkctl.series import store
+from forkctl.series.git import Git, is_disk_full
+from forkctl.userfile import resolve_path
+
+_ALL_HISTORY = 2**31 - 1
+_DEPTHS = (64, 512, 4096, _ALL_HISTORY)
+
+
+def locate(url: str, base: Path) -> str:
+    """A URL as it is, or a path made absolute. As in git, a colon before any slash makes a URL."""
+    return url if re.match(r"[^/]+:", url) else str(resolve_path(url, base))
+
+
+def fetch(url: str, ref: str) -> str:
+    """Fetch a commit, tag or branch, and return the id of its commit."""
+    if re.fullmatch("[0-9a-fA-F]{40}", ref) and store.holds(ref.lower()):
+        return ref.lower()
+    with progress.task(f"Fetching {ref} from {_public(url)}"), store.receiving() as git:
+        if git.run("check-ref-format", f"refs/heads/{ref}", check=False).returncode or ref.startswith("-"):
+            raise InputError(f"`{ref}` is not a ref.", "Name a commit, tag or branch, or pypi:VERSION.")
+        names = (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}")
+        listed = _contact(git, url, "ls-remote", "--", url, *names, *(f"{name}^{{}}" for name in names))
+        ids = {line.split()[1]: line.split()[0] for line in listed.splitlines()}
+        name = next((name for name in names if name in ids), None)
+        if name and store.holds(commit := ids.get(f"{name}^{{}}", ids[name])):
+            return commit
+        if name:
+            _fetch(git, url, 1, f"+{name}:refs/fetched/last")
+            found = git.resolve("refs/fetched/last^{commit}")
+        else:
+            found = _fetch_by_id(git, url, ref.lower()) if re.fullmatch("[0-9a-fA-F]{4,40}", ref) else None
+        if not found:
+            raise InputError(
+                f"{_public(url)} has no commit, tag or branch `{ref}`.",
+                "Check the spelling; `git ls-remote URL` lists the names. A release of llama-cpp-python is "
+                "written pypi:VERSION.",
+            )
+        store.record(found)
+        return found
+
+
+def _fetch_by_id(git: Git, url: str, prefix: str) -> str | None:
+    if len(prefix) == 40:
+        try:
+            _fetch(git, url, 1, prefix)
+            return git.resolve(f"{prefix}^{{commit}}")
+        except ForkctlError as error:
+            if "unadvertised object" not in error.message:
+                if "not our ref" in error.message:
+                    return None
+                raise
+    elif (known := git.resolve(f"{prefix}^{{commit}}")) and store.holds(known):
+        return known
+    # A server cannot be asked for an abbreviated id, and an old one not even for a full id.
+    for depth in _DEPTHS:
+        _fetch(git, url, depth, "+refs/heads/*:refs/fetched/heads/*")
+        if found := git.resolve(f"{prefix}^{{commit}}"):
+            return found
+    return None
+
+
+def history(url: str, good: str, bad: str) -> list[str]:
+    """The commits from `good` to `bad`, both included, along first parents where those lead to `good`."""
+    with progress.task(f"Fetching history from {_public(url)}"), store.receiving() as git:
+        for depth in (0, *_DEPTHS):
+            if depth:
+                _fetch(git, url, depth, bad)
+            if line := _line(git, good, bad):
+                for commit in line:
+                    store.record(commit)
+                return line
+            if _line(git, bad, good):
+                break
+    raise InputError(
+        f"{good[:9]} is not an ancestor of {bad[:9]}.", "Name the older commit first, and the newer second."
+    )
+
+
+def _line(git: Git, old: str, new: str) -> list[str]:
+    rows = [
+        row.split()
+        for row in git.text("rev-list", "--parents", "--ancestry-path", f"{old}..{new}").splitlines()
+    ]
+    parents = {row[0]: row[1:] for row in rows}
+    if new not in parents:
+        return []
+    line = [new]
+    while line[-1] != old:
+        line.append(next(parent for parent in parents[line[-1]] if parent in parents or parent == old))
+    return line[::-1]
+
+
+def _fetch(git: Git, url: str, depth: int, refspec: str) -> None:
+    options = ("--quiet", "--no-tags", "--no-recurse-submodules", "--prune", "--keep", f"--depth={depth}")
+    _contact(git, url, "fetch", *options, "--", url, refspec)
+
+
+def _contact(git: Git, url: str, *args: str) -> str:
+    try:
+        return replace(git, user_config=True).text(*args)
+    except CommandError as error:
+        if is_disk_full(error.output):
+            raise ForkctlError(_public(error.message), error.fix) from None
+        raise ForkctlError(
+            _public(f"Cannot fetch from {url}:\n{error.output.strip()}"),
+            "Check upstream.url in fork.yaml and your access to it. Where only pip has access, use a "
+            "pypi:VERSION ref.",
+        ) from None
+
+
+def _public(text: str) -> str:
+    """Without the passwords and tokens in URLs."""
+    return re.sub(r"(https?://)[^/\s]+@", r"\1", text)

@@ -1,0 +1,45 @@
+"""What forkctl remembers about a checkout. It is kept in the checkout's .git, and so goes with it."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from forkctl.series.stack import Entry, tip
+
+
+@dataclass(frozen=True)
+class Rebase:
+    """A rebase that has stopped at a conflict in `todo[0]`."""
+
+    ref: str
+    pin: dict[str, Any]
+    done: tuple[Entry, ...]
+    todo: tuple[Entry, ...]
+    marked: tuple[str, ...] = ()
+    """The files that were given conflict markers."""
+
+
+@dataclass(frozen=True)
+class State:
+    """The checkout as it was when it last agreed with fork.yaml and patches/."""
+
+    base: str
+    entries: tuple[Entry, ...]
+    fingerprint: str
+    rebase: Rebase | None = None
+    format: int = 1
+
+    @property
+    def head(self) -> str:
+        return tip(self.base, self.entries)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        rebase = data["rebase"]
+        if rebase:
+            done, todo = _entries(rebase["done"]), _entries(rebase["todo"])
+            rebase = Rebase(rebase["ref"], rebase["pin"], done, todo, tuple(rebase["marked"]))
+        return cls(data["base"], _entries(data["entries"]), data["fingerprint"], rebase)
+
+
+def _entries(items: list[list[str]]) -> tuple[Entry, ...]:
+    return tuple(Entry(*item) for item in items)

@@ -1,0 +1,46 @@
+"""Turns the pin, or a ref that the user typed, into a commit in the store."""
+
+from pathlib import Path
+from typing import Literal
+
+from forkctl.errors import InputError
+from forkctl.fork import Fork, Upstream
+from forkctl.series import commits, remote, store
+from forkctl.series.checkout import Checkout
+
+Origin = Literal["git", "pypi"]
+
+
+def fetch_pin(fork: Fork, origin: Origin | None = None) -> str:
+    """Make sure that the store holds the pinned commit."""
+    pin = fork.upstream
+    if origin == "pypi" and not pin.pypi:
+        raise InputError("fork.yaml has no upstream.pypi entry.", "Leave out `--from pypi`.")
+    if store.holds(pin.commit):
+        return pin.commit
+    checkout = Checkout(fork.checkout)
+    if (state := checkout.state()) and state.base == pin.commit:  # the cache was emptied
+        with store.receiving() as git:
+            commits.copy(checkout.git, git, pin.commit)
+            store.record(pin.commit)
+    elif pin.pypi and origin != "git":
+        from forkctl.series import pypi  # not needed by a build that has nothing to do
+
+        if (found := pypi.vendored_commit(pin.pypi)) != pin.commit:
+            raise InputError(
+                f"fork.yaml pins commit {pin.commit}, but {pypi.PACKAGE} {pin.pypi.version} holds {found}.",
+                "Remove the `pypi` entry, or restore the commit and move the pin with `forkctl rebase REF`.",
+            )
+    elif (found := remote.fetch(remote.locate(pin.url, fork.root), pin.commit)) != pin.commit:
+        raise InputError("upstream.commit in fork.yaml is the id of a tag.", f"Write its commit, {found}.")
+    return pin.commit
+
+
+def fetch_ref(url: str, ref: str, base: Path) -> Upstream:
+    """Fetch a commit, tag or branch of `url`, or `pypi:VERSION`. Returns the pin that names it."""
+    from forkctl.series import pypi
+
+    if ref.startswith("pypi:"):
+        release = pypi.pin_of(ref.removeprefix("pypi:"))
+        return Upstream(url=url, commit=pypi.vendored_commit(release), pypi=release)
+    return Upstream(url=url, commit=remote.fetch(remote.locate(url, base), ref))
