@@ -1,0 +1,122 @@
+"""What a reader needs to trust and repeat a run: the machine, builds, models, conditions and method."""
+
+import shlex
+
+import yaml
+
+from forkctl.analysis import labels, words
+from forkctl.analysis.document import Block, Bullets, Command, Heading, Listing, Paragraph
+from forkctl.analysis.summary import Summary
+from forkctl.bench.record import BuildFacts, Machine, ModelFacts
+
+
+def title(summary: Summary) -> str:
+    return f"forkctl run {summary.run.path.resolve().name}"
+
+
+def overview(summary: Summary) -> list[Block]:
+    manifest = summary.manifest
+    models = labels.model_names(manifest)
+    items = [f"Machine: {machine(manifest.machine)}"]
+    items += [f"Build {_build(facts)}" for facts in manifest.builds.values()]
+    items += [f"Model {models.get(name, name)}: {_model(facts)}" for name, facts in manifest.models.items()]
+    if shared := labels.shared_settings([cell.settings for cell in manifest.cells]):
+        items.append(f"Every cell has: {shared}")
+    if conditions := _conditions(summary):
+        items.append(f"Conditions: {conditions}")
+    if summary.run.measurements:
+        items.append(f"Method: {_method(summary)}")
+    return [Bullets(items + [f"Note: {note}" for note in notes(summary)])]
+
+
+def notes(summary: Summary) -> list[str]:
+    manifest = summary.manifest
+    found = list(manifest.notes)
+    if summary.run.measurements:
+        enough = 1 if manifest.auto else manifest.rounds
+        short = [
+            c for c in summary.cells if not c.cell.skipped and not c.failures and len(c.measurements) < enough
+        ]
+        if short:
+            found.append(
+                f"The run is unfinished: {words.count(len(short), 'cell')} had too few rounds. "
+                "`forkctl run --resume` goes on with it."
+            )
+    return found
+
+
+def how_to_repeat(summary: Summary) -> list[Block]:
+    manifest = summary.manifest
+    return [
+        Heading("How to repeat"),
+        Paragraph(f"Started at {manifest.created} by forkctl {manifest.forkctl}, with seed {manifest.seed}:"),
+        Command(shlex.join(manifest.command)),
+        Paragraph("Or save this matrix as matrix.yaml, and run: forkctl run matrix.yaml"),
+        Listing(
+            yaml.safe_dump(manifest.matrix, sort_keys=False, default_flow_style=None, allow_unicode=True)
+        ),
+    ]
+
+
+def machine(facts: Machine) -> str:
+    parts = [f"{gpu.name} ({words.size(gpu.memory_bytes)})" for gpu in facts.gpus]
+    parts += [f"driver {facts.driver}"] if facts.driver else []
+    parts += [
+        f"{facts.cpu} ({words.count(facts.cpus, 'CPU')}, {words.size(facts.memory_bytes)})",
+        facts.system,
+    ]
+    return ", ".join(parts)
+
+
+def _build(facts: BuildFacts) -> str:
+    parts = [f"{facts.backend} back end"]
+    if facts.upstream_commit:
+        patches = f"{len(facts.patches) or 'no'} patch{'' if len(facts.patches) == 1 else 'es'}"
+        parts.append(f"llama.cpp {facts.upstream_commit[:9]} with {patches}")
+    return f"{facts.label}: {', '.join(parts)}"
+
+
+def _model(facts: ModelFacts) -> str:
+    parameters = (
+        f"{facts.parameters / 1e9:.3g} B" if facts.parameters >= 1e9 else f"{facts.parameters / 1e6:.3g} M"
+    )
+    text = f"{facts.description}, {parameters} parameters, {words.size(facts.size_bytes)}"
+    return text + ("; synthetic, with random weights" if facts.synthetic else "")
+
+
+def _conditions(summary: Summary) -> str:
+    everything = [m.conditions for m in summary.run.measurements if m.sample]
+    parts = []
+    if clocks := [clock for c in everything for clock in c.sm_clock_mhz or ()]:
+        parts.append(f"GPU clock {_span(clocks)} MHz")
+    if clocks := [c.memory_clock_mhz for c in everything if c.memory_clock_mhz is not None]:
+        parts.append(f"memory clock {_span(clocks)} MHz")
+    if temperatures := [c.temperature_c for c in everything if c.temperature_c is not None]:
+        parts.append(f"{_span(temperatures)} C")
+    if vram := [c.vram_bytes for c in everything if c.vram_bytes is not None]:
+        parts.append(f"up to {words.size(max(vram))} of VRAM")
+    if throttling := sorted({reason for c in everything for reason in c.throttling}):
+        parts.append(f"throttled ({', '.join(throttling)})")
+    if others := max((c.other_gpu_processes or 0 for c in everything), default=0):
+        parts.append(f"up to {words.count(others, 'other GPU process')}")
+    if loads := [c.other_cpu_load for c in everything if c.other_cpu_load is not None]:
+        parts.append(f"other work on up to {max(loads):.1f} CPUs")
+    if disturbed := sum(bool(c.disturbances) for c in everything):
+        parts.append(f"{disturbed:,} of {words.count(len(everything), 'measurement')} disturbed")
+    return ", ".join(parts)
+
+
+def _span(values: list[int]) -> str:
+    return str(values[0]) if min(values) == max(values) else f"{min(values)} to {max(values)}"
+
+
+def _method(summary: Summary) -> str:
+    manifest = summary.manifest
+    rounds = words.count(len({m.round for m in summary.run.measurements}), "round")
+    text = f"{rounds}{' (auto)' if manifest.auto else ''}, a new process for each measurement (n)."
+    if summary.comparisons:
+        together = f" and hold for all {summary.comparisons:,} comparisons together" * (
+            summary.comparisons > 1
+        )
+        text += f" Intervals come from ratios paired within rounds{together}."
+    return text

@@ -1,0 +1,55 @@
+"""For a spreadsheet: one row a cell. An empty field is unknown, or does not apply."""
+
+import shlex
+
+from forkctl.analysis import labels
+from forkctl.analysis.summary import CellSummary, Speed, Summary
+from forkctl.analysis.writers.data import write_csv
+
+_LATENCY = ("p50_ms", "p99_ms", "p999_ms", "max_ms", "lost_share")
+_PROFILE = (
+    "recaptures",
+    "captures",
+    "instantiations",
+    "launches",
+    "kernels_per_token",
+    "busy_ms_per_token",
+    "waiting_ms_per_token",
+    "bandwidth_share",
+)
+
+
+def render(summary: Summary) -> str:
+    variables = list(dict.fromkeys(name for cell in summary.cells for name in cell.cell.settings.env))
+    return write_csv([_row(summary, cell, variables) for cell in summary.cells])
+
+
+def _row(summary: Summary, cell: CellSummary, variables: list[str]) -> dict[str, object]:
+    settings, latency = cell.cell.settings, cell.latency
+    return {
+        "id": cell.cell.id,
+        "baseline": cell.cell.baseline,
+        **settings.workload._asdict(),
+        "build": labels.build_label(summary.manifest, settings.build),
+        **{f"env.{name}": settings.env.get(name) for name in variables},
+        "args": shlex.join(settings.args),
+        "status": cell.status,
+        "reason": cell.reason,
+        "samples": len(cell.speed.samples),
+        "failures": len(cell.failures),
+        "disturbed": len(cell.disturbed),
+        **_speed(cell.speed, ""),
+        **_speed(cell.prompt_speed, "prompt_"),
+        **{name: getattr(latency, name, None) for name in _LATENCY},
+        "stalls": latency.stalls.ms.size if latency else None,
+        "stall_period": latency.period.tokens if latency and latency.period else None,
+        "output": cell.output.status,
+        **{name: getattr(cell.profile, name, None) for name in _PROFILE},
+    }
+
+
+def _speed(speed: Speed, prefix: str) -> dict[str, object]:
+    versus = {
+        prefix + name: getattr(speed.versus, name, None) for name in ("ratio", "low", "high", "verdict")
+    }
+    return {f"{prefix}tokens_per_second": speed.mean, **versus}

@@ -1,0 +1,83 @@
+"""For programs: everything but the token times."""
+
+from dataclasses import asdict
+from typing import Any
+
+from forkctl.analysis import provenance, stalls
+from forkctl.analysis.advice import advise
+from forkctl.analysis.stalls import Latency
+from forkctl.analysis.summary import CellSummary, Group, Speed, Summary
+from forkctl.analysis.writers.data import write_json
+
+FORMAT = 1
+
+
+def render(summary: Summary) -> str:
+    manifest = summary.manifest
+    return write_json(
+        {
+            "format": FORMAT,
+            **manifest.model_dump(mode="json", exclude={"format", "cells", "notes"}),
+            "notes": provenance.notes(summary),
+            "comparisons": summary.comparisons,
+            "cells": [_cell(cell) for cell in summary.cells],
+            "recommendations": [_recommendation(group, manifest.margin) for group in summary.groups],
+        }
+    )
+
+
+def _cell(cell: CellSummary) -> dict[str, Any]:
+    return {
+        "id": cell.cell.id,
+        "label": cell.label,
+        "baseline": cell.cell.baseline,
+        "settings": cell.cell.settings.model_dump(mode="json"),
+        "status": cell.status,
+        **({"reason": cell.reason} if cell.reason else {}),
+        **_speed(cell.speed),
+        "prompt": _speed(cell.prompt_speed) if cell.prompt_speed.samples else None,
+        "latency": _latency(cell.latency) if cell.latency else None,
+        "output": asdict(cell.output) | {"flagged": cell.output.flagged},
+        "profile": cell.profile.model_dump(mode="json", exclude={"cell"}) if cell.profile else None,
+        "measurements": [
+            m.model_dump(mode="json", exclude={"cell": True, "command": True, "sample": {"streams", "rows"}})
+            for m in cell.measurements
+        ],
+    }
+
+
+def _speed(speed: Speed) -> dict[str, Any]:
+    return {
+        "samples": speed.samples,
+        "tokens_per_second": speed.mean,
+        "versus_baseline": asdict(speed.versus) if speed.versus else None,
+    }
+
+
+def _latency(latency: Latency) -> dict[str, Any]:
+    names = (
+        "speculative",
+        "pad",
+        "streams",
+        "p50_ms",
+        "p99_ms",
+        "p999_ms",
+        "max_ms",
+        "lost_ms",
+        "lost_share",
+    )
+    return {name: getattr(latency, name) for name in names} | {
+        "stalls": latency.stalls.ms.size,
+        "period": asdict(latency.period) if latency.period else None,
+        "description": stalls.describe(latency),
+    }
+
+
+def _recommendation(group: Group, margin: float) -> dict[str, Any]:
+    advice = advise(group, margin)
+    return {
+        "workload": group.workload._asdict(),
+        "text": advice.text,
+        "cell": advice.cell.cell.id if advice.cell else None,
+        "usage": advice.cell.cell.usage if advice.cell else None,
+    }

@@ -1,0 +1,131 @@
+"""Everything that the reports say about a run, computed once."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from forkctl.analysis import labels, outputs, stalls
+from forkctl.analysis.outputs import OutputCheck
+from forkctl.analysis.pairing import Comparison, Metric, Pairs, by_cell, rate_of
+from forkctl.analysis.stalls import Latency
+from forkctl.bench.folder import Run
+from forkctl.bench.record import Cell, Manifest, Measurement, Profile, Workload
+
+Status = Literal["ok", "failed", "skipped"]
+NO_SPEED = "it measured no speed"
+
+
+@dataclass(frozen=True)
+class Speed:
+    samples: tuple[float, ...]
+    """Tokens a second, one value for each process."""
+    versus: Comparison | None
+    """None for a baseline, and for a cell that shares no round with its baseline."""
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.geometric_mean(self.samples) if self.samples else None
+
+
+@dataclass(frozen=True)
+class CellSummary:
+    cell: Cell
+    label: str
+    status: Status
+    """A cell with any good measurement is `ok`; one that a partial run has not reached is `skipped`."""
+    reason: str | None
+    measurements: tuple[Measurement, ...]
+    speed: Speed
+    prompt_speed: Speed
+    latency: Latency | None
+    output: OutputCheck
+    profile: Profile | None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.cell.baseline is None
+
+    @property
+    def failures(self) -> list[Measurement]:
+        return [m for m in self.measurements if rate_of(m) is None]
+
+    @property
+    def disturbed(self) -> list[Measurement]:
+        return [m for m in self.measurements if m.sample and m.conditions.disturbances]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The cells of one workload."""
+
+    workload: Workload
+    title: str
+    cells: tuple[CellSummary, ...]
+
+    @property
+    def baseline(self) -> CellSummary:
+        return next((cell for cell in self.cells if cell.is_baseline), self.cells[0])
+
+
+@dataclass(frozen=True)
+class Summary:
+    run: Run
+    cells: tuple[CellSummary, ...]
+    """In the manifest's order."""
+    groups: tuple[Group, ...]
+    comparisons: int
+    """How many the intervals hold for together."""
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.run.manifest
+
+
+def summarize(run: Run) -> Summary:
+    manifest, measurements = run.manifest, by_cell(run)
+    names, models = labels.cell_labels(manifest), labels.model_names(manifest)
+    pairs = Pairs(run)
+    versus, prompt_versus = pairs.compare(), Pairs(run, "prompt_tokens_per_second").compare()
+    cells = []
+    by_workload: dict[Workload, list[CellSummary]] = defaultdict(list)
+    for cell in manifest.cells:
+        own = measurements[cell.id]
+        model = manifest.models.get(cell.settings.model)
+        status, reason = _status(cell, own)
+        summary = CellSummary(
+            cell=cell,
+            label=names[cell.id],
+            status=status,
+            reason=reason,
+            measurements=tuple(own),
+            speed=Speed(_rates(own, "tokens_per_second"), versus.get(cell.id)),
+            prompt_speed=Speed(_rates(own, "prompt_tokens_per_second"), prompt_versus.get(cell.id)),
+            latency=stalls.analyse([m.sample for m in own if m.sample], cell.settings.concurrency),
+            output=outputs.judge(
+                run.outputs.get(cell.id),
+                run.outputs.get(cell.baseline or cell.id),
+                is_baseline=cell.baseline is None,
+                synthetic=bool(model and model.synthetic),
+            ),
+            profile=run.profiles.get(cell.id),
+        )
+        cells.append(summary)
+        by_workload[cell.settings.workload].append(summary)
+    groups = tuple(
+        Group(workload, labels.workload_title(workload, models[workload.model]), tuple(members))
+        for workload, members in by_workload.items()
+    )
+    return Summary(run, tuple(cells), groups, pairs.size)
+
+
+def _rates(measurements: list[Measurement], metric: Metric) -> tuple[float, ...]:
+    return tuple(rate for m in measurements if (rate := rate_of(m, metric)))
+
+
+def _status(cell: Cell, measurements: list[Measurement]) -> tuple[Status, str | None]:
+    if any(map(rate_of, measurements)):
+        return "ok", None
+    if measurements:
+        return "failed", measurements[-1].failure or NO_SPEED
+    return "skipped", cell.skipped or "not measured"

@@ -1,0 +1,1 @@
+"""Each writer turns a document's blocks into one format, and keeps users' text from acting as markup."""

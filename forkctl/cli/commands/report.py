@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import click
+
+
+@click.command("report")
+@click.argument("run", type=click.Path(path_type=Path))
+@click.option(
+    "--format",
+    metavar="FORMAT",
+    help="table, md, csv, json, html, svg (the latency picture) or llama-bench. "
+    "Default: by the ending of FILE, else table.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write to FILE instead of standard output.",
+)
+def command(run: Path, format: str | None, output: Path | None) -> None:
+    """Show a run: what is faster, by how much, and where the time goes.
+
+    RUN is a run's folder. It may be unfinished, or copied from another machine.
+
+    \b
+    Example:
+      forkctl report results/pad
+      forkctl report results/pad --format html -o pad.html
+    """
+    from forkctl.analysis import reports
+    from forkctl.analysis.summary import summarize
+    from forkctl.bench.folder import MANIFEST, load_run
+    from forkctl.cli.results import choose_format, emit
+
+    format = choose_format(format, output, reports.formats())
+    summary = summarize(load_run(run.parent if run.name == MANIFEST else run))
+    emit(reports.render(summary, format), output)
