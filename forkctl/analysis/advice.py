@@ -78,8 +78,9 @@ def _on_stalls(choice: CellSummary, rivals: list[Rival]) -> list[str]:
         return []
     for cell, found in rivals:
         if cell.latency and (cell.latency.period is None or cell.latency.period.tokens > period.tokens):
+            name = "The baseline" if choice.is_baseline else choice.label
             return [
-                f"{'The baseline' if choice.is_baseline else choice.label} stalls every {period.tokens} tokens; "
-                f"for steadier pacing there is {cell.label} ({words.change(found.ratio)}, {found.verdict})."
+                f"{name} stalls every {period.tokens} tokens; for steadier pacing there is {cell.label} "
+                f"({words.change(found.ratio)}, {found.verdict})."
             ]
     return []

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Heading:
     text: str
-    level: int = 2
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The statistics, on plain arrays of log ratios. scripts/simulate_verdicts.py measures their error rates."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -65,14 +66,13 @@ def estimate(log_ratios: Floats, alpha: float) -> tuple[Floats, Floats]:
     return middle.mean(axis=-1), np.minimum(width, _WIDEST)
 
 
-def unpaired_width(variances: tuple[float, float], counts: tuple[int, int], alpha: float) -> float:
-    """Welch's half-width for the difference of two means, each of two or more values."""
-    old, new = (variance / count for variance, count in zip(variances, counts, strict=True))
-    if not old + new:
+def unpaired_width(parts: Sequence[tuple[float, float]], alpha: float) -> float:
+    """Welch's half-width for a sum of independent errors: each a variance, and its degrees of freedom."""
+    total = sum(variance for variance, _ in parts)
+    if not total:
         return 0.0
-    share = old / (old + new)
-    freedom = 1 / (share**2 / (counts[0] - 1) + (1 - share) ** 2 / (counts[1] - 1))
-    return min(float(t_critical(freedom, alpha)) * math.sqrt(old + new), _WIDEST)
+    inverse_freedom = sum((variance / total) ** 2 / freedom for variance, freedom in parts)
+    return min(float(t_critical(1 / max(inverse_freedom, 1e-9), alpha)) * math.sqrt(total), _WIDEST)
 
 
 def verdicts(centre: ArrayLike, width: ArrayLike, margin: float) -> NDArray[np.str_]:

@@ -15,18 +15,22 @@ def title(summary: Summary) -> str:
 
 
 def overview(summary: Summary) -> list[Block]:
+    return [Bullets(facts(summary) + [f"Note: {note}" for note in notes(summary)])]
+
+
+def facts(summary: Summary) -> list[str]:
     manifest = summary.manifest
     models = labels.model_names(manifest)
-    items = [f"Machine: {machine(manifest.machine)}"]
-    items += [f"Build {_build(facts)}" for facts in manifest.builds.values()]
-    items += [f"Model {models.get(name, name)}: {_model(facts)}" for name, facts in manifest.models.items()]
+    items = [f"Machine: {_machine(manifest.machine)}"]
+    items += [f"Build {_build(build)}" for build in manifest.builds.values()]
+    items += [f"Model {models.get(name, name)}: {_model(model)}" for name, model in manifest.models.items()]
     if shared := labels.shared_settings([cell.settings for cell in manifest.cells]):
         items.append(f"Every cell has: {shared}")
     if conditions := _conditions(summary):
         items.append(f"Conditions: {conditions}")
     if summary.run.measurements:
         items.append(f"Method: {_method(summary)}")
-    return [Bullets(items + [f"Note: {note}" for note in notes(summary)])]
+    return items
 
 
 def notes(summary: Summary) -> list[str]:
@@ -58,7 +62,7 @@ def how_to_repeat(summary: Summary) -> list[Block]:
     ]
 
 
-def machine(facts: Machine) -> str:
+def _machine(facts: Machine) -> str:
     parts = [f"{gpu.name} ({words.size(gpu.memory_bytes)})" for gpu in facts.gpus]
     parts += [f"driver {facts.driver}"] if facts.driver else []
     parts += [

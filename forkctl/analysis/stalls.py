@@ -42,6 +42,8 @@ class Latency:
     speculative: bool
     pad: int | None
     streams: int
+    span: tuple[int, int]
+    """The first and the last context position."""
     p50_ms: float
     p99_ms: float
     p999_ms: float
@@ -63,7 +65,9 @@ class _Slow:
     low: Ints
     """With `high`, the marks that each slow step after the opening ones could stand for."""
     high: Ints
+    start: int
     span: tuple[int, int]
+    """Where a mark could show."""
     total_ms: float
 
 
@@ -87,6 +91,7 @@ def analyse(samples: Sequence[Sample], concurrency: int = 1) -> Latency | None:
         speculative=example.speculative,
         pad=example.pad,
         streams=len(everything),
+        span=(min(slow.start for slow in everything), max(slow.span[1] + 1 for slow in everything)),
         p50_ms=p50,
         p99_ms=p99,
         p999_ms=p999,
@@ -113,6 +118,7 @@ def _slow_part(steps: Steps, speculative: bool) -> _Slow:
         steps.excess_ms[slow],
         low,
         steps.last[later],
+        int(steps.first[0]),
         (opened - 1, int(steps.last[-1]) - 1),
         steps.total_ms,
     )

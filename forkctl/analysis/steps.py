@@ -72,8 +72,8 @@ def _cost_by_size(waits: Floats, tokens: Ints) -> Floats:
     sizes = np.log2(np.maximum(tokens, 1)).round()
     cost = np.empty_like(waits)
     for size in np.unique(sizes):
-        cost[sizes == size] = np.median(waits[sizes == size])
-    return cost.clip(min=1e-3)
+        cost[sizes == size] = max(np.median(waits[sizes == size]), 1e-3)
+    return cost
 
 
 def _local_median(values: Floats) -> Floats:

@@ -18,8 +18,8 @@ def write(blocks: list[Block]) -> str:
 
 def _block(block: Block) -> str:
     match block:
-        case Heading(text, level):
-            return f"{'#' * (level + 1)} {_inline(text)}"
+        case Heading(text):
+            return f"### {_inline(text)}"
         case Paragraph(text):
             return _line(text)
         case Bullets(items):

@@ -25,9 +25,9 @@ def write(blocks: list[Block]) -> str:
 
 def _block(block: Block, console: Console) -> str:
     match block:
-        case Heading(text, level):
+        case Heading(text):
             lines = _wrap(text, console)
-            return "\n".join([*lines, "=-"[level > 2] * max(map(cell_len, lines))])
+            return "\n".join([*lines, "=" * max(map(cell_len, lines))])
         case Paragraph(text):
             return "\n".join(_wrap(text, console))
         case Bullets(items):

@@ -1,0 +1,1 @@
+"""The reports' pictures, as SVG. Importing any of these modules loads matplotlib."""

@@ -1,0 +1,96 @@
+"""The change in each test from OLD to NEW, and how far the evidence carries."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkctl.analysis import intervals, words
+from forkctl.analysis.compare import llama_bench, runs
+from forkctl.analysis.compare.matching import Match, match
+from forkctl.analysis.compare.results import Result, Side
+from forkctl.analysis.pairing import Comparison
+from forkctl.analysis.summary import summarize
+from forkctl.bench.folder import MANIFEST, load_run
+from forkctl.errors import InputError
+
+MARGIN = 0.01
+PROCESS_NOISE = 0.02
+"""The standard deviation between processes that is assumed where there is only one."""
+
+
+@dataclass(frozen=True)
+class Change:
+    match: Match
+    old_rate: float
+    new_rate: float
+    found: Comparison
+
+    @property
+    def one_process(self) -> bool:
+        return min(len(self.match.old.processes), len(self.match.new.processes)) == 1
+
+
+@dataclass(frozen=True)
+class Changes:
+    old: Side
+    new: Side
+    changes: tuple[Change, ...]
+    noise: float
+
+    @property
+    def machine_differences(self) -> dict[str, tuple[str, str]] | None:
+        """None if a side does not record its machine."""
+        old, new = self.old.machine, self.new.machine
+        shared = [name for name in old if name in new]
+        return {name: (old[name], new[name]) for name in shared if old[name] != new[name]} if shared else None
+
+
+def compare(old: Path, new: Path, noise: float = PROCESS_NOISE) -> Changes:
+    """Each path is a run's folder, or each is a file of llama-bench output."""
+    paths = [path.parent if path.name == MANIFEST else path for path in (old, new)]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist.", "Give two runs, or two files of llama-bench output.")
+    folders = [path for path in paths if path.is_dir()]
+    if len(folders) == 1:
+        raise InputError(
+            f"{folders[0]} is a folder and the other is a file. Give two runs or two files.",
+            f"`forkctl report {folders[0]} --format llama-bench` makes a file of a run.",
+        )
+    if not folders:
+        return compare_sides(llama_bench.read(old), llama_bench.read(new), noise)
+    before, after = (summarize(load_run(folder)) for folder in folders)
+    names = runs.variables(before, after)
+    return compare_sides(runs.side_of(before, names), runs.side_of(after, names), noise)
+
+
+def compare_sides(old: Side, new: Side, noise: float = PROCESS_NOISE) -> Changes:
+    matches = match(old.results, new.results)
+    if not matches:
+        raise InputError(
+            f"The two have no test in common.\n{_contents(old)}\n{_contents(new)}",
+            "Measure the same model, workload and settings on both sides.",
+        )
+    alpha = intervals.error_rate(len(matches))
+    return Changes(old, new, tuple(_change(found, alpha, noise) for found in matches), noise)
+
+
+def _contents(side: Side) -> str:
+    tests = list(dict.fromkeys(f"[{result.test}]" for result in side.results))
+    return words.printable(f"  {side.name}: {words.some(tests, 3) or 'no finished measurement'}")
+
+
+def _change(found: Match, alpha: float, noise: float) -> Change:
+    (old, old_parts), (new, new_parts) = _log_speed(found.old, noise), _log_speed(found.new, noise)
+    width = intervals.unpaired_width([*old_parts, *new_parts], alpha)
+    return Change(found, math.exp(old), math.exp(new), Comparison.from_logs(new - old, width, MARGIN))
+
+
+def _log_speed(result: Result, noise: float) -> tuple[float, list[tuple[float, float]]]:
+    """The mean, and the parts of its variance with their degrees of freedom."""
+    logs = [math.log(process.tokens_per_second) for process in result.processes]
+    if len(logs) > 1:
+        return statistics.fmean(logs), [(statistics.variance(logs) / len(logs), len(logs) - 1)]
+    only = result.processes[0]
+    return logs[0], [(noise**2, math.inf), (only.spread**2 / only.repetitions, max(only.repetitions - 1, 1))]

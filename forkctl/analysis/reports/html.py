@@ -1,0 +1,57 @@
+"""One offline page, with pictures."""
+
+from forkctl.analysis import provenance, sections
+from forkctl.analysis.charts import depth, latency, profile, ratios
+from forkctl.analysis.document import Block, Bullets, Heading, Picture
+from forkctl.analysis.summary import Summary
+from forkctl.analysis.writers import html
+
+
+def render(summary: Summary) -> str:
+    notes = [f"Note: {note}" for note in provenance.notes(summary)]
+    blocks: list[Block] = [Bullets(notes)] if notes else []
+    blocks += sections.recommendation(summary)
+    blocks += _section("Change against the baseline", _ratios(summary))
+    blocks += _section("Latency against context position", _latency(summary))
+    blocks += _section("Speed against depth", [Picture(*picture) for picture in depth.draw(summary)])
+    blocks += _section("Where a decode step's time goes", _profile(summary))
+    blocks += sections.results(summary)
+    blocks += [Heading("Machine and method"), Bullets(provenance.facts(summary))]
+    return html.write(provenance.title(summary), blocks + provenance.how_to_repeat(summary))
+
+
+def _section(title: str, pictures: list[Picture]) -> list[Block]:
+    return [Heading(title), *pictures] if pictures else []
+
+
+def _ratios(summary: Summary) -> list[Picture]:
+    margin = summary.manifest.margin
+    rows = [
+        ratios.Row(group.title, cell.label + " [WRONG OUTPUT]" * cell.output.flagged, cell.speed.versus)
+        for group in summary.groups
+        for cell in group.cells
+        if cell.speed.versus
+    ]
+    caption = (
+        "Dots are the changes, bars their 95% intervals, and ticks the single rounds. "
+        f"Within the grey band of {margin * 100:g}%, speeds count as the same."
+    )
+    if len(rows) > ratios.MOST_ROWS:
+        caption += f" These are the {ratios.MOST_ROWS} largest of {len(rows):,} changes; the tables have all."
+    svg = ratios.draw(rows, margin)
+    return [Picture(svg, caption)] if svg else []
+
+
+def _latency(summary: Summary) -> list[Picture]:
+    svg = latency.draw(summary.groups)
+    return (
+        [Picture(svg, "The time of each token. The line is the measurement of median speed.")] if svg else []
+    )
+
+
+def _profile(summary: Summary) -> list[Picture]:
+    caption = "From a separate, profiled process, which runs a little more slowly."
+    if len(summary.run.profiles) > profile.MOST_ROWS:
+        caption += f" These are the first {profile.MOST_ROWS} cells; the tables have all."
+    svg = profile.draw(summary)
+    return [Picture(svg, caption)] if svg else []

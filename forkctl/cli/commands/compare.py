@@ -1,0 +1,43 @@
+from pathlib import Path
+
+import click
+
+
+@click.command("compare")
+@click.argument("old", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@click.option(
+    "--format",
+    metavar="FORMAT",
+    help="table, md, csv, json or html. Default: by the ending of FILE, else table.",
+)
+@click.option(
+    "--noise",
+    metavar="PERCENT",
+    type=click.FloatRange(0, 100),
+    help="How much processes differ (standard deviation), for tests that ran only once. Default: 2.",
+)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write to FILE instead of standard output.",
+)
+def command(old: Path, new: Path, format: str | None, noise: float | None, output: Path | None) -> None:
+    """Compare two runs, or two files of llama-bench output.
+
+    The files may be json, jsonl, csv or md, with log lines mixed in. The two sides are not paired, so
+    for changes of a few percent put both in one `forkctl run`.
+
+    \b
+    Example:
+      forkctl compare results/before results/after
+      forkctl compare master.json branch.json --format md
+    """
+    from forkctl.analysis.compare import changes, report
+    from forkctl.cli.results import choose_format, emit
+
+    format = choose_format(format, output, report.FORMATS)
+    found = changes.compare(old, new, changes.PROCESS_NOISE if noise is None else noise / 100)
+    emit(report.render(found, format), output)
