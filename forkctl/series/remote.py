@@ -74,8 +74,6 @@ def history(url: str, good: str, bad: str) -> list[str]:
             if depth:
                 _fetch(git, url, depth, bad)
             if line := _line(git, good, bad):
-                for commit in line:
-                    store.record(commit)
                 return line
             if _line(git, bad, good):
                 break

@@ -34,7 +34,7 @@ def apply_diff(git: Git, parent: str, diff: bytes) -> str:
         try:
             git.run("apply", "--cached", "--whitespace=nowarn", strip, input=diff)
         except CommandError as error:
-            if is_disk_full(error.output):
+            if error.returncode not in (1, 128) or is_disk_full(error.output):
                 raise
             complaints.append(error.output.strip().replace("error: ", "  "))
             if b"\n+++ b/" in diff or diff.startswith(b"diff --git a/"):

@@ -14,8 +14,14 @@ class Rebase:
     pin: dict[str, Any]
     done: tuple[Entry, ...]
     todo: tuple[Entry, ...]
+    tree: str = ""
+    """The files as the developer got them."""
     marked: tuple[str, ...] = ()
-    """The files that were given conflict markers."""
+    """Those with conflict markers."""
+
+    @property
+    def head(self) -> str:
+        return tip(self.pin["commit"], self.done)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class State:
         rebase = data["rebase"]
         if rebase:
             done, todo = _entries(rebase["done"]), _entries(rebase["todo"])
-            rebase = Rebase(rebase["ref"], rebase["pin"], done, todo, tuple(rebase["marked"]))
+            rebase = Rebase(rebase["ref"], rebase["pin"], done, todo, rebase["tree"], tuple(rebase["marked"]))
         return cls(data["base"], _entries(data["entries"]), data["fingerprint"], rebase)
 
 

@@ -36,7 +36,15 @@ def fetch_pin(fork: Fork, origin: Origin | None = None) -> str:
     return pin.commit
 
 
-def fetch_ref(url: str, ref: str, base: Path) -> Upstream:
+def fetch_ref(fork: Fork, ref: str) -> Upstream:
+    """`resolve` at the fork's upstream, where `pin` also names the pinned commit."""
+    if ref in ("pin", fork.upstream.commit):
+        fetch_pin(fork)
+        return fork.upstream
+    return resolve(fork.upstream.url, ref, fork.root)
+
+
+def resolve(url: str, ref: str, base: Path) -> Upstream:
     """Fetch a commit, tag or branch of `url`, or `pypi:VERSION`. Returns the pin that names it."""
     from forkctl.series import pypi
 

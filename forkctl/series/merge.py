@@ -1,0 +1,95 @@
+"""Moves commits to another upstream commit by three-way merge, with no work tree and no common history."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import PurePosixPath
+
+from forkctl.errors import CommandError
+from forkctl.series import commits
+from forkctl.series.git import Git, scratch
+from forkctl.series.stack import Entry
+
+OURS = "upstream"
+"""The label on the opening conflict marker."""
+
+
+@dataclass(frozen=True)
+class Merge:
+    tree: str
+    """With markers in the files that conflict."""
+    stages: str = ""
+    """The unmerged index entries, as `git ls-files --unmerged -z` gives them."""
+
+    @property
+    def conflicts(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(row.partition("\t")[2] for row in self.stages.split("\0") if row))
+
+
+@dataclass(frozen=True)
+class Step:
+    """What became of one patch."""
+
+    old: Entry
+    onto: str
+    merge: Merge
+    commit: str | None
+    """None if it conflicts, or if upstream already has it."""
+
+
+def replay(git: Git, entries: Sequence[Entry], onto: str) -> Iterator[Step]:
+    """Merge each commit in turn. One that conflicts is left out of those that follow."""
+    absorbed = 0
+    for position, entry in enumerate(entries):
+        old, tree = commits.read(git, entry.commit), commits.read(git, onto).tree
+        merge = Merge(tree) if position < absorbed else _three_way(git, old.parents[0], onto, entry)
+        if merge.conflicts and (count := _absorbed_together(git, entries[position:], onto, merge)):
+            merge, absorbed = Merge(tree), position + count
+        remains = not merge.conflicts and merge.tree != tree
+        commit = commits.write(git, merge.tree, onto, old.description) if remains else None
+        yield Step(entry, onto, merge, commit)
+        onto = commit or onto
+
+
+def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Merge) -> int:
+    """How many patches upstream squashed into one. Alone, the first conflicts with what the others did."""
+    base, tree = commits.read(git, entries[0].commit).parents[0], commits.read(git, onto).tree
+    for count, (previous, entry) in enumerate(pairwise(entries), 2):
+        reworked = git.changes(previous.commit, entry.commit).keys() & first.conflicts
+        not_just_reverted = reworked and git.changes(base, entry.commit).keys() >= set(first.conflicts)
+        if not_just_reverted and _three_way(git, base, onto, entry) == Merge(tree):
+            return count
+    return 0
+
+
+def _three_way(repository: Git, base: str, ours: str, theirs: Entry) -> Merge:
+    """`merge-recursive` writes only the files that it merges. `merge-tree` would need git 2.40."""
+    with scratch(repository.objects) as git:
+        git = git.using(**{f"GITHEAD_{ours}": OURS, f"GITHEAD_{theirs.commit}": theirs.name})
+        git.run("read-tree", ours)
+        renames = "--find-renames" if _renames_matter(git, base, ours, theirs.commit) else "--no-renames"
+        command = ("merge-recursive", renames, base, "--", ours, theirs.commit)
+        result = git.run("-c", "merge.renameLimit=20000", *command, check=False)
+        stages = os.fsdecode(git.run("ls-files", "--unmerged", "-z").stdout)
+        if result.returncode not in (0, 1) or (result.returncode and not stages):
+            raise CommandError(["git", *command], result.returncode, result.output)
+        if stages:
+            # A conflict that has no markers keeps upstream's file, or else the patch's.
+            rows = [row.partition("\t") for row in stages.split("\0") if row]
+            kept = {path: entry[:-2] for stage in "32" for entry, _, path in rows if entry.endswith(stage)}
+            changes = [f"0 {'0' * 40}\t{path}\0" for _, _, path in rows]
+            changes += [f"{entry} 0\t{path}\0" for path, entry in kept.items()]
+            git.run("update-index", "-z", "--index-info", input=os.fsencode("".join(changes)))
+            git.run("add", "--force", "--ignore-removal", ".")
+        return Merge(git.text("write-tree"), stages)
+
+
+def _renames_matter(git: Git, base: str, ours: str, theirs: str) -> bool:
+    """Finding renames across months of upstream takes seconds, and most patches touch no moved file."""
+    gone = {path for path, letter in git.changes(base, ours).items() if letter == "D"}
+    thinned = {PurePosixPath(path).parent for path in gone}
+    return any(
+        letter == "D" or path in gone or (letter == "A" and PurePosixPath(path).parent in thinned)
+        for path, letter in git.changes(base, theirs).items()
+    )

@@ -1,0 +1,167 @@
+"""Moves the series to another upstream commit. fork.yaml and patches/ change only at the very end."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from forkctl.errors import ForkctlError, InputError
+from forkctl.fork import Fork, Upstream
+from forkctl.series import apply, commits, export, journal, mail, merge, move, patches, pin, store, upstream
+from forkctl.series.checkout import Checkout
+from forkctl.series.git import Git, scratch
+from forkctl.series.patches import PatchFile
+from forkctl.series.stack import Entry
+from forkctl.series.state import Rebase, State
+
+log = logging.getLogger(__name__)
+
+
+class ConflictError(ForkctlError):
+    """The rebase has stopped, and the checkout holds the conflict."""
+
+    def __init__(self, patch: str, ref: str, files: Sequence[str]) -> None:
+        self.patch = patch
+        self.files = tuple(files)
+        super().__init__(
+            "\n".join([f"{patch} conflicts with {ref} in:", *(f"  llama.cpp/{file}" for file in files)]),
+            "Resolve the conflict, then run `forkctl rebase --continue`. `--skip` drops this patch, and "
+            "`--abort` puts everything back.",
+        )
+
+
+@dataclass(frozen=True)
+class Rebased:
+    pin: Upstream
+    patches: tuple[str, ...]
+    dropped: tuple[str, ...]
+
+
+def start(fork: Fork, ref: str) -> Rebased:
+    with journal.exclusive(fork) as fork:
+        checkout = Checkout(fork.checkout)
+        state = apply.synchronize(fork, patches.load(fork))
+        checkout.require_idle()
+        if work := apply.describe_work(checkout, state):
+            raise ForkctlError(
+                f"llama.cpp/ has {work}.",
+                "Commit and `forkctl export` first, or set that work aside with `forkctl apply --force`.",
+            )
+        target = upstream.fetch_ref(fork, ref)
+        if target.commit == state.base and not target.pypi:
+            target = fork.upstream
+        if target.commit != state.base:
+            commits.copy(store.repository(), checkout.git, target.commit)
+        return _advance(fork, state, Rebase(ref, target.model_dump(), (), state.entries))
+
+
+def resume(fork: Fork, *, skip: bool = False) -> Rebased:
+    """Take the checkout's tracked files as the stopped patch, or with `skip` drop that patch, and go on."""
+    with journal.exclusive(fork) as fork:
+        checkout = Checkout(fork.checkout)
+        state, rebase = _stopped(checkout)
+        if state.fingerprint != patches.fingerprint(fork.upstream.commit, patches.load(fork)):
+            raise ForkctlError(
+                "fork.yaml or patches/ has changed during the rebase.",
+                "Undo that change, or run `forkctl rebase --abort` and start again.",
+            )
+        patch, done = rebase.todo[0], rebase.done
+        if skip:
+            _save_resolution(checkout, rebase)
+            log.info("Dropped %s.", patch.name)
+        elif commit := _resolution(checkout, rebase):
+            done += (Entry(patch.name, commit),)
+        else:
+            log.info("Dropped %s: nothing is left of it.", patch.name)
+        return _advance(fork, state, replace(rebase, done=done, todo=rebase.todo[1:]))
+
+
+def abort(fork: Fork) -> None:
+    with journal.exclusive(fork) as fork:
+        checkout = Checkout(fork.checkout)
+        state, rebase = _stopped(checkout)
+        step = move.plan(checkout, state.head)
+        _save_resolution(checkout, rebase)
+        journal.commit(fork, replace(state, rebase=None), to=step)
+
+
+def _stopped(checkout: Checkout) -> tuple[State, Rebase]:
+    state = checkout.state()
+    if not (state and state.rebase):
+        raise InputError("No rebase is in progress.", "Start one with `forkctl rebase REF`.")
+    checkout.require_idle()
+    return state, state.rebase
+
+
+def _save_resolution(checkout: Checkout, rebase: Rebase) -> None:
+    if checkout.head() != rebase.head or checkout.snapshot(untracked=False) != rebase.tree:
+        checkout.save()
+
+
+def _resolution(checkout: Checkout, rebase: Rebase) -> str | None:
+    """The commit for the patch that the developer has resolved. None if it would be empty."""
+    git = checkout.git
+    if git.run("merge-base", "--is-ancestor", rebase.head, "HEAD", check=False).returncode:
+        raise ForkctlError(
+            f"HEAD of llama.cpp/ has left {rebase.head[:9]}, where the rebase stopped.",
+            "Go back to that commit, or run `forkctl rebase --abort`.",
+        )
+    tree = checkout.snapshot(untracked=False)
+    if marked := _with_markers(git, tree, rebase.marked):
+        raise ForkctlError(
+            f"Conflict markers remain in {', '.join(marked)}.",
+            "Edit them out, then run `forkctl rebase --continue`.",
+        )
+    unmerged = {row.partition("\t")[2] for row in git.fields("ls-files", "--unmerged", "-z")}
+    if undecided := sorted(unmerged - set(rebase.marked)):
+        raise ForkctlError(
+            f"Still in conflict: {', '.join(undecided)}.",
+            "Keep each with `git add` or delete it with `git rm`, then run `forkctl rebase --continue`.",
+        )
+    if tree == commits.read(git, rebase.head).tree:
+        return None
+    return commits.write(git, tree, rebase.head, commits.read(git, rebase.todo[0].commit).description)
+
+
+def _with_markers(git: Git, tree: str, paths: Sequence[str]) -> tuple[str, ...]:
+    contents = {path: git.run("cat-file", "blob", f"{tree}:{path}", check=False).stdout for path in paths}
+    return tuple(path for path, content in contents.items() if re.search(rb"(?m)^(<{7,}|>{7,}) ", content))
+
+
+def _advance(fork: Fork, state: State, rebase: Rebase) -> Rebased:
+    checkout = Checkout(fork.checkout)
+    with scratch(checkout.git.objects) as git:
+        for step in merge.replay(git, rebase.todo, rebase.head):
+            if conflicts := step.merge.conflicts:
+                tree = step.merge.tree
+                rebase = replace(rebase, tree=tree, marked=_with_markers(git, tree, conflicts))
+                to = move.plan(checkout, rebase.head, tree, step.merge.stages)
+                journal.commit(fork, replace(state, rebase=rebase), to=to)
+                raise ConflictError(step.old.name, rebase.ref, conflicts)
+            if step.commit:
+                rebase = replace(rebase, done=(*rebase.done, Entry(step.old.name, step.commit)))
+            else:
+                log.info("Dropped %s: upstream already has it.", step.old.name)
+            rebase = replace(rebase, todo=rebase.todo[1:])
+        return _finish(fork, git, state, rebase)
+
+
+def _finish(fork: Fork, git: Git, state: State, rebase: Rebase) -> Rebased:
+    target = Upstream.model_validate(rebase.pin | {"url": fork.upstream.url})
+    old = patches.load(fork, warn=False)
+    contents = {patch.name: patch.content for patch in old}
+    before = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
+    new = []
+    for name, id in rebase.done:
+        commit = commits.read(git, id)
+        unchanged = mail.render(git, commit) == mail.render(git, before[name])
+        new.append(
+            PatchFile.of(fork, name, contents[name] if unchanged else export.render(git, commit, name))
+        )
+    files = export.changed_files(fork, old, new)
+    if target != fork.upstream:
+        files[fork.file] = pin.rewrite(fork.file.read_bytes(), target)
+    state = State(target.commit, rebase.done, patches.fingerprint(target.commit, new))
+    journal.commit(fork, state, files, move.plan(Checkout(fork.checkout), state.head))
+    names = tuple(patch.name for patch in new)
+    return Rebased(target, names, tuple(name for name in contents if name not in names))

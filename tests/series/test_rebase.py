@@ -1,0 +1,156 @@
+import shutil
+
+import pytest
+import yaml
+
+from forkctl import storage
+from forkctl.errors import ForkctlError, InputError
+from forkctl.fork import PypiPin, Upstream
+from forkctl.series import pin, rebase
+from forkctl.series.apply import apply
+from forkctl.series.export import export
+from forkctl.series.source import source_tree
+from forkctl.series.status import series_status
+from tests.series.world import age, commit, files_of, source, written
+
+
+@pytest.fixture
+def stopped(world):
+    world.advance(l5="theirs")
+    before = world.definition()
+    with pytest.raises(rebase.ConflictError) as conflict:
+        rebase.start(world.fork, "master")
+    assert (conflict.value.patch, conflict.value.files) == ("pad.patch", ("src/kv.cpp",))
+    assert world.definition() == before
+    return world
+
+
+def test_merges_between_commits_with_no_common_history(world):
+    new = world.advance(l3="theirs")
+    age(world.root)
+    assert rebase.start(world.fork, "master").patches == ("pad.patch", "pin.patch")
+    assert world.git("rev-list", "upstream") == new
+    assert (world.checkout / "src/kv.cpp").read_text() == source("kv", l3="theirs", l5="pad")
+    assert {name for name in written(world.root) if not name.startswith(".forkctl")} == {
+        "fork.yaml",
+        "patches/pad.patch",
+        "llama.cpp/src/kv.cpp",
+    }
+    assert (
+        world.fork.file.read_text()
+        == f"# my fork\nupstream:\n  url: ../upstream\n  commit: {new}  # tested\n"
+    )
+    assert not world.export_and_reapply().changes
+
+
+def test_follows_a_renamed_file(world):
+    commit(world.upstream, "Move", {"src/server.cpp": None, "tools/server.cpp": source("server", l30="x")})
+    rebase.start(world.fork, "master")
+    assert (world.checkout / "tools/server.cpp").read_text() == source("server", l5="pin", l30="x")
+
+
+def test_a_patch_that_upstream_squashed_in_is_dropped(world, caplog):
+    world.advance(l5="pad", l20="and more")
+    assert rebase.start(world.fork, "master").dropped == ("pad.patch",)
+    assert "Dropped pad.patch: upstream already has it" in caplog.text
+    assert sorted(files_of(world.patches)) == ["pin.patch", "series"]
+    assert (world.patches / "series").read_text() == "pin.patch\n"
+
+
+@pytest.mark.slow
+def test_patches_that_upstream_squashed_together_are_dropped(world):
+    commit(world.checkout, "Rework", {"src/kv.cpp": source("kv", l5="pad, better")})
+    export(world.fork)
+    world.advance(l5="pad, better")
+    world.advance("server", l5="pin")
+    assert rebase.start(world.fork, "master").dropped == ("pad.patch", "pin.patch", "rework.patch")
+
+
+def test_conflict_and_continue(stopped):
+    path = stopped.checkout / "src/kv.cpp"
+    assert "<<<<<<< upstream\ntheirs\n=======\npad\n>>>>>>> pad.patch\n" in path.read_text()
+    assert stopped.git("status", "--short") == "UU src/kv.cpp"
+    assert "stopped at pad.patch" in series_status(stopped.fork).checkout
+    for blocked in (apply, export, source_tree):
+        with pytest.raises(ForkctlError, match="has stopped"):
+            blocked(stopped.fork)
+    stopped.git("add", "src/kv.cpp")
+    with pytest.raises(ForkctlError, match=r"markers remain in src/kv\.cpp"):
+        rebase.resume(stopped.fork)
+    path.write_text(source("kv", l5="both"))
+    shutil.rmtree(storage.cache_dir())
+    stopped.git("gc", "--prune=now")
+    rebase.resume(stopped.fork)
+    assert stopped.subjects() == ["Pad more", "Pin the thread"]
+    assert "-theirs\n+both\n" in (stopped.patches / "pad.patch").read_text()
+    assert not stopped.export_and_reapply().changes
+
+
+def test_abort_restores_everything_and_saves_the_resolution(stopped, template):
+    (stopped.checkout / "src/kv.cpp").write_text("half done")
+    rebase.abort(stopped.fork)
+    assert files_of(stopped.checkout) == files_of(template.checkout)
+    assert stopped.git("rev-parse", "HEAD", "upstream") == template.git("rev-parse", "HEAD", "upstream")
+    assert not stopped.git("status", "--short")
+    assert stopped.git("show", f"{stopped.saved()[0]}:src/kv.cpp") == "half done"
+    with pytest.raises(InputError, match="No rebase"):
+        rebase.abort(stopped.fork)
+
+
+def test_skip(stopped):
+    assert rebase.resume(stopped.fork, skip=True).dropped == ("pad.patch",)
+    assert (stopped.checkout / "src/kv.cpp").read_text() == source("kv", l5="theirs")
+    assert not stopped.saved()
+
+
+@pytest.mark.slow
+def test_a_resolution_that_was_committed_and_a_second_conflict(world):
+    world.advance(l5="theirs")
+    commit(world.upstream, "Remove", {"src/server.cpp": None})
+    with pytest.raises(rebase.ConflictError):
+        rebase.start(world.fork, "master")
+    commit(world.checkout, "Resolved", {"src/kv.cpp": source("kv", l5="both")})
+    with pytest.raises(rebase.ConflictError, match=r"pin\.patch"):
+        rebase.resume(world.fork)
+    with pytest.raises(ForkctlError, match=r"Still in conflict: src/server\.cpp"):
+        rebase.resume(world.fork)
+    world.git("rm", "src/server.cpp")
+    assert rebase.resume(world.fork).dropped == ("pin.patch",)
+    assert world.subjects() == ["Pad more"]
+
+
+def test_patches_edited_during_a_rebase_are_not_overwritten(stopped):
+    stopped.list("pad.patch")
+    with pytest.raises(ForkctlError, match="changed during the rebase"):
+        rebase.resume(stopped.fork, skip=True)
+
+
+def test_unexported_work_is_refused(world):
+    world.advance(l20="x")
+    (world.checkout / "README").write_text("mine")
+    with pytest.raises(ForkctlError, match="uncommitted changes"):
+        rebase.start(world.fork, "master")
+    world.git("commit", "-am", "Mine")
+    with pytest.raises(ForkctlError, match="unexported commits"):
+        rebase.start(world.fork, "master")
+
+
+@pytest.mark.parametrize("pypi", [None, PypiPin(version="0.30", sha256="d" * 64)])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# é\nupstream:\n    commit: 'a'  # one\n    url: u\nname: n",
+        "upstream:\r\n  url: u\r\n  commit: a\r\n  pypi:  # one\r\n"
+        "    version: 1 # two\r\n    sha256: b\r\n# end\r\n",
+        "upstream:\n  pypi: {version: 1, sha256: b}  # one\n  url: u\n  commit: a\n",
+        "upstream:\n  url: u\n  pypi:  # one\n  commit: a\n",
+        "upstream: {url: u, commit: a}  # one\n",
+    ],
+)
+def test_the_pin_is_rewritten_with_comments_kept(text, encoding, pypi):
+    target = Upstream(url="u", commit="c" * 40, pypi=pypi)
+    result = pin.rewrite(text.encode(encoding), target).decode(encoding)
+    assert yaml.load(result, yaml.BaseLoader)["upstream"] == target.model_dump(exclude_none=True)
+    assert result.count("#") == text.count("#")
+    assert result.count("\r") == (result.count("\n") if "\r" in text else 0)
