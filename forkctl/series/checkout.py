@@ -19,6 +19,9 @@ from forkctl.series.state import State
 
 log = logging.getLogger(__name__)
 
+BRANCH = "refs/heads/fork"
+UPSTREAM_BRANCH = "refs/heads/upstream"
+
 # The branch `fork` tracks `upstream`, so that a bare `git rebase -i` offers exactly the patches.
 _CONFIG = """\
 [core]
@@ -76,12 +79,16 @@ class Checkout:
 
     def record(self, state: State) -> None:
         base = state.rebase.pin["commit"] if state.rebase else state.base
-        self.git.run("update-ref", "refs/heads/upstream", base)
+        self.git.run("update-ref", UPSTREAM_BRANCH, base)
         self.git.run("update-ref", "refs/forkctl/exported", state.head)  # keeps it from `git gc`
         storage.write_atomically(self._private / "state.json", json.dumps(asdict(state)))
 
     def head(self) -> str:
         return self.git.text("rev-parse", "--verify", "HEAD")
+
+    def branch(self) -> str:
+        """Empty if HEAD is detached."""
+        return self.git.run("symbolic-ref", "--quiet", "HEAD", check=False).text
 
     def operation(self) -> str | None:
         """The git command that the developer is in the middle of."""
@@ -131,7 +138,7 @@ class Checkout:
             git.run(*self._ignore_rules(), "add", "--all" if untracked else "--update")
             return git.text("write-tree")
 
-    def save(self) -> str:
+    def save(self) -> None:
         """Put all work under a ref: the commits, then what is staged, then the files."""
         head = self.head()
         with self.index_copy() as (git, _):
@@ -142,10 +149,12 @@ class Checkout:
                     "forkctl", "forkctl@localhost", int(time.time()), "+0000", subject, ""
                 )
                 head = commits.write(self.git, tree, head, about)
-        ref = f"refs/forkctl/saved/{head[:9]}"
-        self.git.run("update-ref", ref, head)
+        self.keep(head)
+
+    def keep(self, commit: str) -> None:
+        ref = f"refs/forkctl/saved/{commit[:9]}"
+        self.git.run("update-ref", ref, commit)
         log.warning("Saved your work in llama.cpp/ as %s; see it with `git log -p %s`.", ref, ref)
-        return ref
 
     @contextlib.contextmanager
     def index_copy(self, original: Path | None = None) -> Iterator[tuple[Git, Path]]:

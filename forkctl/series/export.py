@@ -7,7 +7,7 @@ from pathlib import Path
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
 from forkctl.series import apply, commits, journal, mail, naming, patches, stack
-from forkctl.series.checkout import Checkout
+from forkctl.series.checkout import UPSTREAM_BRANCH, Checkout
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git, scratch
 from forkctl.series.patches import PatchFile
@@ -91,6 +91,10 @@ def _reproduces(git: Git, content: bytes, name: str, commit: Commit) -> bool:
 def _history(checkout: Checkout, base: str) -> list[Commit]:
     """The commits on top of the pin, if each can be a patch."""
     git = checkout.git
+    if checkout.branch() == UPSTREAM_BRANCH:
+        raise ForkctlError(
+            "llama.cpp/ is on the branch `upstream`, which marks the pin.", "Run `git switch fork` there."
+        )
     if git.run("merge-base", "--is-ancestor", base, "HEAD", check=False).returncode:
         raise ForkctlError(
             f"HEAD of llama.cpp/ does not descend from the pinned commit, {base[:9]}.",

@@ -1,10 +1,10 @@
 """Moves commits to another upstream commit by three-way merge, with no work tree and no common history."""
 
 import os
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import PurePosixPath
 
 from forkctl.errors import CommandError
 from forkctl.series import commits
@@ -87,9 +87,11 @@ def _three_way(repository: Git, base: str, ours: str, theirs: Entry) -> Merge:
 
 def _renames_matter(git: Git, base: str, ours: str, theirs: str) -> bool:
     """Finding renames across months of upstream takes seconds, and most patches touch no moved file."""
+    changes = git.changes(base, theirs)
     gone = {path for path, letter in git.changes(base, ours).items() if letter == "D"}
-    thinned = {PurePosixPath(path).parent for path in gone}
-    return any(
-        letter == "D" or path in gone or (letter == "A" and PurePosixPath(path).parent in thinned)
-        for path, letter in git.changes(base, theirs).items()
-    )
+    if "D" in changes.values() or gone & changes.keys():
+        return True
+    # A new file follows its folder, which has moved only if nothing is left in it.
+    thinned = {posixpath.dirname(path) for path in gone}
+    folders = {posixpath.dirname(path) for path, letter in changes.items() if letter == "A"}
+    return any(not git.resolve(f"{ours}:{folder}") for folder in folders & thinned)

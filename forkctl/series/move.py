@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from forkctl.errors import ForkctlError
-from forkctl.series.checkout import Checkout
+from forkctl.series.checkout import BRANCH, Checkout
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,15 @@ def perform(checkout: Checkout, move: Move) -> None:
             removals = "".join(f"0 {'0' * 40}\t{path}\0" for path in paths)
             git.run("update-index", "-z", "--index-info", input=os.fsencode(removals + move.stages))
         index.replace(git.git_dir / "index")
-    checkout.git.run("update-ref", "-m", "forkctl", "HEAD", move.head)
+    # The developer's other branches are never moved.
+    elsewhere = checkout.branch() != BRANCH
+    if elsewhere and (tip := checkout.git.resolve(BRANCH)):
+        state = checkout.state()
+        if tip not in (move.old_head, move.head, state and state.head):
+            checkout.keep(tip)
+    checkout.git.run("update-ref", "-m", "forkctl", BRANCH, move.head)
+    if elsewhere:
+        checkout.git.run("symbolic-ref", "-m", "forkctl", "HEAD", BRANCH)
 
 
 def resume(checkout: Checkout, move: Move) -> None:

@@ -103,7 +103,8 @@ def _fetch(git: Git, url: str, depth: int, refspec: str) -> None:
 
 def _contact(git: Git, url: str, *args: str) -> str:
     try:
-        return replace(git, user_config=True).text(*args)
+        stall_limit = ("-c", "http.lowSpeedLimit=1", "-c", "http.lowSpeedTime=300")
+        return replace(git, user_config=True).text(*stall_limit, *args)
     except CommandError as error:
         if is_disk_full(error.output):
             raise ForkctlError(_public(error.message), error.fix) from None

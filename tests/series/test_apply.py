@@ -147,3 +147,15 @@ def test_concurrent_applies(fresh):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(apply, [fresh.fork] * 3))
     assert sorted(result.changed for result in results) == [False, False, True]
+
+
+@pytest.mark.parametrize("target", [("upstream",), ("-c", "mine", "HEAD~"), ("--detach", "HEAD~")])
+def test_applying_from_another_branch_returns_to_fork_and_loses_neither(world, target):
+    mine = commit(world.checkout, "Mine", {"a": "x"})
+    world.git("switch", *target)
+    others = world.git("for-each-ref", "refs/heads/mine", "refs/heads/upstream")
+    world.list("pin.patch")
+    apply(world.fork, force=True)
+    assert world.git("status", "--short", "--branch") == "## fork...upstream [ahead 1]"
+    assert world.git("for-each-ref", "refs/heads/mine", "refs/heads/upstream") == others
+    assert f"refs/forkctl/saved/{mine[:9]}" in world.saved()

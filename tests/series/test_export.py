@@ -130,6 +130,7 @@ def test_no_git_configuration_changes_an_export_or_a_tree(world, monkeypatch):
         ([("commit", "--amend", "-m", "Subject\n\nFrom: X <x@example.com>\n\nText")], "would not come back"),
         ([("reset", "--hard", "HEAD~"), ("merge", "--no-ff", "ORIG_HEAD")], "is a merge"),
         ([("checkout", "--orphan", "new"), ("commit", "-m", "Root")], "does not descend"),
+        ([("switch", "upstream")], "marks the pin"),
         ([("rebase", "--exec", "false", "upstream")], "`git rebase` is in progress"),
     ],
 )

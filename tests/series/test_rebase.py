@@ -49,6 +49,35 @@ def test_follows_a_renamed_file(world):
     assert (world.checkout / "tools/server.cpp").read_text() == source("server", l5="pin", l30="x")
 
 
+@pytest.mark.slow
+def test_a_new_file_follows_its_folder_if_the_developer_agrees(world):
+    commit(world.checkout, "New", {"src/new.cpp": "x\n"})
+    export(world.fork)
+    (world.upstream / "src").rename(world.upstream / "lib")
+    commit(world.upstream, "Move", {})
+    with pytest.raises(rebase.ConflictError, match=r"lib/new\.cpp"):
+        rebase.start(world.fork, "master")
+    world.git("add", "lib/new.cpp")
+    rebase.resume(world.fork)
+    assert world.git("show", "--format=", "--name-status") == "A\tlib/new.cpp"
+
+
+@pytest.mark.slow
+def test_a_binary_conflict_waits_for_a_choice(world):
+    commit(world.checkout, "Logo", {"logo": b"\0mine"})
+    export(world.fork)
+    commit(world.upstream, "Logo", {"logo": b"\0theirs"})
+    with pytest.raises(rebase.ConflictError):
+        rebase.start(world.fork, "master")
+    with pytest.raises(ForkctlError, match="Still in conflict: logo"):
+        rebase.resume(world.fork)
+    world.git("checkout", "--theirs", "logo")
+    world.git("add", "logo")
+    rebase.resume(world.fork)
+    assert not world.export_and_reapply().changes
+    assert (world.checkout / "logo").read_bytes() == b"\0mine"
+
+
 def test_a_patch_that_upstream_squashed_in_is_dropped(world, caplog):
     world.advance(l5="pad", l20="and more")
     assert rebase.start(world.fork, "master").dropped == ("pad.patch",)

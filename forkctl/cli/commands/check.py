@@ -43,8 +43,8 @@ def command(refs: tuple[str, ...], as_json: bool, profile: str | None) -> None:
     from forkctl.series.check import check
 
     fork = Fork.find(Path.cwd())
-    if profile and profile != "cpu" and not (fork.profiles_dir / f"{profile}.yaml").exists() and not refs:
-        refs, profile = (profile,), "cpu"  # `check --build REF`
+    if profile and profile != "cpu" and not _is_profile(fork, profile):
+        refs, profile = (profile, *refs), "cpu"  # `check --build REF`
     if not refs:
         raise click.UsageError("Name at least one REF, such as master or pypi:0.3.36.")
     trials = check(fork, refs)
@@ -61,6 +61,12 @@ def command(refs: tuple[str, ...], as_json: bool, profile: str | None) -> None:
         _print_table(trials, builds)
     if "failed" in builds.values() or not all(trial.source for trial in trials.values()):
         raise click.exceptions.Exit(1)
+
+
+def _is_profile(fork: "Fork", name: str) -> bool:
+    from forkctl.build.profiles import profile_files
+
+    return name in profile_files(fork)
 
 
 def _build(fork: "Fork", ref: str, trial: "Trial", profile: str) -> str:
