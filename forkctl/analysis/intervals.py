@@ -14,11 +14,10 @@ Verdict = Literal["faster", "slower", "same", "undecided"]
 ERROR_RATE = 0.045
 FIRST_LOOK = 4
 # With few pairs the noise is poorly known, and sibling cells help. With many, outliers are the trouble.
-BORROW_BELOW = 8
-TRIM_ONE_IN = 10
-# A comparison's error rate is split between its own interval and the borrowed one. The rest covers
-# siblings that are less noisy than the cell.
-_OWN_SHARE, _BORROWED_SHARE = 0.15, 0.55
+BORROW_BELOW = 10
+TRIM_FROM = 14
+# The narrower of a cell's own and its borrowed interval counts, so they split its error rate.
+_OWN_SHARE, _BORROWED_SHARE = 0.2, 0.8
 _WIDEST = 20.0  # keeps exp() finite
 
 
@@ -36,7 +35,7 @@ def error_rate(comparisons: int, times_looked: int = 1) -> float:
     return ERROR_RATE / (max(comparisons, 1) * times_looked)
 
 
-def t_critical(freedom: ArrayLike, alpha: float) -> Floats:
+def t_critical(freedom: ArrayLike, alpha: float | Floats) -> Floats:
     from scipy.special import stdtrit
 
     return np.asarray(-stdtrit(freedom, alpha / 2), dtype=np.float64)
@@ -48,13 +47,14 @@ def estimate(log_ratios: Floats, alpha: float) -> tuple[Floats, Floats]:
     The last two axes are the cells that share a baseline and their two or more pairs. A row of NaN is absent.
     """
     pairs = log_ratios.shape[-1]
-    trimmed = pairs // TRIM_ONE_IN
+    trimmed = pairs // 10 if pairs >= TRIM_FROM else 0
     kept = pairs - 2 * trimmed
     middle = np.sort(log_ratios, axis=-1)[..., trimmed : pairs - trimmed]
     winsorized = np.clip(log_ratios, middle[..., :1], middle[..., -1:])
     # Yuen's variance of a trimmed mean. With nothing trimmed it is that of the mean.
     variance = winsorized.var(axis=-1) * pairs / (kept * (kept - 1))
-    width = t_critical(kept - 1, alpha) * np.sqrt(variance)
+    # Its usual degrees of freedom are too many in the far tail that a large run reaches.
+    width = t_critical(kept - 1 - trimmed, alpha) * np.sqrt(variance)
     if pairs < BORROW_BELOW:
         siblings = np.maximum(np.isfinite(variance).sum(axis=-1, keepdims=True), 1)
         pooled = np.nansum(variance, axis=-1, keepdims=True) / siblings
@@ -62,7 +62,9 @@ def estimate(log_ratios: Floats, alpha: float) -> tuple[Floats, Floats]:
         freedom = (pairs - 1) * 4 * siblings / (siblings + 3)
         borrowed = t_critical(freedom, alpha * _BORROWED_SHARE) * np.sqrt(np.maximum(variance, pooled))
         own = t_critical(pairs - 1, alpha * _OWN_SHARE) * np.sqrt(variance)
-        width = np.where(siblings > 1, np.minimum(own, borrowed), width)
+        # However quiet its siblings, a cell can use up no more than the error rate of them all.
+        least = t_critical(pairs - 1, alpha * _BORROWED_SHARE * siblings) * np.sqrt(variance)
+        width = np.where(siblings > 1, np.clip(borrowed, least, own), width)
     return middle.mean(axis=-1), np.minimum(width, _WIDEST)
 
 

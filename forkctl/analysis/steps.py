@@ -95,4 +95,5 @@ def _without_jitter(excess: Floats, usual: Floats) -> Floats:
     returned = np.bincount(owner, np.where(early, -excess, 0))[owner]
     late = np.maximum(excess[~early][owner], 0)
     repaid = np.minimum(late, returned)
-    return np.where(early, excess * (1 - repaid / np.maximum(returned, 1e-9)), excess - repaid)
+    corrected: Floats = np.where(early, excess * (1 - repaid / np.maximum(returned, 1e-9)), excess - repaid)
+    return corrected

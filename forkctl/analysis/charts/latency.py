@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, MultipleLocator, NullLocator
 
 from forkctl.analysis import stalls, words
 from forkctl.analysis.charts.canvas import BLUE, GREY, RED, canvas, fit, svg_of
@@ -87,7 +87,7 @@ def _panel(axes: Axes, cells: list[_Cell], peers: list[Latency]) -> None:
     else:
         axes.yaxis.set_major_locator(MaxNLocator(3))
     axes.set(xlim=(left, right), ylim=(bottom, top), ylabel="ms")
-    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    axes.xaxis.set_major_locator(MultipleLocator(2 ** math.ceil(math.log2(max((right - left) / 9, 1)))))
 
     _mark_boundaries(axes, [cell.latency for cell in cells], left, right)
     for trace in traces:

@@ -55,8 +55,13 @@ def draw(rows: Sequence[Row], margin: float) -> str | None:
         axes.spines["left"].set_visible(False)
         changes = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(left - 1, right - 1)
         axes.set_xticks([1 + change for change in changes if left <= 1 + change <= right])
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{round((ratio - 1) * 100, 3):+g}%"))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: _percent(ratio)))
         return svg_of(figure)
+
+
+def _percent(ratio: float) -> str:
+    change = round((ratio - 1) * 100, 3)
+    return f"{change:+g}%" if change else "0"
 
 
 def _limits(found: list[Comparison], margin: float) -> tuple[float, float]:

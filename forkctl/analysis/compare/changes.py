@@ -22,8 +22,6 @@ PROCESS_NOISE = 0.02
 @dataclass(frozen=True)
 class Change:
     match: Match
-    old_rate: float
-    new_rate: float
     found: Comparison
 
     @property
@@ -84,7 +82,7 @@ def _contents(side: Side) -> str:
 def _change(found: Match, alpha: float, noise: float) -> Change:
     (old, old_parts), (new, new_parts) = _log_speed(found.old, noise), _log_speed(found.new, noise)
     width = intervals.unpaired_width([*old_parts, *new_parts], alpha)
-    return Change(found, math.exp(old), math.exp(new), Comparison.from_logs(new - old, width, MARGIN))
+    return Change(found, Comparison.from_logs(new - old, width, MARGIN))
 
 
 def _log_speed(result: Result, noise: float) -> tuple[float, list[tuple[float, float]]]:

@@ -26,8 +26,8 @@ def caveats(changes: Changes) -> list[str]:
     )
     if single := sum(change.one_process for change in changes.changes):
         found.append(
-            f"One process: in {single:,} of {words.count(len(changes.changes), 'test')} a side ran only once, "
-            "and its repetitions do not show how processes differ. "
+            f"One process: in {single:,} of {words.count(len(changes.changes), 'test')} a side ran only "
+            "once, and its repetitions do not show how processes differ. "
             f"The intervals assume {changes.noise * 100:g}% for that (--noise)."
         )
     matches = [change.match for change in changes.changes]
@@ -67,8 +67,8 @@ def _blocks(changes: Changes) -> list[Block]:
         [
             _name(change),
             f"{len(change.match.old.processes)}/{len(change.match.new.processes)}",
-            words.figure(change.old_rate, 5),
-            words.figure(change.new_rate, 5),
+            words.figure(change.match.old.tokens_per_second, 5),
+            words.figure(change.match.new.tokens_per_second, 5),
             words.change(change.found.ratio),
             words.interval(change.found),
             change.found.verdict,
@@ -90,8 +90,8 @@ def _record(changes: Changes, change: Change) -> dict[str, object]:
         "test": change.match.old.test,
         "settings": change.match.label,
         "differences": _arrows(change.match.differences),
-        "old_tokens_per_second": change.old_rate,
-        "new_tokens_per_second": change.new_rate,
+        "old_tokens_per_second": change.match.old.tokens_per_second,
+        "new_tokens_per_second": change.match.new.tokens_per_second,
         "old_processes": len(change.match.old.processes),
         "new_processes": len(change.match.new.processes),
         "ratio": found.ratio,

@@ -1,5 +1,6 @@
 """What a run and a file of llama-bench output have in common."""
 
+import statistics
 from dataclasses import dataclass
 
 
@@ -19,6 +20,11 @@ class Result:
     """The model and workload. Only results of the same test are compared."""
     settings: dict[str, str]
     processes: tuple[Process, ...]
+
+    @property
+    def tokens_per_second(self) -> float:
+        rates = [process.tokens_per_second for process in self.processes]
+        return rates[0] if len(rates) == 1 else statistics.geometric_mean(rates)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 _OBJECT = re.compile(r'\{\s*"')
 _ROW_FIELD = re.compile(r'"(build_commit|model_type|n_prompt|avg_ts)"')
-_LOG_LINE = re.compile(r"[ \t]*(?:(?!(?:true|false|null)\b)[A-Za-z/]|\d+[.:]\d+[.:]|\.{3})[^{]*")
+_JSON_LINE = re.compile(r'\s*["}\]]|[-+\d\s.,eE\[\]{}]*$|.*\{\s*("|$)')
 _TEST = re.compile(r"(?:pp ?(\d+))?\+?(?:tg ?(\d+))?(?: ?@ ?d(\d+))?")
 _BUILD = re.compile(r"\s*build: (\w+) \(\d+\)")
 _COLUMNS = {
@@ -50,7 +50,7 @@ def find_rows(text: str) -> list[Row]:
 
 def _json_rows(lines: list[str]) -> Iterator[Row]:
     """Object by object, as a crash leaves the array open and log lines land anywhere in it."""
-    text = "\n".join("" if _LOG_LINE.fullmatch(line) else line for line in lines)
+    text = "\n".join(line if _JSON_LINE.match(line) else "" for line in lines)
     starts = [match.start() for match in _OBJECT.finditer(text)]
     line, counted = 1, 0
     for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
@@ -75,7 +75,7 @@ def _csv_rows(lines: list[str]) -> Iterator[Row]:
             whole = line.count('"') % 2 == 0 and not any(values[len(header) :]) and len(values) >= len(header)
             if whole and sum(map(bool, values)) > len(header) // 2:
                 yield Row(number, dict(zip(header, values, strict=False)), delimiter != ",")
-            elif sum(map(bool, values)) > len(header) // 4 or re.match(r'"\w+","', line):
+            elif sum(map(bool, values)) > len(header) // 2 or re.match(r'"\w+","', line):
                 yield Row(number, None)
 
 
