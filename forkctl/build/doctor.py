@@ -1,0 +1,111 @@
+"""What this machine lacks, each with its fix."""
+
+import importlib.util
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from forkctl import process, storage
+from forkctl.build import compilers, cuda, cuda_wheels, gpu, resources
+from forkctl.errors import ForkctlError
+
+State = Literal["ok", "note", "missing"]
+
+_EXTRAS = {
+    "convert": ("hf: models in safetensors", ["torch", "transformers", "sentencepiece"]),
+    "python": ("the python driver", ["diskcache", "jinja2"]),
+    "slurm": ("run --slurm", ["submitit"]),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    state: State
+    """`missing` stops the main job; `note` only limits it."""
+    detail: str
+    fix: str | None = None
+
+
+def examine() -> Iterator[Finding]:
+    required: dict[str, Callable[[], str]] = {
+        "git": _git,
+        "compiler": _compiler,
+        "cmake": lambda: compilers.describe(str(compilers.build_tool("cmake"))).version,
+        "ninja": lambda: compilers.describe(str(compilers.build_tool("ninja"))).version,
+        "disk": _disk,
+    }
+    for topic, probe in required.items():
+        yield _attempt(topic, probe, "missing")
+    cpus, memory = resources.usable_cpus(), resources.usable_memory()
+    jobs = resources.compile_jobs(True, cpus, memory)
+    yield Finding(
+        "machine", "ok", f"{cpus} CPUs, {memory / resources.GIB:.0f} GiB free: {jobs} CUDA jobs at once"
+    )
+    yield _attempt("ccache", _ccache, "note")
+    yield _attempt("GPU", _gpus, "note")
+    if toolkit := cuda.available_toolkit():
+        yield _attempt("CUDA", lambda: _toolkit(toolkit), "missing" if gpu.devices() else "note")
+    else:
+        partial = [f"{t.root} lacks {', '.join(t.missing())}" for t in cuda.installed_toolkits()]
+        fix = f"None needed: the first CUDA build assembles CUDA {cuda_wheels.VERSION} from NVIDIA's wheels."
+        yield Finding("CUDA", "note", "; ".join(["no complete toolkit", *partial]), fix)
+    for extra, (purpose, modules) in _EXTRAS.items():
+        if all(importlib.util.find_spec(module) for module in modules):
+            yield Finding(extra, "ok", f"extra installed, for {purpose}")
+        else:
+            yield Finding(
+                extra, "note", f"extra not installed; only for {purpose}", f"pip install '.[{extra}]'"
+            )
+
+
+def _attempt(topic: str, probe: Callable[[], str], state: State) -> Finding:
+    try:
+        return Finding(topic, "ok", probe())
+    except ForkctlError as error:
+        return Finding(topic, state, error.message, error.fix)
+
+
+def _git() -> str:
+    if not shutil.which("git"):
+        raise ForkctlError("git is not on the PATH.", "Install it, such as with `apt-get install git`.")
+    return process.run(["git", "--version"]).text
+
+
+def _compiler() -> str:
+    cxx = compilers.find_cxx()
+    compilers.find_cc(cxx)
+    compilers.check_cxx(cxx)
+    return cxx.version
+
+
+def _disk() -> str:
+    cache = storage.cache_dir()
+    resources.require_disk(cache, 2 * resources.GIB, "A build")
+    return f"{resources.free_disk(cache) / resources.GIB:.0f} GiB free in {cache}"
+
+
+def _ccache() -> str:
+    if not shutil.which("ccache"):
+        raise ForkctlError(
+            "Not installed: each profile compiles from scratch once, and edits recompile only what they touch.",
+            "Install it, such as with `apt-get install ccache`, and profiles share their work.",
+        )
+    return compilers.describe("ccache").version
+
+
+def _gpus() -> str:
+    if not (devices := gpu.devices()):
+        raise ForkctlError(
+            "No NVIDIA GPU: `run` measures on the CPU.",
+            "If there is one, install its driver. To build for another machine, give --cuda-arch.",
+        )
+    return f"{', '.join(device.name for device in devices)}; driver {gpu.driver_version()}"
+
+
+def _toolkit(toolkit: cuda.Toolkit) -> str:
+    version = toolkit.version()
+    cuda.check(toolkit, version, cuda.architectures(()) if gpu.devices() else ())
+    host = cuda.host_compiler(toolkit, compilers.find_cxx(), None)
+    return f"{version} in {toolkit.root}, with {host.path.name}"

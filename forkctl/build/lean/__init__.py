@@ -1,0 +1,1 @@
+"""Lean CUDA builds: only the kernels that some models need."""

@@ -1,0 +1,135 @@
+"""Turns a profile and a source tree into everything that identifies a build."""
+
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+
+from forkctl import storage
+from forkctl.build import compilers, cuda, resources
+from forkctl.build.lean.kernels import Kernels
+from forkctl.build.profiles import Profile, is_on
+from forkctl.fork import Fork, PypiPin
+from forkctl.series.source import SourceTree
+
+_DEFAULTS = {
+    "CMAKE_BUILD_TYPE": "Release",
+    # Relocatable.
+    "CMAKE_INSTALL_RPATH": "@loader_path" if platform.system() == "Darwin" else "$ORIGIN",
+    "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+    # Nothing downloads, and nothing is linked just because this machine has it.
+    "FETCHCONTENT_FULLY_DISCONNECTED": "ON",
+    "LLAMA_USE_PREBUILT_UI": "OFF",
+    "LLAMA_BUILD_UI": "OFF",
+    "LLAMA_CURL": "OFF",
+    "LLAMA_OPENSSL": "OFF",
+    "GGML_CUDA_NCCL": "OFF",
+    # forkctl sets the launchers itself, and keeps absolute paths out of the sources that CMake writes.
+    "GGML_CCACHE": "OFF",
+    "CMAKE_UNITY_BUILD_RELOCATABLE": "ON",
+}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What a command line changes in a profile."""
+
+    cuda_architectures: tuple[str, ...] = ()
+    cmake: Mapping[str, str] = field(default_factory=dict)
+    lean: Kernels | None = None
+    jobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    cc: compilers.Compiler
+    cxx: compilers.Compiler
+    toolkit: cuda.Toolkit | None
+    cuda_host: compilers.Compiler | None
+    versions: dict[str, str]
+    """Free of this machine's paths, so that it can be published."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    source: SourceTree
+    options: dict[str, str]
+    targets: tuple[str, ...]
+    toolchain: Toolchain
+    lean: Kernels | None
+    version: str
+    """What the binaries give as their commit."""
+    pypi: PypiPin | None
+
+    @property
+    def native(self) -> bool:
+        return is_on(self.options.get("GGML_NATIVE", "ON"))
+
+    @property
+    def chosen_options(self) -> set[str]:
+        """The names of those that come from the user."""
+        return self.options.keys() - _DEFAULTS.keys()
+
+    @property
+    def configuration(self) -> str:
+        """Builds that differ only in source and targets share this, and with it a workspace."""
+        cpu = resources.cpu_name() if self.native else None
+        return storage.digest(
+            self.options, self.toolchain.versions, self.lean and self.lean.model_dump(), cpu
+        )
+
+    @property
+    def id(self) -> str:
+        source = self.source
+        patches = [(patch.name, patch.sha256) for patch in source.patches]
+        return storage.digest(
+            self.configuration,
+            self.targets,
+            self.version,
+            source.tree,
+            patches,
+            self.pypi and self.pypi.sha256,
+        )
+
+
+def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Recipe:
+    options = {**_DEFAULTS, **profile.cmake, **overrides.cmake}
+    with_cuda = is_on(options.get("GGML_CUDA"))
+    if with_cuda:
+        explicit = options.get("CMAKE_CUDA_ARCHITECTURES")
+        wanted = overrides.cuda_architectures or ([explicit] if explicit else profile.cuda_architectures)
+        options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(cuda.architectures(wanted))
+    version = source.upstream_commit[:9]
+    if source.patches or source.unexported:
+        version += f"+{fork.name}.{source.tree[:7]}" + (".unexported" if source.unexported else "")
+    toolchain = _toolchain(options, with_cuda)
+    lean = overrides.lean if with_cuda else None
+    pypi = fork.upstream.pypi if source.upstream_commit == fork.upstream.commit else None
+    return Recipe(profile.name, source, options, profile.targets, toolchain, lean, version, pypi)
+
+
+def _toolchain(options: Mapping[str, str], with_cuda: bool) -> Toolchain:
+    cxx = compilers.find_cxx(options.get("CMAKE_CXX_COMPILER"))
+    cc = compilers.find_cc(cxx, options.get("CMAKE_C_COMPILER"))
+    versions = {
+        "system": f"{platform.system().lower()}-{platform.machine()}",
+        "libc": " ".join(platform.libc_ver()),
+        "cc": cc.version,
+        "cxx": cxx.version,
+        "cmake": _cmake_version(),
+    }
+    if not with_cuda:
+        return Toolchain(cc, cxx, None, None, versions)
+    toolkit = cuda.obtain_toolkit(options.get("CUDAToolkit_ROOT"), cc.path)
+    host = cuda.host_compiler(toolkit, cxx, options.get("CMAKE_CUDA_HOST_COMPILER"))
+    return Toolchain(
+        cc, cxx, toolkit, host, versions | {"cuda": toolkit.version(), "cuda_host": host.version}
+    )
+
+
+def _cmake_version() -> str:
+    try:
+        return metadata.version("cmake")
+    except metadata.PackageNotFoundError:
+        return compilers.describe(str(compilers.build_tool("cmake"))).version.split()[-1]

@@ -1,0 +1,109 @@
+"""Checks a release archive as someone who downloaded it would find it."""
+
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkctl import process, storage
+from forkctl.build import archive, cuda, gpu, package
+from forkctl.build.binaries import Build
+from forkctl.errors import ForkctlError, InputError
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    build: Build
+    environment: dict[str, str]
+    """Empty, unless the CUDA runtime has to come from a toolkit that the loader does not know."""
+    findings: tuple[str, ...]
+
+
+@contextlib.contextmanager
+def verified(path: Path) -> Iterator[Unpacked]:
+    """Unpacks the archive, and its companion if that lies beside it, into a temporary folder."""
+    if not path.is_file():
+        raise InputError(f"There is no archive at {path}.", "Name a .tar.gz made by `forkctl package`.")
+    with tempfile.TemporaryDirectory(prefix="forkctl-verify-") as scratch:
+        findings = [_unpack_checked(path, Path(scratch))]
+        tops = list(Path(scratch).iterdir())
+        if len(tops) != 1 or not (tops[0] / package.MANIFEST).is_file():
+            raise ForkctlError(
+                f"{path.name} has no {package.MANIFEST} in a single top folder.",
+                "Name the main archive that `forkctl package` made; a companion is checked with it.",
+            )
+        count = archive.check_contents(tops[0], path.name)
+        manifest = json.loads((tops[0] / package.MANIFEST).read_bytes())
+        storage.check_format(manifest.get("format"), package.FORMAT, path)
+        for patch in manifest["patches"]:
+            file = tops[0] / "patches" / patch["name"]
+            if not file.is_file() or storage.sha256_of(file) != patch["sha256"]:
+                raise ForkctlError(
+                    f"{path.name} was altered: {patch['name']} is not the patch in its manifest."
+                )
+        findings.append(f"All {count} files have their listed hashes; it is {manifest['version']}.")
+        findings += [f"Its manifest warns: {reason}." for reason in manifest["not_fit_for_release"]]
+        companion = path.with_name(path.name.removesuffix(".tar.gz") + f"{package.COMPANION}.tar.gz")
+        if companion.is_file():
+            findings.append(_unpack_checked(companion, Path(scratch)))
+        build = Build.open(tops[0], path.name)
+        package.check_relocatable(build)
+        environment, finding = _resolve_libraries(build)
+        yield Unpacked(build, environment, (*findings, finding))
+
+
+def _unpack_checked(path: Path, folder: Path) -> str:
+    archive.unpack(path, folder)  # first, since it can tell a truncated archive from an altered one
+    listed = archive.read_checksums(path.with_name(archive.CHECKSUMS)).get(path.name)
+    if listed is None:
+        return f"No {archive.CHECKSUMS} beside {path.name} lists it, so its own hash was not checked."
+    if listed != storage.sha256_of(path):
+        for checksums in folder.glob(f"*/{archive.CHECKSUMS}") if package.COMPANION not in path.name else ():
+            archive.check_contents(checksums.parent, path.name)  # names the file, if it can
+        raise ForkctlError(
+            f"{path.name} was altered: it does not have the hash in the {archive.CHECKSUMS} beside it.",
+            "Copy or download both again.",
+        )
+    return f"{path.name} has the hash in {archive.CHECKSUMS}."
+
+
+def _resolve_libraries(build: Build) -> tuple[dict[str, str], str]:
+    environment, finding = {}, "Every library resolves"
+    missing = _unresolved(build, {})
+    toolkit = cuda.available_toolkit()
+    runtime = toolkit.find("libcudart.so") if toolkit else None
+    if runtime and any(name.startswith(package.CUDA_RUNTIME) for name in missing):
+        environment = {"LD_LIBRARY_PATH": str(runtime.parent)}
+        missing = _unresolved(build, environment)
+        finding += ", the CUDA runtime through this machine's toolkit (without one, users need the companion archive)"
+    excused = (
+        [] if gpu.devices() else [n for n in missing if n.startswith(("libcuda.so", *package.CUDA_RUNTIME))]
+    )
+    if lacking := sorted(missing.keys() - excused):
+        raise ForkctlError(
+            f"{missing[lacking[0]]} needs {', '.join(lacking)}, which is neither in the archive nor on this machine.",
+            "Install it. The CUDA runtime comes with `forkctl package --cuda-runtime`.",
+        )
+    return environment, finding + (
+        f"; not {', '.join(sorted(excused))}, with no GPU here." if excused else "."
+    )
+
+
+def _unresolved(build: Build, environment: dict[str, str]) -> dict[str, str]:
+    """Each missing library or symbol version, and a file that needs it."""
+    ldd = shutil.which("ldd")
+    if ldd is None:
+        raise ForkctlError("Checking an archive's libraries needs `ldd`.", "Run it on Linux.")
+    missing = {}
+    for file in package.binaries(build):
+        output = process.run([ldd, file], env=environment, check=False).output
+        for library, version in re.findall(r"(\S+) => not found|version `(\S+)' not found", output):
+            missing[library or version] = file.name
+        for name, location in re.findall(r"(lib(?:llama|ggml|mtmd)\S*) => (/.+) \(", output):
+            if Path(location).resolve().parent != build.bin_dir:
+                missing[name] = file.name
+    return missing
