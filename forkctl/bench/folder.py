@@ -70,6 +70,9 @@ class RunFolder:
             {profile.cell: profile for profile in self._read_all(Profile)},
         )
 
+    def count_measurements(self) -> int:
+        return len(list(self._folder_of(Measurement).glob("[!.]*.json")))
+
     def _folder_of(self, kind: type[Record]) -> Path:
         return self.path / f"{kind.__name__.lower()}s"
 

@@ -1,6 +1,6 @@
 """What a run stores. These models are the run folder's format; reports are computed from them alone."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pydantic

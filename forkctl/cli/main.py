@@ -38,7 +38,8 @@ class _Commands(click.Group):
             raise  # click ends quietly
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            fix = "Free some disk (`forkctl clean` shows what can go), then try again." if full else None
+            advice = ["Free some disk; `forkctl clean` shows what can go."] * full
+            fix = " ".join([*advice, *getattr(error, "__notes__", ())])
             _fail(": ".join(str(p) for p in (error.filename, error.strerror or error) if p), fix, 1)
 
 

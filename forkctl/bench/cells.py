@@ -1,0 +1,112 @@
+"""Expands a matrix into the cells that are worth measuring."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from forkctl.bench import arguments, drivers, variables
+from forkctl.bench.job import Job
+from forkctl.bench.matrix import Matrix
+from forkctl.bench.models.catalog import Model
+from forkctl.bench.record import Cell, Settings, Workload
+from forkctl.bench.target import Target
+from forkctl.build.binaries import Build
+from forkctl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Plan:
+    matrix: Matrix
+    targets: Mapping[str, Target]
+    models: Mapping[str, Model]
+    cells: tuple[Cell, ...]
+    unread: tuple[str, ...]
+    """llama.cpp variables of the matrix that no build in it reads."""
+    notes: tuple[str, ...]
+
+    def job(self, cell: Cell) -> Job:
+        return Job(cell.settings, self.targets[cell.settings.build], self.models[cell.settings.model].path)
+
+
+def reads(target: Target, driver: str, name: str) -> bool:
+    if name == variables.GRAPHS and not target.has_cuda_graphs:
+        return False
+    return not variables.is_llama(name) or name in target.variables(drivers.get(driver).PROGRAM)
+
+
+def expand(matrix: Matrix, targets: Mapping[str, Target], models: Mapping[str, Model], base: Path) -> Plan:
+    """`base` is the folder that paths in `args` are relative to."""
+    ignored = {
+        (build, driver): {name for name in matrix.env if not reads(target, driver, name)}
+        for build, target in targets.items()
+        for driver in matrix.driver
+    }
+    # A variable that nothing reads stays as typed: the checks refuse it, unless the user knows better.
+    unread = set.intersection(*ignored.values())
+    chosen: dict[tuple[int, ...], Settings] = {}
+    for settings, places in matrix.combinations():
+        if any(rule.matches(settings) for rule in matrix.exclude):
+            continue
+        dropped = ignored[settings.build, settings.driver] - unread
+        env = {name: None if name in dropped else value for name, value in settings.env.items()}
+        place = tuple(0 if axis[1:] in dropped else index for axis, index in places.items())
+        chosen.setdefault(
+            place, settings.model_copy(update={"env": env, "args": _absolute(settings.args, base)})
+        )
+    if not chosen:
+        raise InputError("`exclude` drops every cell of the matrix.", "Make its entries narrower.")
+
+    cells, baselines = [], dict[Workload, str]()
+    for number, settings in enumerate(chosen.values(), 1):
+        job = Job(settings, targets[settings.build], models[settings.model].path)
+        skipped = drivers.get(settings.driver).unsupported(job)
+        name = f"c{number:0{len(str(len(chosen)))}}"
+        baseline = None if skipped else baselines.setdefault(settings.workload, name)
+        cells.append(
+            Cell(
+                id=name,
+                settings=settings,
+                baseline=None if baseline == name else baseline,
+                skipped=skipped,
+                usage=_usage(job),
+            )
+        )
+    notes = [
+        f"{build} does not read {name}, so it runs without it, once for all of its values."
+        for (build, _), names in ignored.items()
+        for name in sorted(names - unread)
+    ]
+    return Plan(matrix, targets, models, tuple(cells), tuple(sorted(unread)), tuple(dict.fromkeys(notes)))
+
+
+def _absolute(args: tuple[str, ...], base: Path) -> tuple[str, ...]:
+    """The process runs in another folder, so a file named in its flags needs its whole path."""
+
+    def convert(word: str) -> str:
+        try:
+            path = base / Path(word).expanduser()
+            looks_like_path = "/" in word or not word.replace(".", "").isdecimal()
+            return str(path.resolve()) if looks_like_path and path.is_file() else word
+        except (OSError, RuntimeError, ValueError):  # such as a prompt that is too long to be a name
+            return word
+
+    return tuple(word if word.startswith("-") else convert(word) for word in args)
+
+
+def _usage(job: Job) -> str:
+    settings, build = job.settings, job.target.build
+    words = [f"{name}={shlex.quote(value)}" for name, value in settings.env.items() if value is not None]
+    if settings.driver == "python":
+        return " ".join(
+            [*words, f"LLAMA_CPP_LIB_PATH={shlex.quote(str(build.bin_dir))}", "python", "PROGRAM.py"]
+        )
+    program = drivers.get(settings.driver).PROGRAM
+    args = arguments.without(settings.args, ("-fitc", "--fit-ctx"))
+    command = ["forkctl", "exec", _name_for_exec(build), "--", program, "-m", str(job.model), *args]
+    return " ".join([*words, shlex.join(command)])
+
+
+def _name_for_exec(build: Build) -> str:
+    record = build.record
+    return build.name if record and record.profile == build.name else str(build.bin_dir)

@@ -1,0 +1,195 @@
+"""Refuses an experiment that cannot measure what it asks, before any time is spent on it."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from forkctl.bench import arguments, drivers, environment, variables
+from forkctl.bench.cells import Plan, reads
+from forkctl.bench.drivers import bench
+from forkctl.bench.record import Settings
+from forkctl.build import gpu
+from forkctl.errors import InputError, suggest
+from forkctl.series.source import read_file
+
+_FORK_VARIABLES = (variables.PAD, variables.PIN, "LLAMA_SYSFS_ROOT")
+_COMPILE_OPTIONS = (
+    *("GGML_CUDA", "GGML_CUDA_GRAPHS", "GGML_CUDA_FORCE_MMQ", "GGML_CUDA_FORCE_CUBLAS", "GGML_CUDA_F16"),
+    *("GGML_CUDA_FA", "GGML_CUDA_FA_ALL_QUANTS", "GGML_CUDA_FA_QUANTS", "GGML_CUDA_NO_VMM", "GGML_NATIVE"),
+    *("LLAMA_CUBLAS", "LLAMA_CUDA"),
+)
+_SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    fix: str
+
+
+def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
+    """Returns what the run's readers should know, overridden problems included."""
+    for args in plan.matrix.args:
+        if arguments.has(args, _SECRET_FLAGS):
+            raise InputError("`args` holds a key, and a matrix is stored with its results.", "Remove it.")
+    if all(cell.skipped for cell in plan.cells):
+        raise InputError(f"No cell can be measured. {plan.cells[0].skipped}")
+    finders = [_unread, _presence, _own_flags, _unusable, _pads, _context, _configuration]
+    finders += [] if gpus_elsewhere else [_no_gpu]
+    problems = list(dict.fromkeys(problem for find in finders for problem in find(plan)))
+    if problems and not force:
+        raise InputError(
+            "\n".join(problem.cause for problem in problems),
+            " ".join([*dict.fromkeys(problem.fix for problem in problems), "(--force runs it anyway.)"]),
+        )
+    notes = [f"Run with --force: {problem.cause}" for problem in problems]
+    if left_out := environment.left_out():
+        notes.append(f"Cells do not inherit {', '.join(left_out)}; put what you want in the matrix.")
+    return [*notes, *plan.notes, *dict.fromkeys(_clipped(plan))]
+
+
+def _measured(plan: Plan) -> list[Settings]:
+    return [cell.settings for cell in plan.cells if not cell.skipped]
+
+
+def _unread(plan: Plan) -> Iterator[Problem]:
+    builds = ", ".join(plan.targets)
+    programs = {drivers.get(driver).PROGRAM for driver in plan.matrix.driver}
+    known = {name for t in plan.targets.values() for program in programs for name in t.variables(program)}
+    for name in plan.unread:
+        cause = f"No build in the matrix ({builds}) reads {name}"
+        if name == variables.GRAPHS:
+            yield Problem(
+                f"The matrix has a graphs axis, and no build in it ({builds}) has CUDA graphs.",
+                "Use a CUDA build with GGML_CUDA_GRAPHS on, or remove the axis.",
+            )
+        elif _is_compile_option(plan, name):
+            yield Problem(
+                f"{cause}: it is a compile option.", f"Put {name} under `cmake` in a build profile."
+            )
+        elif name in _FORK_VARIABLES:
+            yield Problem(
+                f"{cause}: it comes with the fork's patches.", "Add a patched build, such as cuda or cpu."
+            )
+        elif name.startswith("LLAMA_ARG_") and "server" not in plan.matrix.driver:
+            yield Problem(f"{cause}: only llama-server reads LLAMA_ARG_*.", "Give the flag in `args`.")
+        else:
+            hint = suggest(name, known | {variables.GRAPHS} - {name})
+            yield Problem(f"{cause}.", hint if hint.startswith("Did") else "Check its name, or remove it.")
+
+
+def _is_compile_option(plan: Plan, name: str) -> bool:
+    sources = [target.recipe.source for target in plan.targets.values() if target.recipe]
+    scripts = [
+        read_file(s, path) or b"" for s in sources[:1] for path in ("CMakeLists.txt", "ggml/CMakeLists.txt")
+    ]
+    return name in _COMPILE_OPTIONS or any(f"option({name} ".encode() in script for script in scripts)
+
+
+def _presence(plan: Plan) -> Iterator[Problem]:
+    for name, values in plan.matrix.env.items():
+        present = {value for value in values if value is not None}
+        if variables.acts_by_presence(name) and (
+            present & {"0", "", "off", "no", "false"} or len(present) > 1
+        ):
+            yield Problem(
+                f"llama.cpp tests only whether {name} is set, so every value, 0 too, switches it on.",
+                f"Write `{name}: [null, 1]`"
+                + (", or `graphs: [on, off]`." if name == variables.GRAPHS else "."),
+            )
+
+
+def _own_flags(plan: Plan) -> Iterator[Problem]:
+    for driver, args in itertools.product(plan.matrix.driver, plan.matrix.args):
+        for flag in set(arguments.flags(args)).intersection(drivers.get(driver).OWN_FLAGS):
+            yield Problem(
+                f"`args` has {flag}, which the {driver} driver sets itself.",
+                "Remove it; the keys model, depth, prompt, generate and rounds set the workload.",
+            )
+
+
+def _unusable(plan: Plan) -> Iterator[Problem]:
+    """Skipping some combinations is fine. A value that is skipped everywhere is a mistake."""
+    for axis in ("driver", "build", "args", "concurrency", "turns"):
+        usable = {getattr(settings, axis) for settings in _measured(plan)}
+        for cell in plan.cells:
+            if cell.skipped and getattr(cell.settings, axis) not in usable:
+                usable.add(getattr(cell.settings, axis))
+                yield Problem(cell.skipped, "Correct the matrix, or remove that value.")
+
+
+def _attended(settings: Settings) -> tuple[int, ...]:
+    """The padded lengths that a llama-bench cell goes through, one for each 256 tokens."""
+    step, end = variables.pad_step(settings.env[variables.PAD] or "0"), settings.depth + settings.generate
+    lengths = range(variables.round_up(settings.depth + 1, 256), end + 256, 256)
+    return tuple(min(variables.round_up(length, step), bench.context(settings)) for length in lengths)
+
+
+def _pad_cells(plan: Plan) -> list[Settings]:
+    padded = [s for s in _measured(plan) if s.env.get(variables.PAD)]
+    return [s for s in padded if reads(plan.targets[s.build], s.driver, variables.PAD)]
+
+
+def _pads(plan: Plan) -> Iterator[Problem]:
+    values = [value for value in dict.fromkeys(plan.matrix.env.get(variables.PAD, ())) if value]
+    for first, second in itertools.combinations(values, 2):
+        if variables.pad_step(first) == variables.pad_step(second):
+            yield Problem(
+                f"{variables.PAD} {first} and {second} both round up to {variables.pad_step(first)}.",
+                "Use different multiples of 256.",
+            )
+    if "0" in values:
+        yield Problem(
+            f"The fork ignores {variables.PAD}=0.", "Write 256 for upstream's pad, null for the default."
+        )
+    seen: dict[object, str] = {}
+    for s in (s for s in _pad_cells(plan) if s.driver == "bench"):
+        value = str(s.env[variables.PAD])
+        other = seen.setdefault((s.workload, s.args, _attended(s)), value)
+        if variables.pad_step(other) != variables.pad_step(value):
+            yield Problem(
+                f"llama-bench's context of {bench.context(s)} tokens (depth {s.depth} + generate {s.generate}) "
+                f"clips the pads {other} and {value} to the same thing.",
+                f"Raise `generate`, add `-fitc {max(map(int, values))}` to `args`, or use the server driver.",
+            )
+
+
+def _clipped(plan: Plan) -> Iterator[str]:
+    for s in (s for s in _pad_cells(plan) if s.driver == "bench"):
+        step = variables.pad_step(str(s.env[variables.PAD]))
+        if variables.round_up(s.depth + s.generate, step) > bench.context(s):
+            yield f"llama-bench's context clips the pad of {step} at {bench.context(s)} tokens."
+
+
+def _context(plan: Plan) -> Iterator[Problem]:
+    for cell in plan.cells:
+        header = plan.models[cell.settings.model].header
+        if cell.skipped or header is None or cell.settings.driver == "bench":
+            continue
+        if header.metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
+            yield Problem(
+                f"{cell.settings.model} has no vocabulary, so it cannot be served.", "Use the bench driver."
+            )
+        needed, trained = plan.job(cell).context_needed, header.numbers("context_length")
+        if trained and needed > trained[0]:
+            yield Problem(
+                f"The workload needs {needed} tokens of context, and {cell.settings.model} has {trained[0]}.",
+                "Lower `depth`, `generate` or `turns`.",
+            )
+
+
+def _configuration(plan: Plan) -> Iterator[Problem]:
+    if "server" in plan.matrix.driver and environment.SYSTEM_CONFIG.exists():
+        yield Problem(
+            f"llama-server reads {environment.SYSTEM_CONFIG}, which would change every cell.",
+            "Move it away for the run; no switch skips it.",
+        )
+
+
+def _no_gpu(plan: Plan) -> Iterator[Problem]:
+    wanting = sorted({c.settings.build for c in plan.cells if not c.skipped and plan.job(c).expects_gpu})
+    if wanting and not gpu.devices():
+        yield Problem(
+            f"There is no NVIDIA GPU here for {', '.join(wanting)}.",
+            "Use `--build cpu`, run it on a GPU machine, or send it to one with --slurm.",
+        )

@@ -1,0 +1,164 @@
+"""One measured process: its log, its limits, and the cause when it fails."""
+
+import contextlib
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from forkctl import process
+from forkctl.errors import CommandError, ForkctlError
+
+MAX_LOG_BYTES = 32 << 20
+
+# In the order of how well they name a cause.
+_CAUSES = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"this lean CUDA build.*",
+        r".*(out of memory|failed to allocate|bad_alloc).*",
+        r".*(GGML_ASSERT|CUDA error|what\(\):|error while (loading shared|handling)|^\w+Error: ).*",
+        r".*\b(error|invalid)\b.*",
+        r".*\bfailed\b.*",
+    )
+]
+
+
+class CellError(ForkctlError):
+    """This measurement failed; the run goes on."""
+
+
+class Cancelled(Exception):
+    """The run is stopping, so this measurement neither succeeded nor failed."""
+
+
+class Child:
+    def __init__(self, popen: "subprocess.Popen[bytes]", timeout: float, cancel: threading.Event) -> None:
+        self.pid = popen.pid
+        self._popen = popen
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+        self._cancel = cancel
+        self._chunks: list[bytes] = []
+        self._news = threading.Event()
+        self._done = threading.Event()
+        self._stopped_for: str | None = None
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def log(self) -> str:
+        """Standard output and error so far."""
+        return b"".join(self._chunks).decode(errors="replace")
+
+    @property
+    def time_left(self) -> float:
+        return max(0.1, self._deadline - time.monotonic())
+
+    def wait_for(self, pattern: str) -> re.Match[str]:
+        while True:
+            ended = not self._reader.is_alive()
+            if match := re.search(pattern, self.log):
+                return match
+            if ended or self._stopped_for:
+                raise self.failure("it ended before it was ready")
+            self._news.wait(0.1)
+            self._news.clear()
+            time.sleep(0.005)  # let a burst of lines arrive
+
+    def wait(self) -> None:
+        """For a program that ends by itself."""
+        status = self._popen.wait()
+        self._reader.join(2)
+        if status != 0 or self._stopped_for:
+            raise self.failure("it failed")
+
+    def failure(self, symptom: str) -> CellError:
+        """What went wrong with the process itself, if anything did, explains more than `symptom`."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(0.5)
+            self._reader.join(2)
+        if self._stopped_for:
+            return CellError(self._stopped_for)
+        status = self._popen.returncode
+        if status is None:
+            return CellError(symptom)
+        tail = [line[:400] for line in self.log[-100_000:].splitlines()]
+        cause = next((m[0] for pattern in _CAUSES for line in tail if (m := pattern.search(line))), "")
+        cause = re.sub(r"^[\d.]+ [A-Z] ", "", cause).strip()  # the log's time and level
+        if status == -signal.SIGKILL:
+            return CellError("killed by SIGKILL, as the system does when memory runs out")
+        ending = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        return CellError(f"{ending}: {cause}" if cause else f"{ending}; {symptom}")
+
+    def close(self, grace: float) -> None:
+        self._done.set()
+        self._popen.terminate()
+        try:
+            self._popen.wait(grace)
+        except subprocess.TimeoutExpired:
+            self._popen.kill()
+        self._reader.join(0.5)
+
+    def _read(self) -> None:
+        size = 0
+        with contextlib.suppress(OSError, ValueError):
+            while chunk := self._popen.stdout.raw.read(1 << 16):  # type: ignore[union-attr]
+                size += len(chunk)
+                if size > MAX_LOG_BYTES:
+                    self._stop(f"it wrote over {MAX_LOG_BYTES >> 20} MB of log")
+                    break
+                self._chunks.append(chunk)
+                self._news.set()
+        self._news.set()
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.2):
+            if self._cancel.is_set():
+                self._stop("cancelled")
+            elif time.monotonic() > self._deadline:
+                self._stop(
+                    f"it hung, or needs more than the time limit of {self._timeout:g} s (key `timeout`)"
+                )
+
+    def _stop(self, reason: str) -> None:
+        self._stopped_for = self._stopped_for or reason
+        self._popen.kill()
+
+
+@contextlib.contextmanager
+def start(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    log_file: Path,
+    timeout: float,
+    cancel: threading.Event | None = None,
+    grace: float = 5.0,
+) -> Iterator[Child]:
+    """Runs in an empty folder, since ggml loads back ends from the working directory."""
+    cancel = cancel or threading.Event()
+    with tempfile.TemporaryDirectory(prefix="forkctl-") as home, contextlib.ExitStack() as stack:
+        try:
+            popen = stack.enter_context(process.spawn(command, cwd=Path(home), env={"HOME": home, **env}))
+        except CommandError as error:
+            raise CellError(error.output) from None
+        child = Child(popen, timeout, cancel)
+        try:
+            yield child
+        except CellError:
+            # A signal for the whole job can reach the child first; that is no failure of the cell.
+            if cancel.wait(0.2):
+                raise Cancelled from None
+            raise
+        finally:
+            child.close(grace)
+            log_file.parent.mkdir(exist_ok=True)
+            text = child.log
+            log_file.write_text(
+                text if len(text) < 2 << 20 else f"{text[: 1 << 20]}\n[cut]\n{text[-(1 << 20) :]}"
+            )

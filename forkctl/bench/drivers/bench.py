@@ -1,0 +1,81 @@
+"""llama-bench: the decode alone, with no sampling and no server around it."""
+
+import json
+import re
+from typing import Any
+
+from forkctl.bench import arguments, variables
+from forkctl.bench.child import CellError, Child
+from forkctl.bench.drivers import _common
+from forkctl.bench.job import Job
+from forkctl.bench.record import Sample, Settings
+
+PROGRAM = "llama-bench"
+OWN_FLAGS = (
+    *_common.MODEL_FLAGS,
+    *("-p", "--n-prompt", "-n", "--n-gen", "-pg", "-d", "--n-depth"),
+    *("-r", "--repetitions", "-o", "--output", "-oe", "--output-err"),
+)
+LEAST_CONTEXT = ("-fitc", "--fit-ctx")
+
+
+def unsupported(job: Job) -> str | None:
+    return _common.single_stream_only(job) or _common.unknown_flag(job, PROGRAM)
+
+
+def context(settings: Settings) -> int:
+    """llama-bench makes its cache just large enough, and the pad is clipped to that."""
+    least = arguments.number(settings.args, LEAST_CONTEXT) or 0
+    return variables.round_up(max(settings.depth + settings.generate, least), variables.UPSTREAM_PAD)
+
+
+def command(job: Job) -> list[str]:
+    s = job.settings
+    # Its own warm-up ends before the graph is captured, so the first repetition is dropped. In a long
+    # generation the one capture is lost in the rest, and is not worth twice the time.
+    repetitions = 2 if s.prompt or s.generate < 1024 else 1
+    words = [str(job.target.program(PROGRAM)), "-m", str(job.model), "-o", "jsonl", "-r", str(repetitions)]
+    words += ["-p", str(s.prompt), "-n", str(s.generate), "-d", str(s.depth), *job.placement(PROGRAM)]
+    if not re.search(r"--flash-attn <0\|1>", job.target.help(PROGRAM) or ""):
+        return [*words, *s.args]
+    # Older versions leave flash attention off, and read `on` as off.
+    chosen = arguments.values(s.args, arguments.FLASH_ATTENTION) or ["on"]
+    flash = "0" if chosen[-1] in ("0", "off") else "1"
+    return [*words, "-fa", flash, *arguments.without(s.args, arguments.FLASH_ATTENTION)]
+
+
+def measure(job: Job, child: Child) -> Sample:
+    child.wait()
+    try:
+        rows = [
+            _last_repetition(json.loads(text)) for text in re.findall(r'\{\s*"build_commit".*\}', child.log)
+        ]
+        generation = [row for row in rows if row["n_gen"]]
+        prompt = [row for row in rows if row["n_prompt"]]
+    except (ValueError, KeyError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise CellError(f"its output cannot be read: {error!r}") from None
+    if len(generation) > 1:
+        raise CellError("the cell's `args` make llama-bench run several tests; give each value its own item")
+    if not generation or generation[0]["n_gen"] != job.settings.generate:
+        raise CellError(f"it printed no result for {job.settings.generate} generated tokens")
+    if job.expects_gpu and not generation[0].get("gpu_info"):
+        raise CellError("this CUDA build found no GPU and ran on the CPU")
+    return Sample(
+        tokens_per_second=generation[0]["avg_ts"],
+        prompt_tokens_per_second=prompt[0]["avg_ts"] if prompt else None,
+        pad=job.pad(PROGRAM, child.log),
+        rows=tuple(rows),
+    )
+
+
+def _last_repetition(row: dict[str, Any]) -> dict[str, Any]:
+    time_ns = row["samples_ns"][-1]
+    rate = 1e9 * (row["n_prompt"] + row["n_gen"]) / time_ns
+    return row | {
+        "avg_ns": time_ns,
+        "stddev_ns": 0,
+        "samples_ns": [time_ns],
+        "avg_ts": rate,
+        "stddev_ts": 0.0,
+        "samples_ts": [rate],
+    }

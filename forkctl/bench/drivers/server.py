@@ -1,0 +1,144 @@
+"""llama-server, as people run it: sampling, streaming and upstream's slot settings."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forkctl.bench import arguments
+from forkctl.bench.child import CellError, Child
+from forkctl.bench.drivers import _client, _common, _stream
+from forkctl.bench.job import Job
+from forkctl.bench.record import Sample, Stream
+
+PROGRAM = "llama-server"
+OWN_FLAGS = (*_common.MODEL_FLAGS, "--host", "--port", "--api-key", "--api-key-file", "--log-disable")
+SLOTS = ("-np", "--parallel")
+CONTEXT = ("-c", "--ctx-size")
+
+_WARM_UP_TOKENS = 32  # well past the step without a graph and the one that captures it
+
+
+@dataclass(frozen=True)
+class _Turn:
+    start: int
+    sent_ns: int
+    generation: _stream.Generation
+
+    @property
+    def timings(self) -> dict[str, Any]:
+        return dict(self.generation.final["timings"])
+
+
+def unsupported(job: Job) -> str | None:
+    return _common.unknown_flag(job, PROGRAM)
+
+
+def command(job: Job) -> list[str]:
+    target, args, streams = job.target, job.settings.args, job.settings.concurrency
+    # The versions that have a prompt cache also have four slots on one unified cache; earlier ones have one.
+    modern = target.takes(PROGRAM, "--cache-ram")
+    defaults: list[tuple[tuple[str, ...], str]] = [
+        (CONTEXT, str(job.context * max(streams, arguments.number(args, SLOTS) or 1))),
+        (("--fit", "-fit"), "off"),  # fitting would shrink the context or the offload in silence
+        (("--cache-ram", "-cram"), "0"),
+    ]
+    if "4: trace" in (target.help(PROGRAM) or "4: trace"):  # the library's lines, which tell the pad in force
+        defaults.append((("-lv", "--verbosity", "--log-verbosity", "-v", "--verbose"), "4"))
+    words = [str(target.program(PROGRAM)), "-m", str(job.model), "--host", "127.0.0.1", "--port", "0"]
+    for names, value in defaults:
+        if target.takes(PROGRAM, names[0]) and not arguments.has(args, names):
+            words += [names[0], value]
+    if streams > (4 if modern else 1) and not arguments.has(args, SLOTS):
+        words += ["-np", str(streams), *["-kvu"] * modern]
+    return [*words, *job.placement(PROGRAM), *args]
+
+
+def measure(job: Job, child: Child) -> Sample:
+    s = job.settings
+    with _client.connect(child) as client:
+        require_gpu(job, child)
+        _generate(client, job, client.filler(max(s.prompt, 1), "warm-up"), _WARM_UP_TOKENS)
+        prompt_rate = None
+        if s.prompt:
+            timings = _generate(client, job, client.filler(s.prompt, "prompt"), 1).timings
+            prompt_rate = 1000 * timings["prompt_n"] / timings["prompt_ms"]
+        prompts = [client.filler(max(s.depth, 1), f"stream {slot}") for slot in range(s.concurrency)]
+        if s.concurrency == 1:
+            conversations = [_converse(client, job, prompts[0], 0)]
+        else:
+            pool = ThreadPoolExecutor(s.concurrency)
+            futures = [
+                pool.submit(_converse, client, job, prompt, slot) for slot, prompt in enumerate(prompts)
+            ]
+            pool.shutdown(wait=False)  # on a failure, ending the server is what ends the other streams
+            conversations = [future.result() for future in futures]
+        turns = [turn for conversation in conversations for turn in conversation]
+        return Sample(
+            tokens_per_second=_rate(conversations),
+            prompt_tokens_per_second=prompt_rate,
+            first_token_seconds=float(np.median([t.generation.times_ns[0] - t.sent_ns for t in turns])) / 1e9,
+            streams=tuple(_as_stream(turn) for turn in turns),
+            speculative=any(turn.timings.get("draft_n") for turn in turns),
+            pad=job.pad(PROGRAM, child.log),
+        )
+
+
+def require_gpu(job: Job, child: Child) -> None:
+    named = "--device" in job.placement(PROGRAM)  # then the server would not have started without it
+    if job.expects_gpu and not named and not re.search(r"CUDA\d\w* (model )?buffer size", child.log):
+        raise CellError("this CUDA build did not put the model on a GPU")
+
+
+def _converse(client: _client.Client, job: Job, prompt: list[int], slot: int) -> list[_Turn]:
+    """Each later turn adds its own tokens to all that came before, as an agent's tool results do."""
+    s = job.settings
+    turns = [_generate(client, job, prompt, s.generate, slot)]
+    for number in range(1, s.turns):
+        added = client.filler(max(s.prompt, 1), f"turn {slot} {number}", start=False)
+        prompt = prompt + turns[-1].generation.tokens + added
+        turns.append(_generate(client, job, prompt, s.generate, slot, cached=True))
+    return turns
+
+
+def _generate(
+    client: _client.Client, job: Job, prompt: list[int], count: int, slot: int = 0, cached: bool = False
+) -> _Turn:
+    body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, "cache_prompt": cached}
+    sent, chunks = client.stream(body | {"seed": (job.seed + slot) % (1 << 31), "id_slot": slot})
+    turn = _Turn(len(prompt), sent, _stream.parse(chunks))
+    timings = turn.timings
+    if timings["predicted_n"] != count:
+        raise CellError(f"it generated {timings['predicted_n']} of {count} tokens; is the context too small?")
+    if not cached and timings["prompt_n"] != len(prompt):
+        raise CellError(f"it processed {timings['prompt_n']} of the prompt's {len(prompt)} tokens")
+    if count > 1 and not turn.generation.counts:
+        raise CellError("it streamed no token")
+    return turn
+
+
+def _rate(conversations: list[list[_Turn]]) -> float:
+    if len(conversations) == 1:
+        # The server's clock starts at the first token. Its own rate counts that token in some versions only.
+        timings = [turn.timings for turn in conversations[0]]
+        return float(
+            1000 * sum(t["predicted_n"] - 1 for t in timings) / sum(t["predicted_ms"] for t in timings)
+        )
+    # Over the time in which every stream was running.
+    start = max(turns[0].generation.times_ns[0] for turns in conversations)
+    end = min(turns[-1].generation.times_ns[-1] for turns in conversations)
+    if end <= start:
+        raise CellError("the streams never ran at the same time; raise `generate`, or the slots (-np)")
+    tokens = sum(
+        np.diff(np.interp([start, end], turn.generation.times_ns, turn.generation.counts))[0]
+        for turns in conversations
+        for turn in turns
+    )
+    return float(1e9 * tokens / (end - start))
+
+
+def _as_stream(turn: _Turn) -> Stream:
+    times = (np.array(turn.generation.times_ns) - turn.sent_ns) // 1000
+    return Stream(start=turn.start, counts=np.array(turn.generation.counts), times_us=times)

@@ -1,0 +1,203 @@
+"""A matrix: what the user asks to measure, from a file, the command line or both."""
+
+import itertools
+import math
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from forkctl import userfile
+from forkctl.bench import drivers, variables
+from forkctl.bench.record import Settings
+from forkctl.errors import InputError, suggest
+from forkctl.userfile import Count, Switch, as_list, parse_count, parse_switch
+
+MAX_CELLS = 10_000
+MAX_ROUNDS = 10_000
+PLAIN_AXES = ("driver", "model", "depth", "generate", "prompt", "concurrency", "turns", "build")
+
+
+def _axis(split: Callable[[object], list[Any]], parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
+    def values(typed: object) -> list[Any]:
+        if typed is None or typed == []:
+            raise ValueError("a value is missing")
+        return [parse(value) for value in split(typed)]
+
+    return pydantic.BeforeValidator(values)
+
+
+def _name(value: object) -> str:
+    if isinstance(value, dict) and len(value) == 1:
+        raise ValueError("write `{}:{}` without a space after the colon".format(*next(iter(value.items()))))
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("expected a name or a path")
+    return value.strip()
+
+
+def _driver(value: object) -> str:
+    name = _name(value).lower().removeprefix("llama-")
+    if name not in drivers.names():
+        raise ValueError(f"there is no driver `{value}`. {suggest(name, drivers.names())}".rstrip("."))
+    return name
+
+
+def _within(least: int, most: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not least <= (number := parse_count(value)) <= most:
+            raise ValueError(f"{number:,} is not between {least} and {most:,}")
+        return number
+
+    return parse
+
+
+def _arguments(value: object) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        raise ValueError("put flags that hold `: ` in quotes")
+    words = (
+        [str(word) for word in value] if isinstance(value, list | tuple) else shlex.split(str(value or ""))
+    )
+    if words and not re.match(r"--?[A-Za-z]", words[0]):
+        raise ValueError(
+            f'`{words[0]}` is not a flag. Each item is one whole setting, as in ["-t 4", "-t 8"]'
+        )
+    return tuple(words)
+
+
+def parse_seconds(value: object) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)?", str(value).strip().lower())
+    if not match or float(match[1]) == 0:
+        raise ValueError(f"`{value}` is not a time, such as 90s, 20m or 2h")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
+
+
+def _percent(value: object) -> float:
+    match = re.fullmatch(r"(\d{1,2}(?:\.\d+)?) ?%?", str(value).strip())
+    if not match or float(match[1]) == 0:
+        raise ValueError(f"`{value}` is not a percentage above 0, such as 1 or 0.5")
+    return float(match[1])
+
+
+def _rounds(value: object) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else _within(1, MAX_ROUNDS)(value)
+
+
+Names = Annotated[list[str], _axis(as_list, _name)]
+Tokens = Annotated[list[int], _axis(variables.split_numbers, _within(0, 1 << 24))]
+Repeats = Annotated[list[int], _axis(variables.split_numbers, _within(1, 1024))]
+Seconds = Annotated[float | None, pydantic.BeforeValidator(parse_seconds)]
+
+
+class Axes(userfile.Section):
+    """Values for some of the axes; an empty list stands for an axis that was not given."""
+
+    driver: Annotated[list[str], _axis(as_list, _driver)] = []
+    model: Names = []
+    depth: Tokens = []
+    generate: Annotated[list[int], _axis(variables.split_numbers, _within(2, 1 << 24))] = []
+    prompt: Tokens = []
+    concurrency: Repeats = []
+    turns: Repeats = []
+    build: Names = []
+    env: dict[str, list[str | None]] = {}
+    graphs: Annotated[list[bool], _axis(variables.split_numbers, parse_switch)] = []
+    args: list[tuple[str, ...]] = []
+
+    @pydantic.field_validator("env", mode="before")
+    @classmethod
+    def _env(cls, typed: object) -> object:
+        if not isinstance(typed, dict):
+            return {} if typed is None else typed
+        return {name: variables.axis(name, values) for name, values in typed.items()}
+
+    @pydantic.field_validator("args", mode="before")
+    @classmethod
+    def _args(cls, typed: object) -> object:
+        return [_arguments(value) for value in (typed if isinstance(typed, list) else [typed])]
+
+    @pydantic.model_validator(mode="after")
+    def _one_graphs_axis(self) -> Self:
+        if self.graphs and variables.GRAPHS in self.env:
+            raise ValueError(f"`graphs` and {variables.GRAPHS} are the same axis; keep one")
+        return self
+
+    @property
+    def environment(self) -> dict[str, list[str | None]]:
+        graphs = {variables.GRAPHS: [None if on else "1" for on in self.graphs]} if self.graphs else {}
+        return self.env | graphs
+
+    def matches(self, settings: Settings) -> bool:
+        given = [(getattr(settings, key), getattr(self, key)) for key in (*PLAIN_AXES, "args")]
+        given += [(settings.env.get(name, ""), values) for name, values in self.environment.items()]
+        return all(value in values for value, values in given if values)
+
+
+class Matrix(Axes):
+    description: str = ""
+    exclude: list[Axes] = []
+    rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(_rounds)] = 6
+    budget: Seconds = None
+    margin: Annotated[float, pydantic.BeforeValidator(_percent)] = 1.0
+    timeout: Seconds = None
+    seed: Count | None = None
+    lean: Switch = False
+    check_output: Switch = True
+
+    @pydantic.field_validator("exclude", mode="before")
+    @classmethod
+    def _exclude(cls, typed: object) -> object:
+        return [typed] if isinstance(typed, dict) else typed or []
+
+    @property
+    def size(self) -> int:
+        plain = [getattr(self, key) for key in (*PLAIN_AXES, "args")]
+        return math.prod(len(values) or 1 for values in (*plain, *self.environment.values()))
+
+    def combinations(self) -> Iterator[tuple[Settings, dict[str, int]]]:
+        """Each with its place on every axis. Workloads come together, each starting with its baseline."""
+        axes = {key: getattr(self, key) for key in PLAIN_AXES}
+        axes |= {f"${name}": values for name, values in self.environment.items()} | {"args": self.args}
+        for places in itertools.product(*(range(len(values)) for values in axes.values())):
+            chosen = {key: values[i] for (key, values), i in zip(axes.items(), places, strict=True)}
+            env = {name: chosen.pop(f"${name}") for name in self.environment}
+            yield Settings(**chosen, env=env), dict(zip(axes, places, strict=True))
+
+    def resolved(self) -> dict[str, Any]:
+        """Saved as YAML, this reads back as the same matrix."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def load(file: Path | None, overrides: Mapping[str, Any], on_gpu: bool) -> Matrix:
+    """`overrides` replaces the file's keys, and within `env` its variables."""
+    document = userfile.read(file) if file else userfile.Document("the command line", {}, {})
+    own = document.validate(Matrix)
+    given = userfile.Document("the command line", dict(overrides), {}).validate(Matrix)
+    defaults = {
+        "driver": ["server"],
+        "model": ["synth:small" if on_gpu else "synth:tiny"],
+        "depth": [0],
+        "generate": [1024],
+        "prompt": [512],
+        "concurrency": [1],
+        "turns": [1],
+        "build": ["cuda" if on_gpu else "cpu"],
+        "args": [()],
+    }
+    changes = {key: value for key, value in defaults.items() if not getattr(own, key)}
+    changes |= {key: getattr(given, key) for key in given.model_fields_set}
+    matrix = own.model_copy(update=changes | {"env": own.environment | given.environment, "graphs": []})
+    if matrix.size > MAX_CELLS:
+        raise InputError(
+            f"{document.name}: the matrix has {matrix.size:,} cells, and the limit is {MAX_CELLS:,}.",
+            "Shorten its axes, or split it into several runs.",
+        )
+    for index, rule in enumerate(own.exclude if not overrides.keys() & Axes.model_fields.keys() else ()):
+        if not any(rule.matches(settings) for settings, _ in matrix.combinations()):
+            raise InputError(
+                f"{document.where(('exclude', index))}: this exclusion matches no cell.",
+                "Use the names and values of the matrix's axes.",
+            )
+    return matrix

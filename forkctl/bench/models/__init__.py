@@ -1,0 +1,1 @@
+"""Finds, fetches or makes the GGUF file that a MODEL names."""

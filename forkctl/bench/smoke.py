@@ -1,0 +1,45 @@
+"""Shows that unpacked binaries generate tokens with nothing in their environment."""
+
+import tempfile
+from pathlib import Path
+
+from forkctl.bench import child, lanes
+from forkctl.bench.drivers import _client
+from forkctl.bench.models import catalog
+from forkctl.build import gpu
+from forkctl.build.verify import Unpacked
+from forkctl.errors import ForkctlError
+
+_TOKENS = 32
+
+
+def generate(unpacked: Unpacked, model_name: str) -> str:
+    """Returns what was shown, in words."""
+    build = unpacked.build
+    devices = gpu.devices()[:1] if build.backend == "cuda" else []
+    if build.backend == "cuda" and not devices and not build.libraries("libggml-cpu-*"):
+        return "No tokens were generated: there is no NVIDIA GPU here, and this build cannot start without a driver."
+    lane = lanes.Lane(tuple(devices))
+    env = {name: value for name, value in lane.env.items() if value} | unpacked.environment
+    model = catalog.obtain(model_name, None).path
+    command = [str(build.program("llama-server")), "-m", str(model), "--host", "127.0.0.1", "--port", "0"]
+    command += ["-c", "4096", *(["--device", "CUDA0", "-ngl", "999"] if devices else [])]
+    try:
+        with (
+            tempfile.TemporaryDirectory() as logs,
+            child.start(command, env, Path(logs, "log"), timeout=600) as server,
+            _client.connect(server) as client,
+        ):
+            request = {"prompt": "Once upon a time", "n_predict": _TOKENS, "ignore_eos": True, "seed": 1}
+            answer = client.post("/completion", request)
+            if answer["timings"]["predicted_n"] != _TOKENS or not answer["content"]:
+                raise child.CellError(f"it generated {answer['timings']['predicted_n']} of {_TOKENS} tokens")
+    except child.CellError as error:
+        raise ForkctlError(
+            f"The archive's llama-server cannot generate from {model_name}: {error.message}"
+        ) from None
+    shown = f"llama-server generated {_TOKENS} tokens from {model_name} on {devices[0].name if devices else 'the CPU'}."
+    untried = " There is no NVIDIA GPU here, so the CUDA code was not run." * (
+        build.backend == "cuda" and not devices
+    )
+    return shown + untried

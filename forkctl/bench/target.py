@@ -1,0 +1,79 @@
+"""A build as a matrix sees it: which variables and flags it takes, known even before it is compiled."""
+
+import functools
+import re
+from pathlib import Path
+
+from forkctl import process
+from forkctl.bench import arguments, environment
+from forkctl.build import elf
+from forkctl.build.binaries import Build
+from forkctl.build.profiles import is_on
+from forkctl.build.recipe import Recipe
+from forkctl.errors import CommandError
+from forkctl.series.git import Git
+
+_SOURCES = {
+    "libllama": ["src", ":(glob)ggml/src/*", "ggml/src/ggml-cpu"],
+    "llama-bench": ["common", "tools/llama-bench"],
+    "llama-server": ["common", "tools/server", "tools/mtmd"],
+}
+
+
+class Target:
+    def __init__(self, build: Build, recipe: Recipe | None = None) -> None:
+        """With a recipe, `build` only says where the binaries will be, and the source answers for them."""
+        self.build = build
+        self.recipe = recipe
+        self.variables = functools.cache(self._variables)
+        self.help = functools.cache(self._help)
+
+    @functools.cached_property
+    def backend(self) -> str:
+        if self.recipe is None:
+            return self.build.backend
+        options = self.recipe.options
+        return next((name for name in Build.BACKENDS if is_on(options.get(f"GGML_{name.upper()}"))), "cpu")
+
+    @functools.cached_property
+    def library_path(self) -> str:
+        return self.build.library_path()
+
+    @functools.cached_property
+    def has_cuda_graphs(self) -> bool:
+        if self.recipe is None:
+            return self.build.has_cuda_graphs()
+        return self.backend in ("cuda", "hip") and is_on(self.recipe.options.get("GGML_CUDA_GRAPHS", "ON"))
+
+    def program(self, name: str) -> Path:
+        return self.build.bin_dir / name if self.recipe else self.build.program(name)
+
+    def takes(self, program: str, flag: str) -> bool:
+        """True also where that cannot be known yet."""
+        text = self.help(program)
+        return text is None or flag in arguments.flags_in_help(text)
+
+    def _help(self, program: str) -> str | None:
+        if self.recipe:
+            return None
+        env = environment.controlled(self.library_path, {"CUDA_VISIBLE_DEVICES": ""})  # spares starting CUDA
+        try:
+            text = process.run([self.program(program), "--help"], env=env, timeout=20, check=False).output
+        except CommandError:
+            return None
+        return text if "--model" in text else None
+
+    def _variables(self, program: str) -> set[str]:
+        """The LLAMA_* and GGML_* names that the program may read."""
+        if self.recipe:
+            backend = "cuda" if self.backend in ("hip", "musa") else self.backend
+            paths = [*_SOURCES["libllama"], *_SOURCES[program], f"ggml/src/ggml-{backend}"]
+            source = self.recipe.source
+            pattern = '"(LLAMA|GGML)_[A-Z0-9_]+"'
+            found = Git(source.git_dir).run("grep", "-hoIE", pattern, source.tree, "--", *paths, check=False)
+            names = set(re.findall(r"\w+", found.text))
+        else:
+            names = {name for file in self.build.code_of(program) for name in elf.variable_names(file)}
+        if program == "llama-server":
+            return names | {name.replace("_ARG_", "_ARG_NO_") for name in names}
+        return {name for name in names if not name.startswith("LLAMA_ARG_")}

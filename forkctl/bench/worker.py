@@ -1,0 +1,72 @@
+"""Does a run's pieces of work, from its folder alone, so that a resumed run or a cluster job does the same."""
+
+import logging
+import threading
+import time
+from pathlib import Path
+
+from forkctl.bench import drivers, greedy, machine
+from forkctl.bench.child import CellError
+from forkctl.bench.folder import RunFolder
+from forkctl.bench.job import Job
+from forkctl.bench.lanes import Lane
+from forkctl.bench.record import Cell, Measurement
+from forkctl.bench.target import Target
+from forkctl.build.binaries import Build
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.cancel = threading.Event()
+        self._targets = {
+            name: Target(Build.open(Path(facts.bin_dir), name))
+            for name, facts in folder.manifest.builds.items()
+        }
+
+    def job(self, cell: Cell, lane: Lane) -> Job:
+        manifest, settings = self.folder.manifest, cell.settings
+        return Job(
+            settings,
+            self._targets[settings.build],
+            Path(manifest.models[settings.model].path),
+            seed=manifest.seed,
+            timeout=manifest.matrix.get("timeout"),
+            env=lane.env,
+            cancel=self.cancel,
+        )
+
+    def measure(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
+        job, driver = self.job(cell, lane), drivers.get(cell.settings.driver)
+        command, log_name = driver.command(job), f"logs/{round:04}-{cell.id}.log"
+        sample = failure = None
+        with machine.Monitor(lane.devices) as monitor:
+            started, clock = time.time(), time.monotonic()
+            try:
+                with job.start(command, self.folder.path / log_name) as child:
+                    sample = driver.measure(job, child)
+            except CellError as error:
+                failure = error.message
+                log.warning("Cell %s failed: %s (log: %s)", cell.id, failure, self.folder.path / log_name)
+            seconds = time.monotonic() - clock
+        measurement = Measurement(
+            cell=cell.id,
+            round=round,
+            sitting=sitting,
+            device=lane.name,
+            started=started,
+            seconds=seconds,
+            command=tuple(command),
+            log=log_name,
+            sample=sample,
+            failure=failure,
+            conditions=monitor.conditions(),
+        )
+        self.folder.save(measurement)
+        return measurement
+
+    def check_output(self, cell: Cell, lane: Lane) -> None:
+        log_file = self.folder.path / "logs" / f"output-{cell.id}.log"
+        self.folder.save(greedy.decode(cell.id, self.job(cell, lane), log_file))

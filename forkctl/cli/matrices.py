@@ -1,0 +1,182 @@
+"""What `run` and `profile` share: from their options to an experiment and its folder."""
+
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from forkctl.cli import options
+
+if TYPE_CHECKING:
+    from forkctl.bench.experiment import Experiment
+    from forkctl.fork import Fork
+
+GPU_MATRIX = "pad-graphs"
+CPU_MATRIX = "cpu"
+_LEFT_OUT = (
+    f"There is no NVIDIA GPU here, so this is matrices/{CPU_MATRIX}.yaml. Left out: the CUDA build, the graphs "
+    f"axis and the comparison with stock, which are in matrices/{GPU_MATRIX}.yaml."
+)
+_AXES = {
+    "driver": "server, bench or python.",
+    "model": "A GGUF path, hf:OWNER/REPO[/FILE] or synth:SHAPE.",
+    "build": "A profile, PROFILE:stock, or a folder or archive of binaries.",
+    "depth": "Tokens in the context before the timed generation.",
+    "generate": "Tokens to generate.",
+    "prompt": "Tokens of the prompt test, and of each later turn; 0 for none.",
+    "concurrency": "Streams at once.",
+    "turns": "Turns on one growing context.",
+    "graphs": "CUDA graphs: on, off or on,off.",
+    "args": "One set of extra flags, such as --args='-t 4'.",
+    "env": "NAME=A,B; the value null means not set.",
+}
+
+
+def _complete(_ctx: click.Context, _param: click.Parameter, start: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    from forkctl.fork import find_root
+
+    root = find_root(Path.cwd())
+    names = [file.stem for file in (root / "matrices").glob("*.yaml")] if root else []
+    return [name for name in sorted(names) if name.startswith(start)] or [CompletionItem(start, type="file")]
+
+
+matrix_options = options.combine(
+    click.argument("matrix", required=False, shell_complete=_complete),
+    click.option(
+        "-o",
+        "--output",
+        metavar="RUN",
+        type=click.Path(path_type=Path),
+        help="Default: a new folder in results/.",
+    ),
+    *(click.option(f"--{key}", multiple=True, metavar="VALUES", help=text) for key, text in _AXES.items()),
+    click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 10m."),
+    click.option("--seed", metavar="N", help="For the order of cells and for sampling. Default: random."),
+    click.option(
+        "--lean/--no-lean", default=None, help="Compile only the CUDA kernels for the matrix's models."
+    ),
+    options.toolchain_options,
+    click.option("--dry-run", is_flag=True, help="Check the matrix, and show its cells and their commands."),
+    click.option("--force", is_flag=True, help="Go on although a check says that the result would mislead."),
+    click.option("--gpus", metavar="LIST", help="GPUs to use, such as 0,1 or all. Each takes whole rounds."),
+)
+
+
+def experiment_from(
+    name: str | None, force: bool, slurm: bool, cuda_arch: Any, cmake: Any, jobs: Any, **keys: Any
+) -> tuple["Experiment", str]:
+    """Also gives a name for the run. `keys` are the matrix's keys, as typed on the command line."""
+    from forkctl.bench import matrix
+    from forkctl.bench.experiment import Experiment
+    from forkctl.build import gpu
+
+    fork = options.optional_fork()
+    on_gpu = bool(gpu.devices() or (slurm and cuda_arch))
+    given = {key: _typed(key, value) for key, value in keys.items() if value not in (None, ())}
+    notes: tuple[str, ...] = ()
+    if name is None and not given.keys() & _AXES.keys():
+        name, notes = (GPU_MATRIX, ()) if on_gpu else (CPU_MATRIX, (_LEFT_OUT,))
+    file = _find(name, fork) if name else None
+    base = file.parent if file else Path.cwd()
+    if base != Path.cwd():  # a path on the command line is relative to the working directory, not the file
+        for key in given.keys() & {"model", "build"}:
+            given[key] = [str(Path(v).absolute()) if _is_path(v, fork) else v for v in given[key]]
+    overrides = options.overrides(fork, cuda_arch, cmake, jobs)
+    loaded = matrix.load(file, given, on_gpu)
+    return Experiment(loaded, fork, base, overrides, force, slurm, notes), file.stem if file else "run"
+
+
+def _is_path(value: str, fork: "Fork | None") -> bool:
+    return Path(value).exists() and not (fork and (fork.profiles_dir / f"{value}.yaml").exists())
+
+
+def _typed(key: str, value: Any) -> Any:
+    from forkctl.bench import variables
+
+    if key == "env":
+        env: dict[str, list[str | None]] = {}
+        for item in value:
+            name, equals, text = item.partition("=")
+            if not equals:
+                raise click.BadParameter(f"write {name}=VALUE, or {name}=A,B for an axis", param_hint="--env")
+            parts = (
+                [text] if variables.holds_commas(name) and "null" not in text else text.strip("[]").split(",")
+            )
+            env.setdefault(name, []).extend(None if p.strip() in ("null", "~") else p.strip() for p in parts)
+        return env
+    if key == "args":
+        return list(value)
+    if key in _AXES:
+        return [
+            part.strip() for item in value for part in ([item] if Path(item).exists() else item.split(","))
+        ]
+    return value
+
+
+def _find(name: str, fork: "Fork | None") -> Path:
+    from forkctl.errors import InputError, suggest
+    from forkctl.fork import Fork
+
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path.absolute()
+    if "/" in name and not name.startswith("matrices/"):
+        raise InputError(f"There is no matrix at {path}.", "Check the path.")
+    files = {file.stem: file for file in (fork or Fork.find(Path.cwd())).matrices_dir.glob("*.y*ml")}
+    if path.stem not in files:
+        hint = (
+            suggest(path.stem, files) if files else "Write one, or give its keys as options, such as --model."
+        )
+        raise InputError(f"There is no matrix `{name}`, here or in matrices/.", hint)
+    return files[path.stem]
+
+
+def run_path(output: Path | None, fork: "Fork | None", name: str) -> Path:
+    from forkctl.bench.folder import refuse_occupied
+
+    if output:
+        refuse_occupied(output)
+        return output
+    stem = (fork.results_dir if fork else Path("results")) / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
+    candidates = (Path(f"{stem}{f'-{n}' if n else ''}") for n in range(sys.maxsize))
+    return next(path for path in candidates if not path.exists())
+
+
+def gpu_list(text: str | None) -> list[str]:
+    return [name.strip() for name in text.split(",")] if text else []
+
+
+def own_command() -> list[str]:
+    return ["forkctl", *sys.argv[1:]]
+
+
+def show_plan(experiment: "Experiment") -> None:
+    from forkctl.bench.experiment import command_line
+
+    plan, notes = experiment.plan()
+    for index, cell in enumerate(plan.cells):
+        s = cell.settings
+        role = (
+            f"skipped: {cell.skipped}"
+            if cell.skipped
+            else f"against {cell.baseline}"
+            if cell.baseline
+            else "baseline"
+        )
+        workload = f"{s.driver}, {s.model}, depth {s.depth}, generate {s.generate}"
+        workload += "".join(
+            f", {key} {getattr(s, key)}" for key in ("concurrency", "turns") if getattr(s, key) > 1
+        )
+        click.echo(f"{cell.id}  {workload}, {plan.targets[s.build].build.label}  ({role})")
+        if not cell.skipped:
+            click.echo(f"    {command_line(plan, index)}")
+    click.echo(f"\n{sum(not cell.skipped for cell in plan.cells)} cells, rounds: {plan.matrix.rounds}.")
+    for name, target in plan.targets.items():
+        if target.recipe:
+            click.echo(f"{name} has to be built first; its flags are checked then.")
+    for note in notes:
+        click.echo(note)

@@ -1,0 +1,117 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from forkctl.build.recipe import Overrides
+    from forkctl.fork import Fork
+
+CommandT = TypeVar("CommandT", bound=Callable[..., Any])
+
+
+def combine(*options: Callable[[Any], Any]) -> Callable[[CommandT], CommandT]:
+    def decorate(function: CommandT) -> CommandT:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def optional_fork() -> "Fork | None":
+    """Binaries built elsewhere can be run and measured with no fork."""
+    from forkctl.fork import Fork, find_root
+
+    root = find_root(Path.cwd())
+    return Fork.load(root) if root else None
+
+
+def complete_build(_ctx: click.Context, _param: click.Parameter, start: str) -> list[str]:
+    from forkctl.fork import find_root
+
+    root = find_root(Path.cwd())
+    names = [file.stem for file in (root / "builds").glob("*.yaml")] if root else []
+    return [name for stem in sorted(names) for name in (stem, f"{stem}:stock") if name.startswith(start)]
+
+
+toolchain_options = combine(
+    click.option(
+        "--cuda-arch",
+        multiple=True,
+        metavar="ARCH",
+        envvar="FORKCTL_CUDA_ARCH",
+        show_envvar=True,
+        help="CUDA architectures, such as 89 or 86,120a. Default: the profile's, or this machine's GPUs.",
+    ),
+    click.option(
+        "-D", "cmake", multiple=True, metavar="NAME=VALUE", help="A CMake option, over the profile's."
+    ),
+    click.option(
+        "-j",
+        "--jobs",
+        type=click.IntRange(1),
+        help="Compilers at once. Default: what cores and memory allow.",
+    ),
+)
+
+build_options = combine(
+    toolchain_options,
+    click.option(
+        "--for",
+        "models",
+        multiple=True,
+        metavar="MODEL",
+        help="Build lean: only the CUDA kernels for this model.",
+    ),
+    click.option(
+        "--kv-type",
+        "kv_types",
+        multiple=True,
+        metavar="TYPE",
+        help="A KV cache type to keep in a lean build.",
+    ),
+)
+
+
+def overrides(
+    fork: "Fork | None",
+    cuda_arch: tuple[str, ...],
+    cmake: tuple[str, ...],
+    jobs: int | None,
+    models: tuple[str, ...] = (),
+    kv_types: tuple[str, ...] = (),
+) -> "Overrides":
+    from forkctl.build.profiles import option_name
+    from forkctl.build.recipe import Overrides
+
+    options = {}
+    for item in cmake:
+        name, equals, value = item.partition("=")
+        try:
+            options[option_name(name.partition(":")[0])] = value
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="-D") from None
+        if not equals:
+            raise click.BadParameter(f"write {name}=VALUE", param_hint="-D")
+    if kv_types and not models:
+        raise click.UsageError("--kv-type belongs to a lean build: add --for MODEL.")
+    lean = None
+    if models:
+        from forkctl.bench.models.catalog import kernels_for
+
+        lean = kernels_for(models, [name for item in kv_types for name in item.split(",")], fork)
+    return Overrides(cuda_arch, options, lean, jobs)
+
+
+output_folder = click.option(
+    "-o",
+    "--output",
+    default="dist",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where to put it. Default: dist.",
+)
