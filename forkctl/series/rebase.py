@@ -16,6 +16,9 @@ from forkctl.series.state import Rebase, State
 
 log = logging.getLogger(__name__)
 
+Seen = tuple[str, str]
+"""The checkout's HEAD, and the tree of its tracked files."""
+
 
 class ConflictError(ForkctlError):
     """The rebase has stopped, and the checkout holds the conflict."""
@@ -42,6 +45,7 @@ def start(fork: Fork, ref: str) -> Rebased:
         checkout = Checkout(fork.checkout)
         state = apply.synchronize(fork, patches.load(fork))
         checkout.require_idle()
+        seen = _look(checkout)
         if work := apply.describe_work(checkout, state):
             raise ForkctlError(
                 f"llama.cpp/ has {work}.",
@@ -52,7 +56,7 @@ def start(fork: Fork, ref: str) -> Rebased:
             target = fork.upstream
         if target.commit != state.base:
             commits.copy(store.repository(), checkout.git, target.commit)
-        return _advance(fork, state, Rebase(ref, target.model_dump(), (), state.entries))
+        return _advance(fork, state, Rebase(ref, target.model_dump(), (), state.entries), seen)
 
 
 def resume(fork: Fork, *, skip: bool = False) -> Rebased:
@@ -65,7 +69,7 @@ def resume(fork: Fork, *, skip: bool = False) -> Rebased:
                 "fork.yaml or patches/ has changed during the rebase.",
                 "Undo that change, or run `forkctl rebase --abort` and start again.",
             )
-        patch, done = rebase.todo[0], rebase.done
+        patch, done, seen = rebase.todo[0], rebase.done, _look(checkout)
         if skip:
             _save_resolution(checkout, rebase)
             log.info("Dropped %s.", patch.name)
@@ -73,7 +77,7 @@ def resume(fork: Fork, *, skip: bool = False) -> Rebased:
             done += (Entry(patch.name, commit),)
         else:
             log.info("Dropped %s: nothing is left of it.", patch.name)
-        return _advance(fork, state, replace(rebase, done=done, todo=rebase.todo[1:]))
+        return _advance(fork, state, replace(rebase, done=done, todo=rebase.todo[1:]), seen)
 
 
 def abort(fork: Fork) -> None:
@@ -93,8 +97,20 @@ def _stopped(checkout: Checkout) -> tuple[State, Rebase]:
     return state, state.rebase
 
 
+def _look(checkout: Checkout) -> Seen:
+    return checkout.head(), checkout.snapshot(untracked=False)
+
+
+def _plan(checkout: Checkout, seen: Seen, head: str, files: merge.Merge | None = None) -> move.Move:
+    """Fetching and merging take time, in which the developer may have gone on editing."""
+    step = move.plan(checkout, head, files.tree, files.stages) if files else move.plan(checkout, head)
+    if (step.old_head, step.old_tree) != seen:
+        checkout.save()
+    return step
+
+
 def _save_resolution(checkout: Checkout, rebase: Rebase) -> None:
-    if checkout.head() != rebase.head or checkout.snapshot(untracked=False) != rebase.tree:
+    if _look(checkout) != (rebase.head, rebase.tree):
         checkout.save()
 
 
@@ -128,14 +144,14 @@ def _with_markers(git: Git, tree: str, paths: Sequence[str]) -> tuple[str, ...]:
     return tuple(path for path, content in contents.items() if re.search(rb"(?m)^(<{7,}|>{7,}) ", content))
 
 
-def _advance(fork: Fork, state: State, rebase: Rebase) -> Rebased:
+def _advance(fork: Fork, state: State, rebase: Rebase, seen: Seen) -> Rebased:
     checkout = Checkout(fork.checkout)
     with scratch(checkout.git.objects) as git:
         for step in merge.replay(git, rebase.todo, rebase.head):
             if conflicts := step.merge.conflicts:
                 tree = step.merge.tree
                 rebase = replace(rebase, tree=tree, marked=_with_markers(git, tree, conflicts))
-                to = move.plan(checkout, rebase.head, tree, step.merge.stages)
+                to = _plan(checkout, seen, rebase.head, step.merge)
                 journal.commit(fork, replace(state, rebase=rebase), to=to)
                 raise ConflictError(step.old.name, rebase.ref, conflicts)
             if step.commit:
@@ -143,10 +159,10 @@ def _advance(fork: Fork, state: State, rebase: Rebase) -> Rebased:
             else:
                 log.info("Dropped %s: upstream already has it.", step.old.name)
             rebase = replace(rebase, todo=rebase.todo[1:])
-        return _finish(fork, git, state, rebase)
+        return _finish(fork, git, state, rebase, seen)
 
 
-def _finish(fork: Fork, git: Git, state: State, rebase: Rebase) -> Rebased:
+def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> Rebased:
     target = Upstream.model_validate(rebase.pin | {"url": fork.upstream.url})
     old = patches.load(fork, warn=False)
     contents = {patch.name: patch.content for patch in old}
@@ -162,6 +178,6 @@ def _finish(fork: Fork, git: Git, state: State, rebase: Rebase) -> Rebased:
     if target != fork.upstream:
         files[fork.file] = pin.rewrite(fork.file.read_bytes(), target)
     state = State(target.commit, rebase.done, patches.fingerprint(target.commit, new))
-    journal.commit(fork, state, files, move.plan(Checkout(fork.checkout), state.head))
+    journal.commit(fork, state, files, _plan(Checkout(fork.checkout), seen, state.head))
     names = tuple(patch.name for patch in new)
     return Rebased(target, names, tuple(name for name in contents if name not in names))

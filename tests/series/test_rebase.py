@@ -6,7 +6,7 @@ import yaml
 from forkctl import storage
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import PypiPin, Upstream
-from forkctl.series import pin, rebase
+from forkctl.series import pin, rebase, upstream
 from forkctl.series.apply import apply
 from forkctl.series.export import export
 from forkctl.series.source import source_tree
@@ -152,6 +152,17 @@ def test_patches_edited_during_a_rebase_are_not_overwritten(stopped):
     stopped.list("pad.patch")
     with pytest.raises(ForkctlError, match="changed during the rebase"):
         rebase.resume(stopped.fork, skip=True)
+
+
+def test_an_edit_made_during_the_fetch_is_saved(world, monkeypatch):
+    def fetch_and_edit(fork, ref, fetch=upstream.fetch_ref):
+        (world.checkout / "README").write_text("mine")
+        return fetch(fork, ref)
+
+    world.advance(l20="x")
+    monkeypatch.setattr(upstream, "fetch_ref", fetch_and_edit)
+    rebase.start(world.fork, "master")
+    assert world.git("show", f"{world.saved()[0]}:README") == "mine"
 
 
 def test_unexported_work_is_refused(world):
