@@ -34,6 +34,7 @@ def advise(group: Group, margin: float) -> Advice:
         choice, sentences = baseline, _for_baseline(baseline, rivals, margin)
     else:
         choice, sentences = baseline, [f"Nothing was compared with the baseline ({baseline.label})."]
+    sentences += _on_prompts(choice, rivals)
     if flagged := [cell.label for cell in group.cells if cell.output.flagged]:
         sentences.append(f"Ruled out for wrong output: {words.some(flagged)}.")
     return Advice(" ".join(sentences + _on_stalls(choice, rivals)), choice)
@@ -69,6 +70,24 @@ def _for_baseline(baseline: CellSummary, rivals: list[Rival], margin: float) -> 
             )
             break
     return sentences
+
+
+def _on_prompts(choice: CellSummary, rivals: list[Rival]) -> list[str]:
+    """The choice goes by generation, so name a cell that clearly reads prompts faster than it does."""
+    own = choice.prompt_speed.versus
+    bar = max(own.high or own.ratio, 1) if own else 1
+    ahead = [
+        (prompt.ratio, cell.label, found)
+        for cell, found in rivals
+        if (prompt := cell.prompt_speed.versus) and prompt.verdict == "faster" and prompt.ratio > bar
+    ]
+    if not ahead:
+        return []
+    ratio, label, found = max(ahead, key=lambda item: item[0])
+    return [
+        f"For long prompts there is {label}, which reads them {ratio - 1:.1%} faster than the baseline "
+        f"(generation {words.change(found.ratio)}, {found.verdict})."
+    ]
 
 
 def _on_stalls(choice: CellSummary, rivals: list[Rival]) -> list[str]:

@@ -7,6 +7,7 @@ import yaml
 from forkctl.analysis import labels, words
 from forkctl.analysis.document import Block, Bullets, Command, Heading, Listing, Paragraph
 from forkctl.analysis.summary import Summary
+from forkctl.analysis.verdicts import unsettled_cells
 from forkctl.bench.record import BuildFacts, Machine, ModelFacts
 
 
@@ -34,19 +35,25 @@ def facts(summary: Summary) -> list[str]:
 
 
 def notes(summary: Summary) -> list[str]:
-    manifest = summary.manifest
-    found = list(manifest.notes)
-    if summary.run.measurements:
-        enough = 1 if manifest.auto else manifest.rounds
-        short = [
-            c for c in summary.cells if not c.cell.skipped and not c.failures and len(c.measurements) < enough
-        ]
-        if short:
-            found.append(
-                f"The run is unfinished: {words.count(len(short), 'cell')} had too few rounds. "
-                "`forkctl run --resume` goes on with it."
-            )
-    return found
+    manifest, measurements = summary.manifest, summary.run.measurements
+    wanted = unsettled_cells(summary.run) if manifest.auto else None
+    short = [
+        cell
+        for cell in summary.cells
+        if not cell.cell.skipped
+        and len(cell.failures) < 2
+        and len(cell.measurements) < manifest.rounds
+        and (wanted is None or cell.cell.id in wanted)
+    ]
+    if not measurements or not short:
+        return list(manifest.notes)
+    lacking = f"{words.count(len(short), 'cell')} still short of rounds"
+    if manifest.budget_seconds and sum(m.seconds for m in measurements) >= manifest.budget_seconds:
+        return [*manifest.notes, f"The time budget ended the run with {lacking}."]
+    return [
+        *manifest.notes,
+        f"The run is unfinished, with {lacking}. `forkctl run --resume` goes on with it.",
+    ]
 
 
 def how_to_repeat(summary: Summary) -> list[Block]:

@@ -1,6 +1,6 @@
 """The parts of a run's report that the table, Markdown and HTML share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from forkctl.analysis import stalls, words
@@ -18,8 +18,7 @@ def results(summary: Summary) -> list[Block]:
         if summary.run.measurements or not summary.run.profiles:
             blocks += _speeds(group) + _latency(group)
         blocks += _profiles(group)
-        if remarks := [f"{cell.label}: {remark}" for cell in group.cells for remark in _remarks(cell)]:
-            blocks.append(Bullets(remarks))
+        blocks += _remarks_on(group)
         blocks += _output_check(group)
     return blocks
 
@@ -105,6 +104,18 @@ def _profiles(group: Group) -> list[Block]:
         if rows:
             blocks.append(Table([f"Costliest kernels: {label}", "calls a token", "ms a token"], rows))
     return blocks
+
+
+def _remarks_on(group: Group) -> list[Block]:
+    about: dict[str, list[str]] = defaultdict(list)
+    for cell in group.cells:
+        for remark in _remarks(cell):
+            about[remark].append(cell.label)
+    items = []
+    for remark, labels in about.items():
+        everyone = len(labels) == len(group.cells) > 1
+        items += [f"{label}: {remark}" for label in (["Every cell"] if everyone else labels)]
+    return [Bullets(items)] if items else []
 
 
 def _remarks(cell: CellSummary) -> list[str]:

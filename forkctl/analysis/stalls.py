@@ -1,5 +1,6 @@
 """A cell's token latency: percentiles, stalls, the time lost to them, and their period."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -79,8 +80,8 @@ def analyse(samples: Sequence[Sample], concurrency: int = 1) -> Latency | None:
         times += [steps.ms.astype(np.float32) for steps in found]
         slow = [_slow_part(steps, sample.speculative) for steps in found]
         everything += slow
-        # Simultaneous streams share their steps, so one hiccup would pass for several.
-        independent += slow[:: max(concurrency, 1)]
+        # Simultaneous streams share their steps, so one hiccup would pass for several. Keep the first.
+        independent += slow[: math.ceil(len(slow) / concurrency)]
     if not everything:
         return None
     timed = sorted((sample for sample in samples if sample.streams), key=lambda s: s.tokens_per_second)

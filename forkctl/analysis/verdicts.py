@@ -4,39 +4,30 @@ from forkctl.analysis import intervals, words
 from forkctl.analysis.pairing import Pairs, by_cell, planned, rate_of
 from forkctl.analysis.summary import Summary
 from forkctl.bench.folder import Run
-from forkctl.bench.record import Measurement
 
 
 def unsettled_cells(run: Run) -> set[str]:
     """The cells still worth measuring, with the baselines that they need. Empty means stop.
 
-    It may be called at any time: a cell settles only at the looks that its interval pays for.
+    It may be called at any time: a cell settles only at the looks that its interval pays for. A cell that
+    has failed twice is given up.
     """
     measurements = by_cell(run)
-    alive = {
-        cell.id for cell in run.manifest.cells if not cell.skipped and not _hopeless(measurements[cell.id])
-    }
+    failures = {cell: sum(rate_of(m) is None for m in found) for cell, found in measurements.items()}
+    alive = {cell.id for cell in run.manifest.cells if not cell.skipped and failures[cell.id] < 2}
     pairs = Pairs(run)
     views = (pairs.compare(at_last_look=True), pairs.compare())
     # A cell with nothing to be compared with still gets a speed.
     wanted = {
         cell
         for cell in alive
-        if sum(rate_of(m) is not None for m in measurements[cell])
-        < min(intervals.FIRST_LOOK, run.manifest.rounds)
+        if len(measurements[cell]) - failures[cell] < min(intervals.FIRST_LOOK, run.manifest.rounds)
     }
     for cell, baseline in planned(run.manifest):
         settled = all(cell.id in view and view[cell.id].verdict != "undecided" for view in views)
         if not settled and {cell.id, baseline} <= alive:
             wanted |= {cell.id, baseline}
     return wanted
-
-
-def _hopeless(measurements: list[Measurement]) -> bool:
-    """It failed twice in the same way, or twice running."""
-    causes = [m.failure for m in measurements if rate_of(m) is None]
-    twice_running = len(measurements) >= 2 and all(rate_of(m) is None for m in measurements[-2:])
-    return twice_running or len(set(causes)) < len(causes)
 
 
 def gate(summary: Summary, percent: float) -> list[str]:

@@ -155,6 +155,11 @@ def test_a_bad_value_is_refused_with_its_line(change):
         llama_bench.parse(as_jsonl([row(), row() | change]), "file")
 
 
+def test_a_spreadsheets_totals_are_no_test():
+    totals = row(model="", generate=256, build_commit="Total")
+    assert speeds(llama_bench.parse(as_csv([row(), totals]), "file")) == [128]
+
+
 def test_a_cut_off_row_is_reported():
     side = llama_bench.parse(as_jsonl([row(), row(generate=64)])[:-30], "file")
     assert side.notes == ("file: left out as cut off or garbled: line 2.",)

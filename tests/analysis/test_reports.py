@@ -121,6 +121,23 @@ def test_a_baseline_that_wins_is_recommended():
     )
 
 
+def test_a_gain_in_prompt_speed_alone_is_mentioned():
+    measurements = [
+        measurement(name, i, 100, sample={"prompt_tokens_per_second": prompt})
+        for name, prompt in (("a", 1000), ("b", 1500))
+        for i in range(6)
+    ]
+    text = prose(run_of([cell("a"), cell("b", "a")], measurements))
+    assert "Keep CELL=a. For long prompts there is CELL=b, which reads them 50.0% faster" in text
+
+
+def test_a_cell_that_stalls_less_is_mentioned():
+    text = prose(pad_run(pads=(256, 4096), depths=(0,)))
+    assert (
+        "The baseline stalls every 256 tokens; for steadier pacing there is LLAMA_KV_PAD_MIN=4096 (-" in text
+    )
+
+
 def test_wrong_output_is_never_recommended():
     run = run_with(rates(base=100, good=110, cheat=200), [Output(cell="cheat", **GARBAGE)])
     assert "CELL=cheat [WRONG OUTPUT]" in prose(run)
@@ -153,6 +170,13 @@ def test_what_a_reader_must_know_is_shown():
         "The run is unfinished",
     ):
         assert expected in text
+
+
+def test_an_auto_run_says_why_it_ended_early():
+    assert "Note" not in prose(run_with(rates(4, a=100, b=50), auto=True, rounds=60))
+    unsettled = {"a": [100] * 4, "b": [90, 110] * 2}
+    assert "The run is unfinished" in prose(run_with(unsettled, auto=True, rounds=60))
+    assert "The time budget ended" in prose(run_with(unsettled, auto=True, rounds=60, budget_seconds=8))
 
 
 def test_identical_cells_get_different_labels():

@@ -48,10 +48,11 @@ def canvas(height: float, *, left: float = 0.65, top: float = 0.3, bottom: float
 def svg_of(figure: Figure) -> str:
     output = io.StringIO()
     figure.savefig(
-        output, format="svg", dpi=150, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        output, format="svg", dpi=120, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
     )
     svg = output.getvalue()
-    return re.sub(r"(?m)^ +", "", svg[svg.index("<svg") :])
+    svg = re.sub(r"(?m)^ +", "", svg[svg.index("<svg") :])
+    return re.sub(r"<(?:path|use) [^>]*>", lambda tag: re.sub(r"(\.\d\d)\d+", r"\1", tag[0]), svg)
 
 
 def fit(text: str, width: int = 90, lines: int = 1) -> str:

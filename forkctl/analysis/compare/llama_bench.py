@@ -66,6 +66,8 @@ def parse(text: str, name: str) -> Side:
 def _nothing_in(name: str, text: str, damaged: list[str]) -> InputError:
     if damaged:
         return InputError(f"{name}:{damaged[0]}: the row is cut off or garbled.", "Run llama-bench again.")
+    if not text.strip():
+        return InputError(f"{name} is empty.", "Run llama-bench again, and check that it succeeds.")
     if re.search(r"build_commit[,;\t]|\|\s*t/s\s*\||\A\s*\[\s*\]?\s*\Z", text):
         return InputError(
             f"{name} has a header but no results, so llama-bench probably failed.",
@@ -142,5 +144,5 @@ def _settings(fields: dict[str, Any]) -> dict[str, str]:
     for name, value in fields.items():
         if not _NOT_SETTINGS.fullmatch(name) and value is not None:
             text = PureWindowsPath(str(value)).name if name == "model_filename" else str(value).strip()
-            settings[name] = _SPELLINGS.get(text.lower(), text)
+            settings[name] = _SPELLINGS.get(text.lower()) or re.sub(r"^(-?\d+)[.,]0+$", r"\1", text)
     return settings

@@ -74,7 +74,9 @@ def _csv_rows(lines: list[str]) -> Iterator[Row]:
             # A row cut off within its last value would still have them all.
             whole = line.count('"') % 2 == 0 and not any(values[len(header) :]) and len(values) >= len(header)
             if whole and sum(map(bool, values)) > len(header) // 2:
-                yield Row(number, dict(zip(header, values, strict=False)), delimiter != ",")
+                fields = dict(zip(header, values, strict=False))
+                if fields.get("model_type") != "":  # else a spreadsheet's totals
+                    yield Row(number, fields, delimiter != ",")
             elif sum(map(bool, values)) > len(header) // 2 or re.match(r'"\w+","', line):
                 yield Row(number, None)
 

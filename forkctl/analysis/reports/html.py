@@ -33,7 +33,7 @@ def _ratios(summary: Summary) -> list[Picture]:
         if cell.speed.versus
     ]
     caption = (
-        "Dots are the changes, bars their 95% intervals, and ticks the single rounds. "
+        "Dots are the changes, bars their 95% intervals (cut off at the edge), and ticks the single rounds. "
         f"Within the grey band of {margin * 100:g}%, speeds count as the same."
     )
     if len(rows) > ratios.MOST_ROWS:
