@@ -8,6 +8,7 @@ as `unsettled_cells` and `summarize` do.
 
 import argparse
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
@@ -134,6 +135,15 @@ def main():
             for w, c in ((1, 2), (2, 6))
         ],
     )
+
+    print("Runs that find a 5% gain among 10 comparisons at 2% noise\n")
+    rounds, rows = (4, 6, 8), []
+    for name, below in (("borrowing", intervals.BORROW_BELOW), ("own variance only", 0)):
+        with mock.patch.object(intervals, "BORROW_BELOW", below):
+            rows.append(
+                [name, *(f"{detection(rng, World(), runs, 2, 6, n, 0.05)[0].mean():.0%}" for n in rounds)]
+            )
+    table(["Rounds", *rounds], rows)
 
     worst = max(map(max, rates.values()))
     print(f"Highest false alarm rate: {worst:.2%}")

@@ -198,7 +198,9 @@ def test_a_profile_alone_says_unknown_and_never_zero():
     assert (row["captures"], row["recaptures"]) == ("0", "")
 
 
-@pytest.mark.parametrize("format", formats())
+@pytest.mark.parametrize(
+    "format", [pytest.param(f, marks=[pytest.mark.slow] * (f == "html")) for f in formats()]
+)
 @pytest.mark.parametrize("speeds", [{"a": [], "b": []}, {"a": [None], "b": [None]}, {"a": [0.0], "b": []}])
 def test_a_run_without_results(format, speeds):
     run = run_with(speeds, rounds=4)
