@@ -7,6 +7,8 @@ import pytest
 
 from forkctl import storage
 
+pytest_plugins = ["tests.real"]
+
 ROOT = Path(__file__).parent.parent
 USER_CACHE = storage.cache_dir()
 USER_HOME = Path.home()

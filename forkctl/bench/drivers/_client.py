@@ -10,6 +10,8 @@ import httpx
 from forkctl.bench.child import CellError, Child
 from forkctl.bench.drivers import _common, _stream
 
+LISTENING = r"listening on http://127\.0\.0\.1:(\d+)\D"
+
 _MAX_BYTES_A_TOKEN = 4096
 
 
@@ -64,7 +66,7 @@ def _checked(response: httpx.Response) -> httpx.Response:
 @contextlib.contextmanager
 def connect(child: Child) -> Iterator[Client]:
     """Waits until the server is ready. Whatever goes wrong inside becomes the cell's failure."""
-    port = child.wait_for(r"listening on http://127\.0\.0\.1:(\d+)\D")[1]
+    port = child.wait_for(LISTENING)[1]
     # trust_env: no proxy. verify: loading certificates takes longer than a short measurement's requests.
     # Connections are not kept, since the server closes idle ones.
     with httpx.Client(

@@ -64,7 +64,7 @@ def header_of(name: str) -> Header:
         "rope.dimension_count": _HEAD_SIZE,
         "rope.freq_base": 500_000.0,
     }
-    general = {"general.architecture": "llama", "general.name": NAME_PREFIX + name}
+    general = {"general.architecture": "llama", "general.name": NAME_PREFIX + name, "tokenizer.ggml.model": "llama"}
     return Header(general | {f"llama.{key}": value for key, value in settings.items()}, _tensors(shape))
 
 
@@ -162,7 +162,6 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     )
     words = list(itertools.islice(pieces, size - _SILENT_TOKENS))
     kind = gguf.TokenType
-    writer.add_tokenizer_model("llama")
     writer.add_token_list([*_SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *words])
     writer.add_token_scores([0.0] * _SILENT_TOKENS + [-float(rank) for rank in range(len(words))])
     writer.add_token_types(

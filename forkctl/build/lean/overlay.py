@@ -17,6 +17,14 @@ from forkctl.errors import ForkctlError
 # Every file pays seconds for its headers, so instances share files; not too many, to keep cores busy.
 _INSTANCES_PER_FILE = {"mmq": 1, "mmf": 8, "fattn-mma": 4, "fattn-tile": 1, "fattn-vec": 4}
 _FLOATS = {"F32": "float", "F16": "half2", "BF16": "nv_bfloat162"}
+# Files that instantiate kernels for every type or head size from one switch, and the calls in it.
+# A pattern that upstream has outgrown only costs compile time.
+_SWITCHES = {
+    "mmvq.cu": r"(?P<before>)mul_mat_vec_q_switch_ncols_dst<GGML_TYPE_(?P<key>\w+)>",
+    "mmq-few.cu": r"(?P<before>)launch_mul_mat_q_few_switch_ncg<GGML_TYPE_(?P<key>\w+)>",
+    "mmvf.cu": r"(?P<before>case GGML_TYPE_(?P<key>\w+): \{\s+[^;{}]+;\s+)mul_mat_vec_f_cuda(?=\()",
+    "fattn.cu": r"(?P<before>)ggml_cuda_flash_attn_ext_mma_f16_switch_ncols[12]< *(?P<key>\d+),[\d, ]+>",
+}
 
 
 @dataclass
@@ -45,15 +53,12 @@ def generate(cuda: Path, kernels: Kernels) -> Overlay:
     overlay = Overlay()
     _select_instances(overlay, cuda / "template-instances", kernels)
 
-    def unless_kept(match: re.Match[str]) -> str:
-        return match[0] if match["type"] in kernels.types else f"{match['before']}ggml_cuda_lean_missing"
+    kept = {*kernels.types, *map(str, kernels.head_sizes)}
 
-    # These instantiate every type from one switch. A pattern that upstream has outgrown only costs time.
-    for name, call in [
-        ("mmvq.cu", r"(?P<before>)mul_mat_vec_q_switch_ncols_dst<GGML_TYPE_(?P<type>\w+)>"),
-        ("mmq-few.cu", r"(?P<before>)launch_mul_mat_q_few_switch_ncg<GGML_TYPE_(?P<type>\w+)>"),
-        ("mmvf.cu", r"(?P<before>case GGML_TYPE_(?P<type>\w+): \{\s+[^;{}]+;\s+)mul_mat_vec_f_cuda(?=\()"),
-    ]:
+    def unless_kept(match: re.Match[str]) -> str:
+        return match[0] if match["key"] in kept else f"{match['before']}ggml_cuda_lean_missing"
+
+    for name, call in _SWITCHES.items():
         _edit(overlay, cuda / name, call, unless_kept)
     hook = r"(\.supports_op\s*= \*/ )(ggml_backend_cuda_device_supports_op),"
     if not _edit(overlay, cuda / "ggml-cuda.cu", hook, r"\1ggml_cuda_lean_guard<\2>,"):

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test quick lint
+
+# The main job: upstream, patches, build, model, matrix, table. ARGS go to `forkctl run`.
+run: $(VENV)/.installed
+	$(BIN)/forkctl run $(ARGS)
+
+# Everything, against real llama.cpp, which is compiled the first time.
+test: lint
+	$(BIN)/python -m pytest $(ARGS)
+
+# For daily work: no compiling and no downloads.
+quick: lint
+	$(BIN)/python -m pytest -q -m "not slow" $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "forkctl needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,106 @@
+import functools
+import http.server
+import json
+import math
+import threading
+
+import gguf
+import numpy as np
+import pytest
+
+from forkctl.bench.models import catalog, synth
+from forkctl.bench.models.header import read_header
+from forkctl.errors import InputError
+
+
+def test_a_synthetic_model_is_seeded_and_reads_the_same_with_upstreams_reader(small_gguf):
+    model = catalog.obtain("synth:tiny", None)
+    assert model.path.read_bytes() == small_gguf.read_bytes()
+    assert model.facts().synthetic and read_header(model.path).tensors == model.header.tensors
+    theirs = gguf.GGUFReader(model.path).tensors
+    assert [(t.name, tuple(t.shape), t.tensor_type.name, t.n_bytes) for t in theirs] == [
+        (t.name, t.shape, t.type, t.size) for t in model.header.tensors
+    ]
+    output = gguf.dequantize(theirs[2].data, theirs[2].tensor_type)
+    assert not output[:259].any() and np.std(output[259:]) == pytest.approx(2 / math.sqrt(256), rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "gigabytes", "kind"), [("small", 0.80, "Q8_0"), ("8b", 4.52, "Q4_0")])
+def test_the_large_shapes(name, gigabytes, kind):
+    header = synth.header_of(name)
+    assert sum(tensor.size for tensor in header.tensors) / 1e9 == pytest.approx(gigabytes, abs=0.01)
+    assert (list(header.matrix_types), header.head_sizes) == ([kind], {128})
+
+
+@pytest.mark.parametrize("keep", [0, 3, 20, 1000, 70_000, -1])
+def test_a_truncated_file_is_refused(small_gguf, tmp_path, keep):
+    (tmp_path / "cut.gguf").write_bytes(small_gguf.read_bytes()[:keep])
+    with pytest.raises(InputError, match=r"truncated|not a GGUF"):
+        catalog.locate("cut.gguf", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("synth:smal", "Did you mean `small`"),
+        ("hf:only", "OWNER/REPO"),
+        ("hf:a/b/../c.gguf", "OWNER/REPO"),
+        ("no.gguf", "does not exist"),
+    ],
+)
+def test_bad_names(name, message):
+    with pytest.raises(InputError, match=message):
+        catalog.locate(name)
+
+
+@pytest.fixture
+def split_model(tmp_path):
+    (tmp_path / "parts").mkdir()
+    writer = gguf.GGUFWriter(tmp_path / "parts/m.gguf", "llama", split_max_tensors=1)
+    writer.add_embedding_length(576)
+    writer.add_head_count(9)
+    writer.add_tensor("a", np.zeros((4, 32), np.float16))
+    writer.add_tensor("b", np.zeros((4, 144), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted((tmp_path / "parts").iterdir())
+
+
+def test_any_part_names_a_split_model(split_model):
+    first, second = split_model
+    assert catalog.locate(str(second)).path == first
+    kernels = catalog.kernels_for([str(second), "synth:8b"], ["q8_0"], None)
+    assert (kernels.types, kernels.head_sizes) == (("F16", "F32", "Q4_0", "Q4_K", "Q8_0"), (64, 128))
+    second.unlink()
+    with pytest.raises(InputError, match=r"00002-of-00002\.gguf does not exist"):
+        catalog.locate(str(first))
+
+
+class Hub(http.server.SimpleHTTPRequestHandler):
+    """Serves one folder as any repository, with the headers that the hub's client wants."""
+
+    def log_message(self, *_):
+        pass
+
+    def translate_path(self, path):
+        return super().translate_path("/" + path.rpartition("/")[2])
+
+    def end_headers(self):
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", json.dumps(self.path.rpartition("/")[2]))
+        super().end_headers()
+
+
+@pytest.mark.slow
+def test_a_gguf_on_a_hub_is_fetched_with_all_its_parts(forkctl, split_model, tmp_path):
+    handler = functools.partial(Hub, directory=split_model[0].parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        path = forkctl("model", f"hf:me/it/{split_model[1].name}", cwd=tmp_path, env=env).stdout.strip()
+        missing = forkctl("model", "hf:me/it/absent.gguf", cwd=tmp_path, env=env, status=1)
+        hub.shutdown()
+    assert [tensor.name for tensor in catalog.locate(path).header.tensors] == ["a", "b"]
+    assert "Cannot fetch hf:me/it/absent.gguf" in missing.stderr

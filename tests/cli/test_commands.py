@@ -1,0 +1,98 @@
+import os
+import subprocess
+import sys
+
+import click
+import pytest
+
+from forkctl.bench.folder import load_run
+from forkctl.cli.main import cli
+from tests.real import ROOT
+
+COMMANDS = cli.list_commands(click.Context(cli))
+
+
+def test_every_command_has_help_with_an_example():
+    for name in COMMANDS:
+        assert f"forkctl {name}" in cli.get_command(click.Context(cli), name).help.partition("Example")[2], (
+            name
+        )
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys; from forkctl.cli.main import cli; cli(['--help'], standalone_mode=False); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1].split()
+    assert "click" in loaded and not {"numpy", "pydantic", "git", "rich", "httpx", "yaml"}.intersection(
+        loaded
+    )
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("bu", "build"), ("build cuda:", "cuda:stock"), ("run noi", "noise")]
+)
+def test_shell_completion(forkctl, typed, offered):
+    env = {
+        "_FORKCTL_COMPLETE": "bash_complete",
+        "COMP_WORDS": f"forkctl {typed}",
+        "COMP_CWORD": str(len(typed.split())),
+    }
+    assert forkctl(cwd=ROOT, env=env).stdout.split() == [f"plain,{offered}"]
+
+
+def test_imports_point_one_way():
+    layers = ["cli", "analysis", "bench", "build", "series"]
+    for index, layer in enumerate(layers):
+        for file in (ROOT / "forkctl" / layer).rglob("*.py"):
+            assert not [above for above in layers[:index] if f"from forkctl.{above}" in file.read_text()], (
+                file
+            )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["status"],
+        ["build"],
+        ["run"],
+        ["run", "no.yaml"],
+        ["run", "--resume", "."],
+        ["verify", "no.tar.gz"],
+        ["model", "x"],
+    ],
+    ids=" ".join,
+)
+def test_a_mistake_gets_a_message_and_a_fix(forkctl, tmp_path, words):
+    message = forkctl(*words, cwd=tmp_path, status=2).stderr
+    assert message.startswith("error: ") and "\nfix: " in message
+
+
+@pytest.mark.slow
+def test_doctor_names_what_is_missing_with_its_fix(forkctl, tmp_path):
+    assert "missing" not in forkctl("doctor", cwd=tmp_path).stdout
+    report = forkctl("doctor", cwd=tmp_path, env={"CXX": "no-such-compiler"}, status=1).stdout
+    assert "no-such-compiler" in report and "apt-get install g++" in report
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_installed_from_a_wheel_init_then_run_does_the_main_job(user_cache, cpu_build, tmp_path):
+    site, fork = tmp_path / "site", tmp_path / "my fork"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True
+    )
+
+    def installed(*words):
+        env = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output([sys.executable, *map(str, words)], cwd=tmp_path, env=env, text=True)
+
+    assert installed("-c", "import forkctl; print(forkctl.__file__)").startswith(str(site))
+    installed("-m", "forkctl", "init", fork)
+    table = installed(
+        "-m", "forkctl", "-C", fork, "run", "cpu", "--rounds", 1, "--args=-t 1", "--no-check-output"
+    )
+    (run,) = (fork / "results").iterdir()
+    assert [bool(m.sample) for m in load_run(run).measurements] == 6 * [True] and "Recommendation" in table
+    status = installed("-m", "forkctl", "-C", fork, "status")
+    assert "kv-pad-min.patch" in status and "6 of 6 measurements" in status and "Builds (1)" in status
+    assert (site / "forkctl/build/lean/templates/lean.cmake").exists()

@@ -1,0 +1,80 @@
+"""Fixtures and helpers for tests on real llama.cpp. They use the repository's own fork and the user's cache."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from forkctl import storage
+from forkctl.bench import child
+from forkctl.bench.drivers import _client
+from forkctl.bench.models import catalog
+from forkctl.build import builder
+from forkctl.fork import Fork
+
+ROOT = Path(__file__).parent.parent
+REAL_WEIGHTS = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def cpu_build():
+    return builder.obtain(Fork.load(ROOT), "cpu")
+
+
+@pytest.fixture(scope="session")
+def stock_build():
+    return builder.obtain(Fork.load(ROOT), "cpu:stock")
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    return catalog.obtain("synth:tiny", None).path
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    if catalog.locate(REAL_WEIGHTS).header is None and not importlib.util.find_spec("transformers"):
+        pytest.skip("real weights need the `convert` extra")
+    return catalog.obtain(REAL_WEIGHTS, Fork.load(ROOT)).path
+
+
+@pytest.fixture(scope="session")
+def conda_build():
+    """An older llama.cpp, built by somebody else."""
+    prefix = storage.cache_dir() / "conda-llama"
+    if not (prefix / "bin/llama-server").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("conda-forge's llama.cpp needs micromamba")
+        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "llama.cpp=9222=cpu*"]
+        subprocess.run(create, check=True)
+    return prefix
+
+
+@contextlib.contextmanager
+def serve(build, model, log_dir, *args, env=None, prefix=()):
+    """Yields a client and the process. One thread unless `args` say otherwise: spinning threads crawl on a busy CI."""
+    command = [*prefix, build.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", "0"]
+    command += ["--fit", "off", "-lv", "4", *([] if "-t" in args else ["-t", "1"]), *args]
+    environment = {"PATH": os.environ["PATH"], **(env or {})}
+    with (
+        child.start(
+            [str(word) for word in command], environment, log_dir / "server.log", timeout=240
+        ) as process,
+        _client.connect(process) as client,
+    ):
+        yield client, process
+
+
+def greedy(client, prompt, count, **more):
+    request = {
+        "prompt": prompt,
+        "n_predict": count,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_tokens": True,
+    }
+    return client.post("/completion", request | more)["tokens"]
