@@ -110,7 +110,8 @@ class Document:
             message = "expected indented `name: value` lines"
         elif error["input"] is None and error["type"] != "value_error":
             message = "a value is missing"
-        raise InputError(f"{where}: {key}: {message}." if key else f"{where}: {message}.")
+        message += "" if message.endswith("?") else "."
+        raise InputError(f"{where}: {key}: {message}" if key else f"{where}: {message}")
 
 
 def _keys_at(schema: Any, location: Location) -> list[str]:
@@ -150,6 +151,11 @@ def _compose(path: Path, content: bytes) -> yaml.Node | None:
         root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            raise InputError(
+                f"{path}{line}: not valid YAML: the file has no-break spaces, as text copied from a page does.",
+                "Replace them with ordinary spaces.",
+            ) from None
         raise InputError(
             f"{path}{line}: not valid YAML: {error.problem}.",
             "Indent with spaces, close every bracket, and put text with `: ` or `\\` in single quotes.",

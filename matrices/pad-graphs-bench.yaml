@@ -9,5 +9,7 @@ env:
   LLAMA_KV_PAD_MIN: [256, 1024, 4096]
 graphs: [on, off]
 args: -fitc 4096        # or llama-bench's context, and with it the pad, would end at 1024
+exclude:
+  - {build: "cuda:stock", graphs: off}
 rounds: 6
 lean: yes

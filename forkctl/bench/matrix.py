@@ -136,7 +136,7 @@ class Axes(userfile.Section):
 
 
 class Matrix(Axes):
-    description: str = ""
+    description: str | None = None
     exclude: list[Axes] = []
     rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(_rounds)] = 6
     budget: Seconds = None
@@ -173,6 +173,8 @@ class Matrix(Axes):
 def load(file: Path | None, overrides: Mapping[str, Any], on_gpu: bool) -> Matrix:
     """`overrides` replaces the file's keys, and within `env` its variables."""
     document = userfile.read(file) if file else userfile.Document("the command line", {}, {})
+    if file and not document.data:
+        raise InputError(f"{file} is empty.", "A matrix has keys such as `model` and `env`; see matrices/.")
     own = document.validate(Matrix)
     given = userfile.Document("the command line", dict(overrides), {}).validate(Matrix)
     defaults = {

@@ -137,7 +137,8 @@ class Build:
 
     def library_path(self) -> str:
         """LD_LIBRARY_PATH for its programs. It outranks $ORIGIN, so the build's own folder goes first."""
-        folders = [str(self.bin_dir), *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
+        own = "" if os.pathsep in str(self.bin_dir) else str(self.bin_dir)  # the list has no quoting
+        folders = [own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
         toolkit = cuda.available_toolkit() if self.backend == "cuda" else None
         if toolkit and (runtime := toolkit.find("libcudart.so")):
             folders.append(str(runtime.parent))

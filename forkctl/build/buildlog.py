@@ -6,7 +6,7 @@ _ERROR = re.compile(
     r"^CMake Error|\b(fatal )?error( #?[\w-]+)?:|undefined reference|\bld: cannot|^nvcc fatal|^ptxas (fatal|error)"
     r"|No space left on device|^Killed"
 )
-_END = re.compile(r"^(\[\d+/\d+\]|ninja: |FAILED: |-- )")
+_END = re.compile(r"^(\[\d+/\d+\]|ninja: |FAILED: |-- )|.*\bwarning( #[\w-]+)?:")
 _FIXES = {
     r"Killed|out of memory|cannot allocate": "The compiler ran out of memory: try again with fewer jobs (-j).",
     r"No space left": "Free some disk (`forkctl clean`); the build will go on where it stopped.",

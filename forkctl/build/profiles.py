@@ -17,7 +17,7 @@ DEFAULT_TARGETS = ("llama-server", "llama-bench", "llama-quantize")
 
 
 class _ProfileFile(userfile.Section):
-    description: str = ""
+    description: str | None = None
     extends: str | None = None
     patches: Names | None = None
     targets: Names | None = None

@@ -7,6 +7,7 @@ from importlib import metadata
 
 from forkctl import storage
 from forkctl.build import compilers, cuda, resources
+from forkctl.build.lean import overlay
 from forkctl.build.lean.kernels import Kernels
 from forkctl.build.profiles import Profile, is_on
 from forkctl.fork import Fork, PypiPin
@@ -83,14 +84,8 @@ class Recipe:
     def id(self) -> str:
         source = self.source
         patches = [(patch.name, patch.sha256) for patch in source.patches]
-        return storage.digest(
-            self.configuration,
-            self.targets,
-            self.version,
-            source.tree,
-            patches,
-            self.pypi and self.pypi.sha256,
-        )
+        inputs = (self.targets, self.version, source.tree, patches, self.pypi and self.pypi.sha256)
+        return storage.digest(self.configuration, *inputs, *[overlay.VERSION] * bool(self.lean))
 
 
 def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Recipe:

@@ -82,7 +82,9 @@ class Workspace:
         }
 
         def extend(name: str, *flags: str) -> None:
-            options[name] = f"{options.get(name, '')} {shlex.join(flags)}".strip()
+            # Double quotes, since CMake strips single ones from the ends of a value.
+            quoted = [flag if shlex.quote(flag) == flag else f'"{flag}"' for flag in flags]
+            options[name] = " ".join([options.get(name, ""), *quoted]).strip()
 
         # __FILE__ then reads the same in any folder, with or without ccache, which makes paths relative too.
         maps = [f"-ffile-prefix-map={self.source}=../src", f"-ffile-prefix-map={self.build}=."]

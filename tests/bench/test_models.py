@@ -1,4 +1,5 @@
 import functools
+import hashlib
 import http.server
 import json
 import math
@@ -89,7 +90,7 @@ class Hub(http.server.SimpleHTTPRequestHandler):
 
     def end_headers(self):
         self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", json.dumps(self.path.rpartition("/")[2]))
+        self.send_header("ETag", json.dumps(hashlib.sha256(self.path.encode()).hexdigest()))
         super().end_headers()
 
 

@@ -133,7 +133,7 @@ def masks(pid):
 
 @two_cpus
 def test_only_the_servers_decode_thread_is_narrowed(cpu_build, tiny_model, tmp_path, hybrid):
-    with serve(cpu_build, tiny_model, tmp_path, "-c", 512, "-t", 3, "--no-warmup", env=hybrid) as (
+    with serve(cpu_build, tiny_model, tmp_path, "-c", 512, "-t", 3, "-tb", 1, "--no-warmup", env=hybrid) as (
         client,
         server,
     ):

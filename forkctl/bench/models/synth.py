@@ -64,7 +64,11 @@ def header_of(name: str) -> Header:
         "rope.dimension_count": _HEAD_SIZE,
         "rope.freq_base": 500_000.0,
     }
-    general = {"general.architecture": "llama", "general.name": NAME_PREFIX + name, "tokenizer.ggml.model": "llama"}
+    general = {
+        "general.architecture": "llama",
+        "general.name": NAME_PREFIX + name,
+        "tokenizer.ggml.model": "llama",
+    }
     return Header(general | {f"llama.{key}": value for key, value in settings.items()}, _tensors(shape))
 
 

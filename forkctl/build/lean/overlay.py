@@ -14,6 +14,8 @@ from pathlib import Path
 from forkctl.build.lean.kernels import Kernels
 from forkctl.errors import ForkctlError
 
+VERSION = 1  # part of a lean build's identity: raise it whenever the overlay or its templates change
+
 # Every file pays seconds for its headers, so instances share files; not too many, to keep cores busy.
 _INSTANCES_PER_FILE = {"mmq": 1, "mmf": 8, "fattn-mma": 4, "fattn-tile": 1, "fattn-vec": 4}
 _FLOATS = {"F32": "float", "F16": "half2", "BF16": "nv_bfloat162"}

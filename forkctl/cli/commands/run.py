@@ -19,7 +19,9 @@ from forkctl.cli import matrices
     "--fail-if-slower",
     metavar="PERCENT",
     type=click.FloatRange(0, 100, max_open=True),
-    help="Exit 1 if a cell is shown to be slower than its baseline by more than this.",
+    is_flag=False,
+    flag_value=1.0,
+    help="Exit 1 if a cell is shown to be slower than its baseline by more than this; alone, 1.",
 )
 @click.option("--slurm", is_flag=True, help="Send each round to a Slurm cluster as a job.")
 @click.option("--slurm-partition", metavar="NAME", help="Default: the cluster's.")

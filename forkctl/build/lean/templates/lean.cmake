@@ -16,7 +16,10 @@ function(lean_swap_sources)
     set_property(TARGET ggml-cuda PROPERTY SOURCES ${sources} ${added})
 
     # The dispatchers still name the dropped instances: link.sh points those names at one function.
+    # Any name that it does not know must fail now, and not when the library is loaded.
+    set_property(TARGET ggml-cuda PROPERTY LINKER_LANGUAGE CUDA)
     set_property(TARGET ggml-cuda PROPERTY CUDA_LINKER_LAUNCHER sh ${LEAN_DIR}/link.sh ${CMAKE_NM})
+    target_link_options(ggml-cuda PRIVATE LINKER:--no-undefined)
 endfunction()
 
 cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL lean_swap_sources)
