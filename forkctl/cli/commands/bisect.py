@@ -21,7 +21,7 @@ def command(good: str, bad: str, run: str | None) -> None:
     \b
     Example:
       forkctl bisect pin master
-      forkctl bisect pin master --run 'forkctl run matrices/gate.yaml --fail-if-slower'
+      forkctl bisect pin master --run 'forkctl run matrices/gate.yaml --fail-if-slower 3'
     """
     from forkctl.fork import Fork
     from forkctl.series.bisect import bisect
