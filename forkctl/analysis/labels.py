@@ -6,6 +6,7 @@ from pathlib import PurePath
 
 from forkctl.analysis import words
 from forkctl.bench.record import Manifest, Settings, Workload
+from forkctl.bench.variables import GRAPHS
 
 
 def build_label(manifest: Manifest, build: str) -> str:
@@ -27,7 +28,8 @@ def cell_labels(manifest: Manifest) -> dict[str, str]:
     for cell in manifest.cells:
         settings = cell.settings
         parts = [builds[settings.build]] if len(builds) > 1 else []
-        parts += assignments({name: settings.env.get(name) for name in variables})
+        chosen = assignments({name: settings.env.get(name) for name in variables})
+        parts += ["graphs=off" if text == f"{GRAPHS}=1" else text for text in chosen]
         parts += [shlex.join(settings.args)] if several_args and settings.args else []
         label = " ".join(parts) or "defaults"
         seen[settings.workload, label] += 1

@@ -2,7 +2,8 @@
 
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from forkctl.analysis import labels, outputs, stalls
@@ -11,6 +12,7 @@ from forkctl.analysis.pairing import Comparison, Metric, Pairs, by_cell, rate_of
 from forkctl.analysis.stalls import Latency
 from forkctl.bench.folder import Run
 from forkctl.bench.record import Cell, Manifest, Measurement, Profile, Workload
+from forkctl.errors import InputError
 
 Status = Literal["ok", "failed", "skipped"]
 NO_SPEED = "it measured no speed"
@@ -117,6 +119,21 @@ def summarize(run: Run) -> Summary:
         for workload, members in by_workload.items()
     )
     return Summary(run, tuple(cells), groups, pairs.size)
+
+
+def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:
+    """Only these cells and their baselines. The intervals stay those of the whole run."""
+    known = {cell.cell.id: cell.cell for cell in summary.cells}
+    for name in set(ids) - known.keys():
+        listing = "\n".join(f"  {cell.cell.id}  {cell.label}" for cell in summary.cells[:40])
+        raise InputError(f"The run has no cell `{name}`.", f"Choose from:\n{listing}")
+    kept = {*ids, *(known[name].baseline for name in ids)}
+    groups = [replace(g, cells=tuple(c for c in g.cells if c.cell.id in kept)) for g in summary.groups]
+    return replace(
+        summary,
+        cells=tuple(cell for cell in summary.cells if cell.cell.id in kept),
+        groups=tuple(group for group in groups if group.cells),
+    )
 
 
 def _rates(measurements: list[Measurement], metric: Metric) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """What `run` and `profile` share: from their options to an experiment and its folder."""
 
+import re
 import sys
 import time
 from pathlib import Path
@@ -97,6 +98,11 @@ def _is_path(value: str, fork: "Fork | None") -> bool:
 def _typed(key: str, value: Any) -> Any:
     from forkctl.bench import variables
 
+    for item in value if key in _AXES and key not in ("args", "model", "build") else ():
+        if re.search(r"\d,0\d\d\b", item):
+            raise click.BadParameter(
+                f"commas make a list; write `{item}` without separators", param_hint=f"--{key}"
+            )
     if key == "env":
         env: dict[str, list[str | None]] = {}
         for item in value:

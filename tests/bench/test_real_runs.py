@@ -77,6 +77,8 @@ def test_all_drivers_on_the_fork_and_on_stock(run, forkctl, stock_build, tmp_pat
     )
     assert len(made.outputs["c1"].tokens) == len(made.outputs["c1"].candidates) == 64
     assert made.outputs["c1"].tokens == made.outputs["c2"].tokens
+    some = json.loads(forkctl("report", made.path, "--format", "json", "--cells", "c6").stdout)["cells"]
+    assert some == [cells[3], cells[5]]
     assert "synthetic" in table.stdout and "cpu:stock does not read" in table.stdout
 
 
@@ -147,6 +149,7 @@ def test_dry_run_shows_the_commands_and_leaves_nothing(run, tmp_path):
         (["--env", f"{PAD}=300,500"], "both round up to 512"),
         (["--args", "", "--args", "--backend-samplin"], "Did you mean `--backend-sampling`"),
         (["--args", "--host 127.0.0.1"], "sets itself"),
+        (["--depth", "4,096"], "without separators"),
         (["--depth", "200k"], "tokens of context"),
         (["--model", ROOT / "README.md"], "not a GGUF file"),
         (["--build", "cpuu"], "Did you mean `cpu`"),

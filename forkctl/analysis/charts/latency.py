@@ -37,6 +37,7 @@ def draw(groups: Sequence[Group]) -> str | None:
     panels = _panels([cells for cells in by_group if cells])
     if not panels:
         return None
+    workloads = {cell.group.title for cells in panels for cell in cells}
     height = len(panels) * (_PANEL_INCHES + _GAP_INCHES) + 0.6
     with canvas(height, top=0.8) as figure:
         column = figure.subplots(
@@ -45,8 +46,9 @@ def draw(groups: Sequence[Group]) -> str | None:
         for axes, cells in zip(column[:, 0], panels, strict=True):
             titles = {cell.group.title for cell in cells}
             peers = [cell.latency for group in by_group for cell in group if cell.group.title in titles]
-            _panel(axes, cells, peers)
-        column[-1, 0].set_xlabel("position in the context, tokens")
+            _panel(axes, cells, peers, name_workload=len(workloads) > 1)
+        only = f" ({min(workloads)})" if len(workloads) == 1 else ""
+        column[-1, 0].set_xlabel(fit(f"position in the context, tokens{only}", 90))
         keys = {
             "one measurement": Line2D([], [], color=BLUE, linewidth=1),
             "stalls of all measurements": Line2D([], [], color=RED, marker="o", markersize=3, linestyle=""),
@@ -70,7 +72,7 @@ def _panels(by_group: list[list[_Cell]]) -> list[list[_Cell]]:
     ]
 
 
-def _panel(axes: Axes, cells: list[_Cell], peers: list[Latency]) -> None:
+def _panel(axes: Axes, cells: list[_Cell], peers: list[Latency], name_workload: bool) -> None:
     """The cells of a workload get the same scale, so that they can be compared by eye."""
     traces = [_trace(cell.latency) for cell in (cells[0], *cells[1:][-1:])]
     left = min(cell.latency.span[0] for cell in cells) - 1
@@ -98,11 +100,12 @@ def _panel(axes: Axes, cells: list[_Cell], peers: list[Latency]) -> None:
 
     first, last = cells[0], cells[-1]
     if len(cells) == 1:
-        name, remark = f"{first.label} ({first.group.title})", stalls.describe(first.latency)
+        name = first.label + f" ({first.group.title})" * name_workload
+        remark = stalls.describe(first.latency)
     else:
         name = f"{len(cells)} cells, from {first.label} to {last.label}"
         remark = words.some(list(dict.fromkeys(f"({cell.group.title})" for cell in cells)), 1)
-    axes.set_title(fit(name, 96), pad=16)
+    axes.set_title(fit(name, 84), pad=16)
     axes.annotate(
         fit(remark, 112), (0, 1), (0, 5), "axes fraction", "offset points", fontsize=8, color="#555"
     )

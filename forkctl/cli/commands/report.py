@@ -18,7 +18,8 @@ import click
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write to FILE instead of standard output.",
 )
-def command(run: Path, format: str | None, output: Path | None) -> None:
+@click.option("--cells", metavar="IDS", help="Show only these cells, such as c2,c6, and their baselines.")
+def command(run: Path, format: str | None, output: Path | None, cells: str | None) -> None:
     """Show a run: what is faster, by how much, and where the time goes.
 
     RUN is a run's folder. It may be unfinished, or copied from another machine.
@@ -29,10 +30,12 @@ def command(run: Path, format: str | None, output: Path | None) -> None:
       forkctl report results/pad --format html -o pad.html
     """
     from forkctl.analysis import reports
-    from forkctl.analysis.summary import summarize
+    from forkctl.analysis.summary import narrowed, summarize
     from forkctl.bench.folder import MANIFEST, load_run
     from forkctl.cli.results import choose_format, emit
 
     format = choose_format(format, output, reports.formats())
     summary = summarize(load_run(run.parent if run.name == MANIFEST else run))
+    if cells:
+        summary = narrowed(summary, [name.strip() for name in cells.split(",")])
     emit(reports.render(summary, format), output)
