@@ -123,17 +123,42 @@ def summarize(run: Run) -> Summary:
 
 def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:
     """Only these cells and their baselines. The intervals stay those of the whole run."""
-    known = {cell.cell.id: cell.cell for cell in summary.cells}
-    for name in set(ids) - known.keys():
-        listing = "\n".join(f"  {cell.cell.id}  {cell.label}" for cell in summary.cells[:40])
-        raise InputError(f"The run has no cell `{name}`.", f"Choose from:\n{listing}")
-    kept = {*ids, *(known[name].baseline for name in ids)}
+    kept = {*ids, *(cell.baseline for cell in _cells_named(summary.manifest, ids))}
     groups = [replace(g, cells=tuple(c for c in g.cells if c.cell.id in kept)) for g in summary.groups]
     return replace(
         summary,
         cells=tuple(cell for cell in summary.cells if cell.cell.id in kept),
         groups=tuple(group for group in groups if group.cells),
     )
+
+
+def against(run: Run, ids: Sequence[str]) -> Run:
+    """The same run, with each of these cells as the baseline of its workload."""
+    chosen: dict[Workload, str] = {}
+    for cell in _cells_named(run.manifest, ids):
+        if cell.skipped:
+            raise InputError(f"Cell {cell.id} was not measured: {cell.skipped}", "Choose another baseline.")
+        if (other := chosen.setdefault(cell.settings.workload, cell.id)) != cell.id:
+            raise InputError(f"Cells {other} and {cell.id} share a workload.", "Give one baseline for each.")
+    cells = tuple(
+        cell.model_copy(update={"baseline": None if baseline == cell.id else baseline})
+        if (baseline := chosen.get(cell.settings.workload)) and not cell.skipped
+        else cell
+        for cell in run.manifest.cells
+    )
+    note = (
+        "The baseline is not the matrix's own. Each further baseline is a further chance of a false verdict."
+    )
+    changes = {"cells": cells, "notes": (*run.manifest.notes, note)}
+    return replace(run, manifest=run.manifest.model_copy(update=changes))
+
+
+def _cells_named(manifest: Manifest, ids: Sequence[str]) -> list[Cell]:
+    known = {cell.id: cell for cell in manifest.cells}
+    for name in set(ids) - known.keys():
+        listing = [f"  {cell}  {label}" for cell, label in labels.cell_labels(manifest).items()]
+        raise InputError(f"The run has no cell `{name}`.", "\n".join(["Choose from:", *listing[:40]]))
+    return [known[name] for name in ids]
 
 
 def _rates(measurements: list[Measurement], metric: Metric) -> tuple[float, ...]:

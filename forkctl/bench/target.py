@@ -12,9 +12,10 @@ from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
 from forkctl.errors import CommandError
 from forkctl.series.git import Git
+from forkctl.series.source import SourceTree
 
 _SOURCES = {
-    "libllama": ["src", ":(glob)ggml/src/*", "ggml/src/ggml-cpu"],
+    "libllama": ["src", "ggml/src/ggml-cpu"],
     "llama-bench": ["common", "tools/llama-bench"],
     "llama-server": ["common", "tools/server", "tools/mtmd"],
 }
@@ -69,11 +70,18 @@ class Target:
             backend = "cuda" if self.backend in ("hip", "musa") else self.backend
             paths = [*_SOURCES["libllama"], *_SOURCES[program], f"ggml/src/ggml-{backend}"]
             source = self.recipe.source
-            pattern = '"(LLAMA|GGML)_[A-Z0-9_]+"'
-            found = Git(source.git_dir).run("grep", "-hoIE", pattern, source.tree, "--", *paths, check=False)
-            names = set(re.findall(r"\w+", found.text))
+            # The folders of ggml/src hold the other back ends.
+            names = _names_in(source, paths) | _names_in(source, ["ggml/src"], "--max-depth=0")
         else:
             names = {name for file in self.build.code_of(program) for name in elf.variable_names(file)}
         if program == "llama-server":
             return names | {name.replace("_ARG_", "_ARG_NO_") for name in names}
         return {name for name in names if not name.startswith("LLAMA_ARG_")}
+
+
+def _names_in(source: SourceTree, paths: list[str], *options: str) -> set[str]:
+    pattern = '"(LLAMA|GGML)_[A-Z0-9_]+"'
+    found = Git(source.git_dir).run(
+        "grep", "-hoIE", *options, pattern, source.tree, "--", *paths, check=False
+    )
+    return set(re.findall(r"\w+", found.text))

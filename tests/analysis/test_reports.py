@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from forkctl.analysis.reports import formats, render
-from forkctl.analysis.summary import summarize
+from forkctl.analysis.summary import against, summarize
 from forkctl.bench.record import Conditions, Kernel, Output, Profile
 from forkctl.errors import InputError
 from tests.analysis.runs import cell, measurement, noisy, pad_run, run_of, run_with, save, stream, waits
@@ -344,3 +344,14 @@ def test_the_command(forkctl, tmp_path):
     assert json.loads((tmp_path / "new/out.json").read_text())["recommendations"][0]["cell"] == "best"
     assert "Did you mean `html`?" in forkctl("report", run, "--format", "htlm", status=2).stderr
     assert "is not a run" in forkctl("report", tmp_path, status=2).stderr
+
+
+def test_another_cell_can_be_the_baseline(forkctl, tmp_path):
+    run = run_with(rates(stock=100, flags=120, fork=150))
+    path = save(run, tmp_path / "run")
+    cells = json.loads(forkctl("report", path, "--baseline", "flags", "--format", "json").stdout)["cells"]
+    stock, flags, fork = (cell["versus_baseline"] for cell in cells)
+    assert (stock["verdict"], flags, fork["verdict"]) == ("slower", None, "faster")
+    assert summarize(against(run, ["flags"])).cells[2].speed.versus.ratio == pytest.approx(1.25, abs=0.01)
+    assert "share a workload" in forkctl("report", path, "--baseline", "flags,fork", status=2).stderr
+    assert "no cell `best`" in forkctl("report", path, "--baseline", "best", status=2).stderr

@@ -166,6 +166,8 @@ def test_a_typo_is_refused_from_the_source_before_any_compiling(run):
     assert f"Did you mean `{PAD}`" in run(*unbuilt, "LLAMA_KVPAD_MIN=512", status=2).stderr
     assert "compile option" in run(*unbuilt, "GGML_LLAMAFILE=0", status=2).stderr
     assert "has to be built first" in run(*unbuilt, f"{PAD}=512").stdout
+    assert "has to be built first" in run(*unbuilt, "GGML_SCHED_DEBUG=1").stdout
+    assert "GGML_VK_PERF_LOGGER" in run(*unbuilt, "GGML_VK_PERF_LOGGER=1", status=2).stderr
 
 
 def test_force_runs_it_and_the_report_says_so(run):

@@ -80,7 +80,9 @@ def test_a_lean_overlay_keeps_just_the_needed_kernels(lean):
     assert re.findall(r"DECL_MMQ_CASE\w*\((\w+)", code) == ["GGML_TYPE_Q8_0"]
     assert re.findall(r"mul_mat_vec_q_switch_ncols_dst<(\w+)>", code) == ["GGML_TYPE_Q8_0"]
     assert set(re.findall(r"DECL_FATTN_\w+\( *(\d+)", code)) == {"128"}
-    assert len((lean / "lean/replaced.txt").read_text().split()) == 5, "upstream has outgrown a pattern"
+    assert code.count('#include "lean.h"') == 5, "upstream has outgrown a pattern"
+    merged = set(re.findall(r'#include "(.+\.cu)"', code))
+    assert len(merged) > 40 and merged < set((lean / "lean/replaced.txt").read_text().split())
 
 
 def test_the_guard_names_what_is_missing(lean, stock_build):

@@ -87,11 +87,11 @@ def make(name: str) -> Path:
 
 
 def write(path: Path, header: Header) -> None:
-    writer = gguf.GGUFWriter(path, header.architecture)
+    writer, kind_of = gguf.GGUFWriter(path, header.architecture), gguf.GGUFValueType
     for key, value in header.metadata.items():
         if key != "general.architecture":
-            kinds = {int: gguf.GGUFValueType.UINT32, float: gguf.GGUFValueType.FLOAT32}
-            writer.add_key_value(key, value, kinds.get(type(value), gguf.GGUFValueType.STRING))
+            is_count = type(value) is int  # llama.cpp wants those unsigned
+            writer.add_key_value(key, value, kind_of.UINT32 if is_count else kind_of.get_type(value))
     _add_vocabulary(writer, header.numbers("vocab_size")[0])
     for tensor in header.tensors:
         kind = gguf.GGMLQuantizationType[tensor.type]

@@ -18,6 +18,14 @@ VERSION = 1  # part of a lean build's identity: raise it whenever the overlay or
 
 # Every file pays seconds for its headers, so instances share files; not too many, to keep cores busy.
 _INSTANCES_PER_FILE = {"mmq": 1, "mmf": 8, "fattn-mma": 4, "fattn-tile": 1, "fattn-vec": 4}
+# So do the operations that cost little more than their headers. Each line is known to compile as one file.
+_MERGED = (
+    "acc add-id allreduce arange argmax batch-copy clamp col2im-1d concat conv-transpose-1d conv2d-dw",
+    "conv2d-transpose count-equal cross-entropy-loss diag diagmask dsv4-hc fill fp8 fwht gated_delta_net gla",
+    "im2col moe-weighted-reduction opt-step-adamw opt-step-sgd out-prod pad pad_reflect_1d pool1d pool2d roll",
+    "scale set sleep snake softcap solve_tri ssm-conv sumrows top-k-mask tri tsembd upscale wkv",
+    "cumsum mean ssm-scan sum",
+)
 _FLOATS = {"F32": "float", "F16": "half2", "BF16": "nv_bfloat162"}
 # Files that instantiate kernels for every type or head size from one switch, and the calls in it.
 # A pattern that upstream has outgrown only costs compile time.
@@ -54,6 +62,11 @@ def write(source: Path, folder: Path, kernels: Kernels) -> Path:
 def generate(cuda: Path, kernels: Kernels) -> Overlay:
     overlay = Overlay()
     _select_instances(overlay, cuda / "template-instances", kernels)
+
+    for number, names in enumerate(_MERGED):
+        present = [f"{name}.cu" for name in names.split() if (cuda / f"{name}.cu").exists()]
+        overlay.files[f"merged-{number}.cu"] = "".join(f'#include "{name}"\n' for name in present)
+        overlay.replaced += present
 
     kept = {*kernels.types, *map(str, kernels.head_sizes)}
 

@@ -19,7 +19,10 @@ import click
     help="Write to FILE instead of standard output.",
 )
 @click.option("--cells", metavar="IDS", help="Show only these cells, such as c2,c6, and their baselines.")
-def command(run: Path, format: str | None, output: Path | None, cells: str | None) -> None:
+@click.option("--baseline", metavar="IDS", help="Compare with these cells instead, one for each workload.")
+def command(
+    run: Path, format: str | None, output: Path | None, cells: str | None, baseline: str | None
+) -> None:
     """Show a run: what is faster, by how much, and where the time goes.
 
     RUN is a run's folder. It may be unfinished, or copied from another machine.
@@ -30,12 +33,17 @@ def command(run: Path, format: str | None, output: Path | None, cells: str | Non
       forkctl report results/pad --format html -o pad.html
     """
     from forkctl.analysis import reports
-    from forkctl.analysis.summary import narrowed, summarize
+    from forkctl.analysis.summary import against, narrowed, summarize
     from forkctl.bench.folder import MANIFEST, load_run
     from forkctl.cli.results import choose_format, emit
 
     format = choose_format(format, output, reports.formats())
-    summary = summarize(load_run(run.parent if run.name == MANIFEST else run))
+    loaded = load_run(run.parent if run.name == MANIFEST else run)
+    summary = summarize(against(loaded, _ids(baseline)) if baseline else loaded)
     if cells:
-        summary = narrowed(summary, [name.strip() for name in cells.split(",")])
+        summary = narrowed(summary, _ids(cells))
     emit(reports.render(summary, format), output)
+
+
+def _ids(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
