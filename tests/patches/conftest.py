@@ -1,0 +1,48 @@
+"""Kinds of model that the synthetic shapes do not cover."""
+
+import math
+
+import pytest
+
+from forkctl.bench.models import synth
+from forkctl.bench.models.header import Header, Tensor
+
+
+@pytest.fixture(scope="module")
+def sliding_model(tmp_path_factory):
+    """synth:tiny as a Gemma 2, every other layer of which attends to a window."""
+    tiny = synth.header_of("tiny")
+    metadata = {key.replace("llama.", "gemma2."): value for key, value in tiny.metadata.items()}
+    metadata |= {"general.architecture": "gemma2", "gemma2.attention.sliding_window": 128}
+    norms = [
+        Tensor(f"blk.{layer}.post_{name}_norm.weight", (256,), "F32", 1024)
+        for layer in range(2)
+        for name in ("attention", "ffw")
+    ]
+    path = tmp_path_factory.mktemp("sliding") / "model.gguf"
+    synth.write(path, Header(metadata, (*(t for t in tiny.tensors if t.name != "output.weight"), *norms)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def recurrent_model(tmp_path_factory):
+    """synth:tiny as an LFM2, whose first layer keeps a convolution's state in place of attention."""
+    tiny = synth.header_of("tiny")
+    metadata = {key.replace("llama.", "lfm2."): value for key, value in tiny.metadata.items()}
+    heads = metadata["lfm2.attention.head_count_kv"]
+    metadata |= {"general.architecture": "lfm2", "lfm2.shortconv.l_cache": 3}
+    metadata["lfm2.attention.head_count_kv"] = [0, heads]
+    shapes = {
+        "token_embd_norm": (256,),
+        "blk.0.shortconv.conv": (3, 256),
+        "blk.0.shortconv.in_proj": (256, 768),
+        "blk.0.shortconv.out_proj": (256, 256),
+        "blk.1.attn_q_norm": (128,),
+        "blk.1.attn_k_norm": (128,),
+    }
+    added = [Tensor(f"{name}.weight", shape, "F32", 4 * math.prod(shape)) for name, shape in shapes.items()]
+    gone = ("output_norm", *(f"blk.0.attn_{name}" for name in ("q", "k", "v", "output")))
+    kept = [tensor for tensor in tiny.tensors if tensor.name.removesuffix(".weight") not in gone]
+    path = tmp_path_factory.mktemp("recurrent") / "model.gguf"
+    synth.write(path, Header(metadata, (*kept, *added)))
+    return path
