@@ -1,7 +1,6 @@
 format: 1
 description: The fork against stock, and against stock's best flags, with default slots and with one.
 model: [synth:small, synth:8b]
-generate: 1536
 build: [cuda:stock, cuda]
 args: ["", --backend-sampling, -np 1, -np 1 --backend-sampling]
 exclude:

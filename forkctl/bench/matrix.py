@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +18,8 @@ from forkctl.userfile import Count, Switch, as_list, parse_count, parse_switch
 
 MAX_CELLS = 10_000
 MAX_ROUNDS = 10_000
-PLAIN_AXES = ("driver", "model", "depth", "generate", "prompt", "concurrency", "turns", "build")
+WORKLOAD_AXES = ("driver", "model", "depth", "generate", "prompt", "concurrency", "turns")
+PLAIN_AXES = (*WORKLOAD_AXES, "build")
 
 
 def _axis(split: Callable[[object], list[Any]], parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
@@ -137,6 +138,7 @@ class Axes(userfile.Section):
 
 class Matrix(Axes):
     description: str | None = None
+    one_at_a_time: Switch = False
     exclude: list[Axes] = []
     rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(_rounds)] = 6
     budget: Seconds = None
@@ -152,15 +154,33 @@ class Matrix(Axes):
         return [typed] if isinstance(typed, dict) else typed or []
 
     @property
+    def _axes(self) -> dict[str, list[Any]]:
+        """The workload's come first."""
+        axes = {key: getattr(self, key) for key in PLAIN_AXES}
+        return axes | {f"${name}": values for name, values in self.environment.items()} | {"args": self.args}
+
+    @property
     def size(self) -> int:
-        plain = [getattr(self, key) for key in (*PLAIN_AXES, "args")]
-        return math.prod(len(values) or 1 for values in (*plain, *self.environment.values()))
+        lengths = [len(values) or 1 for values in self._axes.values()]
+        workload, compared = lengths[: len(WORKLOAD_AXES)], lengths[len(WORKLOAD_AXES) :]
+        each = 1 + sum(length - 1 for length in compared) if self.one_at_a_time else math.prod(compared)
+        return math.prod(workload) * each
+
+    def _places(self) -> Iterable[tuple[int, ...]]:
+        ranges = [range(len(values)) for values in self._axes.values()]
+        if not self.one_at_a_time:
+            return itertools.product(*ranges)
+        workload, compared = ranges[: len(WORKLOAD_AXES)], ranges[len(WORKLOAD_AXES) :]
+        first = (0,) * len(compared)
+        changes = [
+            (*first[:i], place, *first[i + 1 :]) for i, axis in enumerate(compared) for place in axis[1:]
+        ]
+        return ((*start, *rest) for start in itertools.product(*workload) for rest in (first, *changes))
 
     def combinations(self) -> Iterator[tuple[Settings, dict[str, int]]]:
         """Each with its place on every axis. Workloads come together, each starting with its baseline."""
-        axes = {key: getattr(self, key) for key in PLAIN_AXES}
-        axes |= {f"${name}": values for name, values in self.environment.items()} | {"args": self.args}
-        for places in itertools.product(*(range(len(values)) for values in axes.values())):
+        axes = self._axes
+        for places in self._places():
             chosen = {key: values[i] for (key, values), i in zip(axes.items(), places, strict=True)}
             env = {name: chosen.pop(f"${name}") for name in self.environment}
             yield Settings(**chosen, env=env), dict(zip(axes, places, strict=True))

@@ -55,6 +55,11 @@ matrix_options = options.combine(
         help="Default: a new folder in results/.",
     ),
     *(click.option(f"--{key}", multiple=True, metavar="VALUES", help=text) for key, text in _AXES.items()),
+    click.option(
+        "--one-at-a-time/--all-combinations",
+        default=None,
+        help="Change one setting of the baseline in each cell.",
+    ),
     click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 10m."),
     click.option("--seed", metavar="N", help="For the order of cells and for sampling. Default: random."),
     click.option(

@@ -158,3 +158,15 @@ def test_any_yaml_is_a_matrix_or_a_message(load, content):
         assert "m.yaml" in error.message
     else:
         assert len(list(loaded.combinations())) == loaded.size
+
+
+def test_one_at_a_time_changes_one_compared_value_in_every_workload(load):
+    loaded = load("depth: [0, 9]\nbuild: [a, b]\nenv: {X: [1, 2, 3]}\nargs: ['', -v]\none_at_a_time: yes")
+    cells = [(s.depth, s.build, s.env["X"], s.args) for s, _ in loaded.combinations()]
+    each = [("a", "1", ()), ("b", "1", ()), ("a", "2", ()), ("a", "3", ()), ("a", "1", ("-v",))]
+    assert cells == [(depth, *cell) for depth in (0, 9) for cell in each] and loaded.size == 10
+
+
+def test_one_at_a_time_takes_more_switches_than_their_product_could(load):
+    switches = {f"X{number}": [None, "0"] for number in range(40)}
+    assert len(list(load("rounds: 1", env=switches, one_at_a_time=True).combinations())) == 41
