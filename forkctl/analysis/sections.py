@@ -77,32 +77,35 @@ def _latency(group: Group) -> list[Block]:
 
 
 def _profiles(group: Group) -> list[Block]:
-    found = [(cell.label, cell.profile) for cell in group.cells if cell.profile and not cell.profile.failure]
+    found = [(cell, cell.profile) for cell in group.cells if cell.profile and not cell.profile.failure]
     if not found:
         return []
     graphs = [
-        [label, *map(words.whole, (p.tokens or None, p.recaptures, p.captures, p.instantiations, p.launches))]
-        for label, p in found
+        [
+            c.label,
+            *map(words.whole, (p.tokens or None, p.recaptures, p.captures, p.instantiations, p.launches)),
+        ]
+        for c, p in found
     ]
     times = [
         [
-            label,
+            c.label,
             *map(words.figure, (p.kernels_per_token, p.busy_ms_per_token, p.waiting_ms_per_token)),
-            words.share(p.bandwidth_share),
+            *map(words.share, (c.waiting_share, p.bandwidth_share)),
         ]
-        for label, p in found
+        for c, p in found
     ]
     blocks: list[Block] = [
         Table(["CUDA graphs", "tokens", "recaptures", "captures", "instantiations", "launches"], graphs),
-        Table(["GPU, for each token", "kernels", "busy ms", "waiting ms", "bandwidth"], times),
+        Table(["GPU, for each token", "kernels", "busy ms", "waiting ms", "untraced", "bandwidth"], times),
     ]
-    for label, profile in found:
+    for cell, profile in found:
         rows = [
             [kernel.name, words.figure(kernel.calls_per_token), words.figure(kernel.ms_per_token)]
             for kernel in profile.kernels[:_KERNELS_SHOWN]
         ]
         if rows:
-            blocks.append(Table([f"Costliest kernels: {label}", "calls a token", "ms a token"], rows))
+            blocks.append(Table([f"Costliest kernels: {cell.label}", "calls a token", "ms a token"], rows))
     return blocks
 
 

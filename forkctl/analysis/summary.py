@@ -49,6 +49,14 @@ class CellSummary:
         return self.cell.baseline is None
 
     @property
+    def waiting_share(self) -> float | None:
+        """Of a step in the timed processes, whose host no tracer slows. Only one plain stream has such a step."""
+        settings, busy = self.cell.settings, self.profile and self.profile.busy_ms_per_token
+        if not busy or not self.speed.mean or settings.concurrency > 1 or settings.turns > 1:
+            return None
+        return max(0.0, 1 - busy * self.speed.mean / 1000)
+
+    @property
     def failures(self) -> list[Measurement]:
         return [m for m in self.measurements if rate_of(m) is None]
 

@@ -198,6 +198,14 @@ def test_a_profile_alone_says_unknown_and_never_zero():
     assert (row["captures"], row["recaptures"]) == ("0", "")
 
 
+def test_untraced_waiting_is_what_the_timed_step_leaves_over():
+    run = run_with({"a": [500.0] * 4, "b": [800.0] * 4}, rounds=4)
+    profiles = {name: Profile(cell=name, busy_ms_per_token=1.2, waiting_ms_per_token=0.9) for name in "ab"}
+    run = dataclasses.replace(run, profiles=profiles)
+    assert [c.waiting_share for c in summarize(run).cells] == pytest.approx([0.4, 0.04])
+    assert "CELL=b unknown 1.20 0.900 4.0% unknown" in prose(run)
+
+
 @pytest.mark.parametrize(
     "format", [pytest.param(f, marks=[pytest.mark.slow] * (f == "html")) for f in formats()]
 )

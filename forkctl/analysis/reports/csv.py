@@ -45,6 +45,7 @@ def _row(summary: Summary, cell: CellSummary, variables: list[str]) -> dict[str,
         "stall_period": latency.period.tokens if latency and latency.period else None,
         "output": cell.output.status,
         **{name: getattr(cell.profile, name, None) for name in _PROFILE},
+        "waiting_share": cell.waiting_share,
     }
 
 
