@@ -147,10 +147,11 @@ def _pads(plan: Plan) -> Iterator[Problem]:
         value = str(s.env[variables.PAD])
         other = seen.setdefault((s.workload, s.args, _attended(s)), value)
         if variables.pad_step(other) != variables.pad_step(value):
+            needed = variables.round_up(s.depth + s.generate, max(map(variables.pad_step, values)))
             yield Problem(
                 f"llama-bench's context of {bench.context(s)} tokens (depth {s.depth} + generate {s.generate}) "
                 f"clips the pads {other} and {value} to the same thing.",
-                f"Raise `generate`, add `-fitc {max(map(int, values))}` to `args`, or use the server driver.",
+                f"Raise `generate`, add `-fitc {needed}` to `args`, or use the server driver.",
             )
 
 

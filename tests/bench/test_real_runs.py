@@ -46,7 +46,7 @@ def test_all_drivers_on_the_fork_and_on_stock(run, forkctl, stock_build, tmp_pat
         "--env",
         f"{PAD}=256,512",
         "--depth",
-        600,
+        740,
     )
 
     made = load_run(tmp_path / "run")
@@ -71,7 +71,7 @@ def test_all_drivers_on_the_fork_and_on_stock(run, forkctl, stock_build, tmp_pat
     assert [m.sample.pad for m in made.measurements] == 3 * [256, 256, 512]
     assert all(m.sample.prompt_tokens_per_second > 0 for m in made.measurements)
     (stream,) = made.measurements[0].sample.streams
-    assert stream.start == 600 and stream.counts.tolist() == list(range(1, 49))
+    assert stream.start == 740 and stream.counts.tolist() == list(range(1, 49))
     assert made.measurements[0].sample.first_token_seconds == pytest.approx(
         stream.times_us[0] / 1e6, abs=1e-5
     )
@@ -121,7 +121,7 @@ def test_paths_are_relative_to_the_matrix(forkctl, cpu_build, tiny_model, tmp_pa
     folder = tmp_path / "my földer"
     shutil.copytree(cpu_build.bin_dir, folder / "the bin", symlinks=True)
     shutil.copy(tiny_model, folder / "mödel 1.gguf")
-    (folder / "letters.gbnf").write_text("root ::= [a-z ]+\n")
+    (folder / "letters.gbnf").write_text("root ::= [a-z ]{900}\n")
     (folder / "m.yaml").write_text(
         "model: mödel 1.gguf\nbuild: the bin\ngenerate: 8\nrounds: 1\nargs: -t 1 --grammar-file letters.gbnf\n"
     )
@@ -145,6 +145,7 @@ def test_dry_run_shows_the_commands_and_leaves_nothing(run, tmp_path):
         (["--env", "GGML_CUDA_DISABLE_GRAPHS=0,1"], "0 too"),
         (["--graphs", "on,off"], "has CUDA graphs"),
         (["--driver", "bench", "--generate", 128, "--env", f"{PAD}=256,4096"], "to the same thing"),
+        (["--driver", "bench", "--depth", 600, "--env", f"{PAD}=256,512"], "`-fitc 1024`"),
         (["--driver", "bench", "--env", "LLAMA_ARG_THREADS=1,2"], "only llama-server reads"),
         (["--env", f"{PAD}=300,500"], "both round up to 512"),
         (["--args", "", "--args", "--backend-samplin"], "Did you mean `--backend-sampling`"),

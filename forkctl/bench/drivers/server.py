@@ -18,6 +18,7 @@ OWN_FLAGS = (*_common.MODEL_FLAGS, "--host", "--port", "--api-key", "--api-key-f
 SLOTS = ("-np", "--parallel")
 CONTEXT = ("-c", "--ctx-size")
 
+_GRAMMARS = ("--grammar", "--grammar-file", "-j", "--json-schema", "-jf", "--json-schema-file")
 _WARM_UP_TOKENS = 32  # well past the step without a graph and the one that captures it
 
 
@@ -92,6 +93,11 @@ def require_gpu(job: Job, child: Child) -> None:
         raise CellError("this CUDA build did not put the model on a GPU")
 
 
+def ignores_eos(job: Job) -> bool:
+    """The server refuses that with a grammar, which then must not end before the tokens are counted."""
+    return not arguments.has(job.settings.args, _GRAMMARS)
+
+
 def _converse(client: _client.Client, job: Job, prompt: list[int], slot: int) -> list[_Turn]:
     """Each later turn adds its own tokens to all that came before, as an agent's tool results do."""
     s = job.settings
@@ -106,12 +112,13 @@ def _converse(client: _client.Client, job: Job, prompt: list[int], slot: int) ->
 def _generate(
     client: _client.Client, job: Job, prompt: list[int], count: int, slot: int = 0, cached: bool = False
 ) -> _Turn:
-    body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, "cache_prompt": cached}
+    body = {"prompt": prompt, "n_predict": count, "ignore_eos": ignores_eos(job), "cache_prompt": cached}
     sent, chunks = client.stream(body | {"seed": (job.seed + slot) % (1 << 31), "id_slot": slot})
     turn = _Turn(len(prompt), sent, _stream.parse(chunks))
     timings = turn.timings
     if timings["predicted_n"] != count:
-        raise CellError(f"it generated {timings['predicted_n']} of {count} tokens; is the context too small?")
+        guess = "is the context too small" if ignores_eos(job) else "does the grammar let the text end"
+        raise CellError(f"it generated {timings['predicted_n']} of {count} tokens; {guess}?")
     if not cached and timings["prompt_n"] != len(prompt):
         raise CellError(f"it processed {timings['prompt_n']} of the prompt's {len(prompt)} tokens")
     if count > 1 and not turn.generation.counts:
