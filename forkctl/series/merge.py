@@ -14,6 +14,8 @@ from forkctl.series.stack import Entry
 OURS = "upstream"
 """The label on the opening conflict marker."""
 
+_PATHS_LENGTH = 100_000  # well within any system's limit on a command line
+
 
 @dataclass(frozen=True)
 class Merge:
@@ -56,9 +58,12 @@ def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Mer
     """How many patches upstream squashed into one. Alone, the first conflicts with what the others did."""
     base, tree = commits.read(git, entries[0].commit).parents[0], commits.read(git, onto).tree
     for count, (previous, entry) in enumerate(pairwise(entries), 2):
-        reworked = git.changes(previous.commit, entry.commit).keys() & first.conflicts
-        not_just_reverted = reworked and git.changes(base, entry.commit).keys() >= set(first.conflicts)
-        if not_just_reverted and _three_way(git, base, onto, entry) == Merge(tree):
+        if not git.changes(previous.commit, entry.commit).keys() & first.conflicts:
+            continue
+        changes = git.changes(base, entry.commit)
+        just_reverted = not changes.keys() >= set(first.conflicts)
+        has_new_files = all(git.resolve(f"{onto}:{path}") for path, kind in changes.items() if kind == "A")
+        if not just_reverted and has_new_files and _three_way(git, base, onto, entry) == Merge(tree):
             return count
     return 0
 
@@ -87,11 +92,22 @@ def _three_way(repository: Git, base: str, ours: str, theirs: Entry) -> Merge:
 
 def _renames_matter(git: Git, base: str, ours: str, theirs: str) -> bool:
     """Finding renames across months of upstream takes seconds, and most patches touch no moved file."""
-    changes = git.changes(base, theirs)
-    gone = {path for path, letter in git.changes(base, ours).items() if letter == "D"}
-    if "D" in changes.values() or gone & changes.keys():
+    changes, upstreams = git.changes(base, theirs), git.changes(base, ours)
+    gone = {path for path, letter in upstreams.items() if letter == "D"}
+    new = [path for path, letter in upstreams.items() if letter == "A"]
+    if "D" in changes.values() or _any_moved(git, base, ours, [*gone & changes.keys()], new):
         return True
     # A new file follows its folder, which has moved only if nothing is left in it.
     thinned = {posixpath.dirname(path) for path in gone}
     folders = {posixpath.dirname(path) for path, letter in changes.items() if letter == "A"}
     return any(not git.resolve(f"{ours}:{folder}") for folder in folders & thinned)
+
+
+def _any_moved(git: Git, base: str, ours: str, gone: list[str], new: list[str]) -> bool:
+    """Searches for just these files, which is far quicker than for all that went."""
+    if not gone or not new:
+        return False
+    if sum(map(len, (*gone, *new))) > _PATHS_LENGTH:
+        return True
+    search = ("diff-tree", "-r", "-z", "--find-renames", "-l0", "--diff-filter=R", "--name-only", base, ours)
+    return bool(git.fields(*search, "--", *gone, *new))
