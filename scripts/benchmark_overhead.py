@@ -34,7 +34,8 @@ def seconds_of(command):
 def drain(port, body):
     """The least that any client must do: take the bytes off the socket."""
     payload = json.dumps(body | {"stream": True}).encode()
-    head = f"POST /completion HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(payload)}\r\n"
+    head = "POST /completion HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+    head += f"Content-Length: {len(payload)}\r\n"
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + payload)
         answer = connection.makefile("rb").read()
