@@ -3,10 +3,9 @@ description: What each speed patch is worth. The baseline has them all, and each
 model: synth:small
 build: cuda
 env:
-  LLAMA_LOGIT_MAXIMA: [null, 0]
-  LLAMA_SAMPLING_SHORTLIST: [null, 0]   # the maxima go unused too
-  LLAMA_SERVER_PREPARE: [null, 0]       # takes the maxima with it
-  LLAMA_SERVER_OVERLAP: [null, 0]       # this and the next take both of those with them
+  LLAMA_SAMPLING_SHORTLIST: [null, 0]
+  LLAMA_SERVER_PREPARE: [null, 0]
+  LLAMA_SERVER_OVERLAP: [null, 0]       # this and the next also stop the preparing
   GGML_SCHED_QUEUE_INPUTS: [null, 0]
   GGML_CUDA_FA_DECODE: [null, 0]
   LLAMA_KV_PAD_BATCHES: [null, 1]

@@ -3,7 +3,6 @@
 #include "shortlist.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <cstdio>
 #include <map>
@@ -46,13 +45,7 @@ int main() {
             biases[adjusted.back()] = rng() % 4 ? std::round(3 * normal(rng) * grain) : -INFINITY;
         }
 
-        // Every other case has the maxima that a device would give, whose least is -FLT_MAX.
-        std::vector<float> maxima(n_vocab / 16, -FLT_MAX);
-        for (size_t id = 0; id < 16 * maxima.size(); ++id) {
-            maxima[id / 16] = std::max(maxima[id / 16], logits[id]);
-        }
-
-        if (!common_shortlist(logits.data(), rng() % 2 ? maxima.data() : nullptr, n_vocab, n, adjusted, few)) {
+        if (!common_shortlist(logits.data(), n_vocab, n, adjusted, few)) {
             if (n_vocab < 4000) {
                 continue;
             }
