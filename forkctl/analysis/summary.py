@@ -131,7 +131,7 @@ def summarize(run: Run) -> Summary:
 
 def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:
     """Only these cells and their baselines. The intervals stay those of the whole run."""
-    kept = {*ids, *(cell.baseline for cell in _cells_named(summary.manifest, ids))}
+    kept = {*ids, *(cell.baseline for cell in cells_named(summary.manifest, ids))}
     groups = [replace(g, cells=tuple(c for c in g.cells if c.cell.id in kept)) for g in summary.groups]
     return replace(
         summary,
@@ -143,7 +143,7 @@ def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:
 def against(run: Run, ids: Sequence[str]) -> Run:
     """The same run, with each of these cells as the baseline of its workload."""
     chosen: dict[Workload, str] = {}
-    for cell in _cells_named(run.manifest, ids):
+    for cell in cells_named(run.manifest, ids):
         if cell.skipped:
             raise InputError(f"Cell {cell.id} was not measured: {cell.skipped}", "Choose another baseline.")
         if (other := chosen.setdefault(cell.settings.workload, cell.id)) != cell.id:
@@ -161,7 +161,7 @@ def against(run: Run, ids: Sequence[str]) -> Run:
     return replace(run, manifest=run.manifest.model_copy(update=changes))
 
 
-def _cells_named(manifest: Manifest, ids: Sequence[str]) -> list[Cell]:
+def cells_named(manifest: Manifest, ids: Sequence[str]) -> list[Cell]:
     known = {cell.id: cell for cell in manifest.cells}
     for name in set(ids) - known.keys():
         listing = [f"  {cell}  {label}" for cell, label in labels.cell_labels(manifest).items()]

@@ -115,3 +115,7 @@ output_folder = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     help="Where to put it. Default: dist.",
 )
+
+
+def cell_ids(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]

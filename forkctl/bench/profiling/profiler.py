@@ -3,6 +3,7 @@
 import logging
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from forkctl.bench.lanes import Lane
 from forkctl.bench.models.header import Header, read_header
 from forkctl.bench.profiling import tracer
 from forkctl.bench.profiling.trace import Trace
-from forkctl.bench.record import Profile, Settings
+from forkctl.bench.record import Cell, Profile, Settings
 from forkctl.bench.worker import Worker
 from forkctl.errors import InputError
 
@@ -34,11 +35,11 @@ def find_nsys() -> str:
     return path
 
 
-def profile(folder: RunFolder, lane: Lane, nsys: str | None = None) -> None:
+def profile(folder: RunFolder, chosen: Sequence[Cell], lane: Lane, nsys: str | None = None) -> None:
     """Does the cells that have no profile yet."""
     worker = Worker(folder)
     done = {name for name, made in folder.read().profiles.items() if not made.failure}
-    cells = [cell for cell in folder.manifest.cells if not cell.skipped and (nsys or cell.id not in done)]
+    cells = [cell for cell in chosen if not cell.skipped and (nsys or cell.id not in done)]
     with progress.task("Profiling") as update, lane.held(worker.cancel):
         for number, cell in enumerate(cells, 1):
             job = worker.job(cell, lane)

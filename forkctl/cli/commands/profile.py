@@ -3,14 +3,21 @@ from typing import Any
 
 import click
 
-from forkctl.cli import matrices
+from forkctl.cli import matrices, options
 
 
 @click.command("profile", short_help="Show where a decode step's time goes.")
 @matrices.matrix_options
+@click.option("--cells", metavar="IDS", help="Profile only these cells, such as c1,c5.")
 @click.option("--nsys", is_flag=True, help="Also record each cell with Nsight Systems.")
 def command(
-    matrix: str | None, output: Path | None, dry_run: bool, gpus: str | None, nsys: bool, **choices: Any
+    matrix: str | None,
+    output: Path | None,
+    dry_run: bool,
+    gpus: str | None,
+    cells: str | None,
+    nsys: bool,
+    **choices: Any,
 ) -> None:
     """Trace each cell of MATRIX through CUPTI: graph captures, GPU-busy and GPU-waiting time, kernels.
 
@@ -23,7 +30,7 @@ def command(
       forkctl profile results/20270104-093000-pad-graphs
     """
     from forkctl.analysis import reports
-    from forkctl.analysis.summary import summarize
+    from forkctl.analysis.summary import cells_named, summarize
     from forkctl.bench import experiment, lanes
     from forkctl.bench.folder import MANIFEST
     from forkctl.bench.profiling import profiler
@@ -47,9 +54,11 @@ def command(
             return
         path = matrices.run_path(output, planned.fork, f"{name}-profile")
         folder = planned.create(path, matrices.own_command())
+    chosen = cells_named(folder.manifest, options.cell_ids(cells)) if cells else folder.manifest.cells
+    lane = lanes.choose(folder.manifest, matrices.gpu_list(gpus))[0]
     click.echo(f"The profile is in {folder.path}", err=True)
     with experiment.filling(folder):
-        profiler.profile(folder, lanes.choose(folder.manifest, matrices.gpu_list(gpus))[0], nsys_path)
+        profiler.profile(folder, chosen, lane, nsys_path)
     run = folder.read()
     click.echo(reports.render(summarize(run), "table").rstrip("\n"))
     if failed := [cell for cell, profile in run.profiles.items() if profile.failure]:

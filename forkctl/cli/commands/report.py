@@ -2,6 +2,8 @@ from pathlib import Path
 
 import click
 
+from forkctl.cli import options
+
 
 @click.command("report")
 @click.argument("run", type=click.Path(path_type=Path))
@@ -39,11 +41,7 @@ def command(
 
     format = choose_format(format, output, reports.formats())
     loaded = load_run(run.parent if run.name == MANIFEST else run)
-    summary = summarize(against(loaded, _ids(baseline)) if baseline else loaded)
+    summary = summarize(against(loaded, options.cell_ids(baseline)) if baseline else loaded)
     if cells:
-        summary = narrowed(summary, _ids(cells))
+        summary = narrowed(summary, options.cell_ids(cells))
     emit(reports.render(summary, format), output)
-
-
-def _ids(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
