@@ -8,7 +8,6 @@ env:
   LLAMA_SERVER_OVERLAP: [null, 0]       # this and the next also stop the preparing
   GGML_SCHED_QUEUE_INPUTS: [null, 0]
   GGML_CUDA_FA_DECODE: [null, 0]
-  LLAMA_KV_PAD_BATCHES: [null, 1]
 one_at_a_time: yes
 rounds: 5
 lean: yes

@@ -2,11 +2,11 @@ import re
 
 import pytest
 
+from forkctl.bench.models import synth
+from forkctl.bench.models.header import Header, Tensor
 from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
-
-EVERY_BATCH = {"LLAMA_KV_PAD_BATCHES": "1"}
 
 
 def pad(value):
@@ -29,15 +29,6 @@ def test_default_slots_change_shape_16_times_less_often(cpu_build, tiny_model, t
 @pytest.mark.parametrize("args", [(), ("-np", 1), ("-np", 1, "-fa", "off")])
 def test_a_step_that_is_no_power_of_two_holds(cpu_build, tiny_model, tmp_path, args):
     assert shape_changes(cpu_build, tiny_model, tmp_path, 768, 1540, *args) == 3
-
-
-@pytest.mark.parametrize(("env", "shapes"), [({}, 4), (EVERY_BATCH, 1)])
-def test_a_prompt_keeps_upstreams_step(cpu_build, tiny_model, tmp_path, env, shapes):
-    args = ("-c", 8448, "--no-warmup", "-ub", 64)
-    with serve(cpu_build, tiny_model, tmp_path, *args, env=pad(4096) | env) as (client, server):
-        greedy(client, [300] * 1024, 1)
-        reused = int(server.wait_for(r"graphs reused =\s+(\d+)\n")[1])
-    assert 1024 // 64 - reused == shapes + 1  # the last batch has an output, and so a graph of its own
 
 
 @pytest.mark.parametrize(
@@ -71,15 +62,29 @@ def test_at_upstreams_pad_the_output_is_upstreams(cpu_build, stock_build, tiny_m
     assert outputs[0] == outputs[1]
 
 
+@pytest.fixture(scope="module")
+def sliding_model(tmp_path_factory):
+    """synth:tiny as a Gemma 2, every other layer of which attends to a window."""
+    tiny = synth.header_of("tiny")
+    metadata = {key.replace("llama.", "gemma2."): value for key, value in tiny.metadata.items()}
+    metadata |= {"general.architecture": "gemma2", "gemma2.attention.sliding_window": 128}
+    norms = [
+        Tensor(f"blk.{layer}.post_{name}_norm.weight", (256,), "F32", 1024)
+        for layer in range(2)
+        for name in ("attention", "ffw")
+    ]
+    path = tmp_path_factory.mktemp("sliding") / "model.gguf"
+    synth.write(path, Header(metadata, (*(t for t in tiny.tensors if t.name != "output.weight"), *norms)))
+    return path
+
+
 @pytest.mark.parametrize("args", [(), ("-np", 1)])
 def test_sliding_window_and_small_caches_give_the_same_probabilities(
     cpu_build, sliding_model, tmp_path, args
 ):
     likeliest = {}
     for value in (256, 4096):
-        with serve(
-            cpu_build, sliding_model, tmp_path, "-c", 2048, "-ub", 64, *args, env=pad(value) | EVERY_BATCH
-        ) as (
+        with serve(cpu_build, sliding_model, tmp_path, "-c", 2048, "-ub", 64, *args, env=pad(value)) as (
             client,
             server,
         ):
