@@ -15,6 +15,7 @@ from forkctl.bench.folder import load_run
 pytestmark = pytest.mark.slow
 
 KILLS = 15
+ROUNDS = 36
 
 
 def survivors(model):
@@ -28,13 +29,19 @@ def until(condition):
         time.sleep(0.01)
 
 
+def let_run(run, seconds, most):
+    """However fast the machine, the run must not finish before the last kill."""
+    end = time.monotonic() + seconds
+    until(lambda: time.monotonic() > end or len(list(run.glob("measurements/*.json"))) >= most)
+
+
 @pytest.mark.timeout(600)
 def test_nothing_measured_is_lost_and_no_server_is_left(forkctl, cpu_build, small_gguf, tmp_path):
     run, draw, kept = tmp_path / "run", random.Random(1), {}
     model = tmp_path / "own.gguf"
     model.hardlink_to(small_gguf)
     start = ["--build", cpu_build.bin_dir, "--model", model, "--generate", 64, "--prompt", 0, "--args=-t 1"]
-    start += ["--env", "REPLICA=a,b", "--rounds", 24, "-o", run]
+    start += ["--env", "REPLICA=a,b", "--rounds", ROUNDS, "-o", run]
 
     for kill in range(KILLS):
         words = map(str, ["--resume", run] if kill else start)
@@ -42,7 +49,7 @@ def test_nothing_measured_is_lost_and_no_server_is_left(forkctl, cpu_build, smal
         command = [sys.executable, "-m", "forkctl", "run", *words]
         with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
             assert any("Measuring" in line for line in process.stderr)
-            time.sleep(draw.uniform(0, 0.5))
+            let_run(run, draw.uniform(0, 0.3), most=len(kept) + 3)
             process.send_signal(number)
             message = process.stderr.read()
         assert process.returncode == (-number if number == signal.SIGKILL else 130), message
@@ -59,7 +66,7 @@ def test_nothing_measured_is_lost_and_no_server_is_left(forkctl, cpu_build, smal
     forkctl("run", "--resume", run, cwd=tmp_path)
     measurements = load_run(run).measurements
     assert [(m.round, m.cell) for m in measurements] == [
-        (r, cell) for r in range(24) for cell in ("c1", "c2")
+        (r, cell) for r in range(ROUNDS) for cell in ("c1", "c2")
     ]
     assert all(m.sample for m in measurements)
     assert kept.items() <= {(m.round, m.cell): m.started for m in measurements}.items()

@@ -2,8 +2,6 @@ import re
 
 import pytest
 
-from forkctl.bench.models import synth
-from forkctl.bench.models.header import Header, Tensor
 from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
@@ -60,22 +58,6 @@ def test_at_upstreams_pad_the_output_is_upstreams(cpu_build, stock_build, tiny_m
         with serve(build, tiny_model, tmp_path, "-c", 1024) as (client, _):
             outputs.append(greedy(client, "once upon a time", 300))
     assert outputs[0] == outputs[1]
-
-
-@pytest.fixture(scope="module")
-def sliding_model(tmp_path_factory):
-    """synth:tiny as a Gemma 2, every other layer of which attends to a window."""
-    tiny = synth.header_of("tiny")
-    metadata = {key.replace("llama.", "gemma2."): value for key, value in tiny.metadata.items()}
-    metadata |= {"general.architecture": "gemma2", "gemma2.attention.sliding_window": 128}
-    norms = [
-        Tensor(f"blk.{layer}.post_{name}_norm.weight", (256,), "F32", 1024)
-        for layer in range(2)
-        for name in ("attention", "ffw")
-    ]
-    path = tmp_path_factory.mktemp("sliding") / "model.gguf"
-    synth.write(path, Header(metadata, (*(t for t in tiny.tensors if t.name != "output.weight"), *norms)))
-    return path
 
 
 @pytest.mark.parametrize("args", [(), ("-np", 1)])
