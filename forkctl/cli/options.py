@@ -58,14 +58,27 @@ toolchain_options = combine(
     ),
 )
 
+
+class BuildCommand(click.Command):
+    """Takes `--for A B`, which click has no form for, as `--for A --for B`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        words: list[str] = []
+        for word in args[:end]:
+            is_model = word.startswith(("synth:", "hf:")) or word.endswith(".gguf")
+            words += ["--for", word] if is_model and words[-2:-1] == ["--for"] else [word]
+        return super().parse_args(ctx, words + args[end:])
+
+
 build_options = combine(
     toolchain_options,
     click.option(
         "--for",
         "models",
         multiple=True,
-        metavar="MODEL",
-        help="Build lean: only the CUDA kernels for this model.",
+        metavar="MODEL...",
+        help="Build lean: only the CUDA kernels for these models.",
     ),
     click.option(
         "--kv-type",

@@ -1,3 +1,4 @@
+import importlib
 import os
 import subprocess
 import sys
@@ -96,3 +97,13 @@ def test_installed_from_a_wheel_init_then_run_does_the_main_job(user_cache, cpu_
     status = installed("-m", "forkctl", "-C", fork, "status")
     assert "kv-pad-min.patch" in status and "6 of 6 measurements" in status and "Builds (1)" in status
     assert (site / "forkctl/build/lean/templates/lean.cmake").exists()
+
+
+@pytest.mark.parametrize("name", ["build", "exec", "package", "wheel"])
+def test_for_takes_several_models(name):
+    command = importlib.import_module(f"forkctl.cli.commands.{name}").command
+    program = ["--", "llama-server", "--for", "a", "b.gguf"] * (name == "exec")
+    context = command.make_context(name, ["--for", "synth:small", "a b.gguf", "hf:o/r", "cuda", *program])
+    assert context.params["models"] == ("synth:small", "a b.gguf", "hf:o/r")
+    assert context.params.get("name", context.params.get("names")) in ("cuda", ("cuda",))
+    assert context.params.get("args", ()) == tuple(program[2:])

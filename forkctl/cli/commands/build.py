@@ -6,7 +6,7 @@ import click
 from forkctl.cli import options
 
 
-@click.command("build", short_help="Build a profile, or find it built.")
+@click.command("build", cls=options.BuildCommand, short_help="Build a profile, or find it built.")
 @click.argument("names", nargs=-1, metavar="[BUILD]...", shell_complete=options.complete_build)
 @options.build_options
 @click.option("--json", "as_json", is_flag=True, help="Print a list of {name, bin_dir, label, record}.")
@@ -23,9 +23,6 @@ def command(names: tuple[str, ...], as_json: bool, models: tuple[str, ...], **ch
     """
     from forkctl.build import builder, gpu
 
-    if models:  # `--for A B` leaves B among the arguments
-        more = tuple(name for name in names if name.startswith(("synth:", "hf:")) or name.endswith(".gguf"))
-        names, models = tuple(name for name in names if name not in more), models + more
     fork = options.optional_fork()
     overrides = options.overrides(fork, models=models, **choices)
     names = names or ("cuda" if overrides.cuda_architectures or models or gpu.devices() else "cpu",)

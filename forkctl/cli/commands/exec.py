@@ -7,7 +7,7 @@ import click
 from forkctl.cli import options
 
 
-@click.command("exec", short_help="Run one of a build's programs.")
+@click.command("exec", cls=options.BuildCommand, short_help="Run one of a build's programs.")
 @click.argument("name", metavar="BUILD", shell_complete=options.complete_build)
 @click.argument("program", metavar="-- PROGRAM")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)

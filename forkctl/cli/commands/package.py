@@ -6,7 +6,7 @@ import click
 from forkctl.cli import options
 
 
-@click.command("package", short_help="Make a release archive of a build.")
+@click.command("package", cls=options.BuildCommand, short_help="Make a release archive of a build.")
 @click.argument("name", metavar="[BUILD]", default="release", shell_complete=options.complete_build)
 @options.output_folder
 @options.build_options

@@ -6,7 +6,9 @@ import click
 from forkctl.cli import options
 
 
-@click.command("wheel", short_help="Make a llama-cpp-python wheel on a build's library.")
+@click.command(
+    "wheel", cls=options.BuildCommand, short_help="Make a llama-cpp-python wheel on a build's library."
+)
 @click.argument("name", metavar="BUILD", shell_complete=options.complete_build)
 @options.output_folder
 @options.build_options
