@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,9 @@ pytest_plugins = ["tests.real"]
 ROOT = Path(__file__).parent.parent
 USER_CACHE = storage.cache_dir()
 USER_HOME = Path.home()
+
+# A shell's background job ignores SIGINT, and the children that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
