@@ -89,9 +89,7 @@ def test_installed_from_a_wheel_init_then_run_does_the_main_job(user_cache, cpu_
 
     assert installed("-c", "import forkctl; print(forkctl.__file__)").startswith(str(site))
     installed("-m", "forkctl", "init", fork)
-    table = installed(
-        "-m", "forkctl", "-C", fork, "run", "cpu", "--rounds", 1, "--args=-t 1", "--no-check-output"
-    )
+    table = installed("-m", "forkctl", "-C", fork, "run", "cpu", "--rounds", 1, "--no-check-output")
     (run,) = (fork / "results").iterdir()
     assert [bool(m.sample) for m in load_run(run).measurements] == 6 * [True] and "Recommendation" in table
     status = installed("-m", "forkctl", "-C", fork, "status")
