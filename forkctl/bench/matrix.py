@@ -12,13 +12,13 @@ import pydantic
 
 from forkctl import userfile
 from forkctl.bench import drivers, variables
-from forkctl.bench.record import Settings
+from forkctl.bench.record import Settings, Workload
 from forkctl.errors import InputError, suggest
 from forkctl.userfile import Count, Switch, as_list, parse_count, parse_switch
 
 MAX_CELLS = 10_000
 MAX_ROUNDS = 10_000
-WORKLOAD_AXES = ("driver", "model", "depth", "generate", "prompt", "concurrency", "turns")
+WORKLOAD_AXES = Workload._fields
 PLAIN_AXES = (*WORKLOAD_AXES, "build")
 
 

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from forkctl.bench.folder import load_run
+from forkctl.bench.folder import RunFolder, load_run
 
 pytestmark = pytest.mark.slow
 
@@ -31,8 +31,8 @@ def until(condition):
 
 def let_run(run, seconds, most):
     """However fast the machine, the run must not finish before the last kill."""
-    end = time.monotonic() + seconds
-    until(lambda: time.monotonic() > end or len(list(run.glob("measurements/*.json"))) >= most)
+    folder, end = RunFolder.open(run), time.monotonic() + seconds
+    until(lambda: time.monotonic() > end or folder.count_measurements() >= most)
 
 
 @pytest.mark.timeout(600)
