@@ -17,7 +17,7 @@ from forkctl.build import builder
 from forkctl.fork import Fork
 
 ROOT = Path(__file__).parent.parent
-REAL_WEIGHTS = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_WEIGHTS = os.environ.get("TEST_REAL_WEIGHTS", "hf:HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

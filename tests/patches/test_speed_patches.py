@@ -1,6 +1,7 @@
 """The speed patches change nothing that a client can see: the fork answers as stock does, event for event.
 
-These run on the CPU, with the overlap forced on. With TEST_GPU_BUILDS=FORK,STOCK they run on those CUDA builds.
+These run on the CPU, with overlapping and guessing forced on. With TEST_GPU_BUILDS=FORK,STOCK
+they run on those CUDA builds.
 """
 
 import json
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.slow
 GPU_BUILDS = os.environ.get("TEST_GPU_BUILDS")
 on_gpu = pytest.mark.skipif(not GPU_BUILDS, reason="needs a GPU and TEST_GPU_BUILDS=FORK,STOCK")
 PLACEMENT = ("--device", "CUDA0", "-ngl", 99) if GPU_BUILDS else ()
-AT_UPSTREAMS_PAD = {"LLAMA_KV_PAD_MIN": "256", "LLAMA_SERVER_OVERLAP": "1"}
+AT_UPSTREAMS_PAD = {"LLAMA_KV_PAD_MIN": "256", "LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
 
 STORY = "Once upon a time, one two three, one two three, one two"
 SAMPLING = [
@@ -33,6 +34,8 @@ SAMPLING = [
     {"top_k": 1},
     {"top_k": 128, "top_p": 1, "min_p": 0, "temperature": 2},
     {"top_k": 200},
+    {"top_p": 0.2, "min_keep": 9},
+    {"dynatemp_range": 0.5},
     {"top_k": 0},
     {"repeat_penalty": 1.5, "frequency_penalty": 0.5},
     {"presence_penalty": -8},
@@ -68,13 +71,18 @@ class Talk:
         body = {"prompt": STORY, "n_predict": 24, "seed": 7, "ignore_eos": True, "stream": True} | request
         with httpx.stream("POST", f"{self.url}/completion", json=body, trust_env=False, timeout=120) as reply:
             for line in reply.raise_for_status().iter_lines():
-                if line.startswith("data: "):
-                    event = json.loads(line[6:])
+                # Upstream opens each prompt but the first with a null.
+                if line.startswith("data: ") and (event := json.loads(line[6:])):
                     counts = {key: n for key, n in event.pop("timings", {}).items() if "_n" in key}
                     yield event | counts
 
     def all(self, **request):
         return list(self.events(**request))
+
+    def at_once(self, prompts, **request):
+        """One request, so that the slots start together and the batches do not depend on the clock."""
+        events = self.all(prompt=prompts, **request)
+        return [[event for event in events if event["index"] == index] for index in range(len(prompts))]
 
     def busy(self):
         return [slot["is_processing"] for slot in httpx.get(f"{self.url}/slots", trust_env=False).json()]
@@ -99,12 +107,17 @@ def text_of(events):
     return "".join(event["content"] for event in events)
 
 
-def test_the_shortlist_selects_what_the_whole_vocabulary_would(tmp_path):
+def compile_harness(name, tmp_path, *more):
     materialize(source_tree(Fork.load(ROOT)), tmp_path / "src")
-    sources = [Path(__file__).with_name("shortlist_harness.cpp"), "common/shortlist.cpp"]
-    flags = ["-std=c++17", "-O1", "-D_GLIBCXX_ASSERTIONS", "-Icommon", "-Iinclude", "-Iggml/include"]
-    subprocess.run([compilers.find_cxx().path, *sources, *flags], cwd=tmp_path / "src", check=True)
-    assert 0 < int(subprocess.check_output([tmp_path / "src/a.out"])) < 600
+    flags = ["-std=c++17", "-O1", "-D_GLIBCXX_ASSERTIONS", "-Icommon", "-Isrc", "-Iinclude", "-Iggml/include"]
+    command = [compilers.find_cxx().path, Path(__file__).with_name(name), *flags, *more]
+    subprocess.run(command, cwd=tmp_path / "src", check=True)
+    return tmp_path / "src/a.out"
+
+
+def test_the_shortlist_selects_what_the_whole_vocabulary_would(tmp_path):
+    harness = compile_harness("shortlist_harness.cpp", tmp_path, "common/shortlist.cpp")
+    assert 0 < int(subprocess.check_output([harness])) < 600
 
 
 def test_every_sampler_picks_stocks_tokens_for_a_seed(as_stock, tiny_model):
@@ -115,7 +128,7 @@ def test_every_sampler_picks_stocks_tokens_for_a_seed(as_stock, tiny_model):
 def test_real_weights_give_stocks_text(as_stock, real_model):
     requests = [{"temperature": 0, "n_predict": 100}, {}, {"repeat_penalty": 1.3}]
     answers = as_stock(real_model, lambda talk: [talk.all(**request) for request in requests])
-    assert "three" in text_of(answers[0])
+    assert {"and", "the", "their"} & set(text_of(answers[0]).split()), "these weights do not speak"
 
 
 def test_every_way_to_stop(as_stock, tiny_model):
@@ -153,6 +166,37 @@ def test_turns_on_a_cached_prompt(as_stock, request, model, args):
 
     first, second = as_stock(request.getfixturevalue(model), conversation, *args)
     assert len(first) == 201 and second[-1]["cache_n"] > 190
+
+
+@pytest.mark.parametrize("args", [(), ("-np", 1)])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_step_run_past_a_stop_leaves_no_trace(as_stock, tiny_model, args, temperature):
+    def conversation(talk):
+        options = {"temperature": temperature, "n_predict": 60, "n_probs": 2}
+        word = text_of(talk.all(prompt=[300, 301], **options)[20:23])
+        first = talk.all(prompt=[300, 301], stop=[word], cache_prompt=False, **options)
+        tokens = [token for event in first for token in event["tokens"]]
+        return [first, talk.all(prompt=[300, 301, *tokens[:-1], 302, 303], **options)]
+
+    first, second = as_stock(tiny_model, conversation, *args)
+    assert first[-1]["stop_type"] == "word" and second[-1]["cache_n"] >= len(first) - 1 > 3
+
+
+@pytest.mark.parametrize("args", [(), ("-np", 3)])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_slots_that_stop_at_different_times(as_stock, tiny_model, args, temperature):
+    def conversation(talk):
+        prompts, options = (
+            [[300, 301], [400, 401], [500, 501]],
+            {"temperature": temperature, "n_predict": 100},
+        )
+        whole = talk.at_once(prompts, **options)
+        words = [text_of(whole[0][20:23]), text_of(whole[1][50:53])]
+        answers = [*whole, *talk.at_once(prompts, stop=words, cache_prompt=False, **options)]
+        return [[(event["tokens"], event["content"]) for event in events] for events in answers]
+
+    lengths = list(map(len, as_stock(tiny_model, conversation, *args)))
+    assert lengths[:3] == [101] * 3 and len(set(lengths[3:])) > 1
 
 
 def test_a_client_that_leaves_frees_its_slot(as_stock, tiny_model):
@@ -200,15 +244,61 @@ def test_steps_are_prepared_only_where_the_cache_can_take_them_back(
         assert server.log.count("next step prepared = 1") == prepared
 
 
+@pytest.mark.parametrize(
+    ("options", "env", "guesses"),
+    [
+        ({"temperature": 0}, {}, (197, 0)),  # all steps but the first two
+        ({"temperature": 0}, {"LLAMA_SERVER_RUN_AHEAD": "0"}, (0, 0)),
+        ({"temperature": 0, "repeat_penalty": 1.1}, {}, (0, 0)),
+        ({"temperature": 0, "grammar": 'root ::= "a"{999}', "ignore_eos": False}, {}, (0, 4)),  # 1 step in 65
+        pytest.param({}, {}, (197, 0), marks=on_gpu),
+        pytest.param({"top_k": 128, "top_p": 1, "min_p": 0, "temperature": 2}, {}, (197, 0), marks=on_gpu),
+    ],
+)
+def test_guesses_are_right_or_else_rare(builds, tiny_model, tmp_path, options, env, guesses):
+    args = ("-c", 512, "-lv", 5, *PLACEMENT)
+    with serve(builds[0], tiny_model, tmp_path, *args, env=AT_UPSTREAMS_PAD | env) as (_, server):
+        Talk(server).all(prompt=[300, 301], n_predict=200, **options)
+        server.wait_for("stop processing")
+        assert tuple(server.log.count(f"guess_is_right: {word}") for word in ("yes", "no")) == guesses
+
+
+@on_gpu
+def test_the_gpu_guesses_what_the_samplers_pick(builds, tmp_path):
+    folder = builds[0].program("llama-server").parent
+    libraries = [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lllama", "-lggml", "-lggml-base"]
+    harness = compile_harness("guess_harness.cpp", tmp_path, *libraries)
+    guesses, wrong = map(int, subprocess.check_output([harness, folder]).split())
+    assert guesses > 500 and wrong <= 1
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("args", "env", "step"),
+    [
+        ((), {}, 4096),
+        (("-fa", "off"), {}, 256),
+        (("-nkvo",), {}, 256),
+        ((), {"GGML_CUDA_FA_DECODE": "0"}, 256),
+        (("-fa", "off"), {"LLAMA_KV_PAD_MIN": "4096"}, 4096),
+    ],
+)
+def test_the_pad_is_wide_only_where_it_is_free(builds, tiny_model, tmp_path, args, env, step):
+    with serve(builds[0], tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (_, server):
+        assert f"LLAMA_KV_PAD_MIN = {step} " in server.log
+
+
 @on_gpu
 @pytest.mark.parametrize("args", [(), ("-np", 1)])
 def test_the_decode_kernel_agrees_with_stock_and_ignores_the_pad(builds, tiny_model, tmp_path, args):
     def run(build, **env):
         with serve(build, tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (client, _):
             request = {"prompt": client.filler(2500, "deep"), "n_predict": 2, "n_probs": 3, "temperature": 0}
-            step = client.post("/completion", request)["completion_probabilities"][1]
-            return {top["id"]: top["logprob"] for top in step["top_logprobs"]}, greedy(client, STORY, 600)
+            prompt, step = client.post("/completion", request)["completion_probabilities"]
+            likeliest = {top["id"]: top["logprob"] for top in step["top_logprobs"]}
+            return likeliest, greedy(client, STORY, 600), prompt
 
     wide, stock = run(builds[0]), run(builds[1])
     assert wide == run(builds[0], LLAMA_KV_PAD_MIN="256", GGML_CUDA_FA_DECODE="1")
     assert wide[0] == pytest.approx(stock[0], abs=0.05) and wide[0] != stock[0]
+    assert wide[2] == stock[2], "a prompt is padded as upstream pads it"
