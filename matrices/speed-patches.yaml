@@ -4,10 +4,13 @@ model: synth:small
 build: cuda
 env:
   LLAMA_SAMPLING_SHORTLIST: [null, 0]
-  LLAMA_SERVER_PREPARE: [null, 0]
+  LLAMA_SERVER_RUN_AHEAD: [null, 0]
+  LLAMA_SERVER_PREPARE: [null, 0]       # this and the next two also stop running ahead
   LLAMA_SERVER_OVERLAP: [null, 0]       # this and the next also stop the preparing
   GGML_SCHED_QUEUE_INPUTS: [null, 0]
-  GGML_CUDA_FA_DECODE: [null, 0]
+  GGML_CUDA_FA_DECODE: [null, 0]        # the pad then defaults to 256
+  GGML_CUDA_QUANTIZE_ONCE: [null, 0]
+  GGML_CUDA_MMVQ_PREFETCH: [null, 0]
 one_at_a_time: yes
 rounds: 5
 lean: yes

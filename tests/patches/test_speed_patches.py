@@ -126,9 +126,10 @@ def test_every_sampler_picks_stocks_tokens_for_a_seed(as_stock, tiny_model):
 
 
 def test_real_weights_give_stocks_text(as_stock, real_model):
-    requests = [{"temperature": 0, "n_predict": 100}, {}, {"repeat_penalty": 1.3}]
+    counting = {"prompt": "one two three, " * 4 + "one two", "temperature": 0}
+    requests = [{"temperature": 0, "n_predict": 300}, {"n_predict": 300}, {"repeat_penalty": 1.3}, counting]
     answers = as_stock(real_model, lambda talk: [talk.all(**request) for request in requests])
-    assert {"and", "the", "their"} & set(text_of(answers[0]).split()), "these weights do not speak"
+    assert "three" in text_of(answers[-1])
 
 
 def test_every_way_to_stop(as_stock, tiny_model):
@@ -261,6 +262,20 @@ def test_guesses_are_right_or_else_rare(builds, tiny_model, tmp_path, options, e
         Talk(server).all(prompt=[300, 301], n_predict=200, **options)
         server.wait_for("stop processing")
         assert tuple(server.log.count(f"guess_is_right: {word}") for word in ("yes", "no")) == guesses
+
+
+def test_polling_wastes_no_guess(builds, tiny_model, tmp_path):
+    args = ("-c", 4096, "-lv", 5, *PLACEMENT)
+    with serve(builds[0], tiny_model, tmp_path, *args, env=AT_UPSTREAMS_PAD) as (_, server):
+        talk, polls = Talk(server), 0
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(talk.all, prompt=[300, 301], n_predict=3000, temperature=0)
+            while not answer.done():
+                polls += any(talk.busy())
+        server.wait_for("stop processing")
+        # Only the last step is prepared and not guessed.
+        guesses = server.log.count("guess_is_right: yes")
+        assert polls > 0 and server.log.count("next step prepared = 1") - guesses <= 1
 
 
 @on_gpu
