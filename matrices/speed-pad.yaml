@@ -7,5 +7,5 @@ build: cuda
 env:
   GGML_CUDA_FA_DECODE: 1
   LLAMA_KV_PAD_MIN: [256, 4096]
-rounds: 3
+rounds: 5
 lean: yes

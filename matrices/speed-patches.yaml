@@ -1,6 +1,7 @@
 format: 1
 description: What each speed patch is worth. The baseline has them all, and each other cell switches one off.
 model: synth:small
+prompt: 0
 build: cuda
 env:
   LLAMA_SAMPLING_SHORTLIST: [null, 0]

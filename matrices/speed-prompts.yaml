@@ -7,5 +7,5 @@ build: [cuda:stock, cuda]
 env:
   LLAMA_KV_PAD_MIN: [null, 4096]
 args: -np 1
-rounds: 4
+rounds: 3
 lean: yes

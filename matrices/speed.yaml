@@ -6,5 +6,5 @@ args: ["", --backend-sampling, -np 1, -np 1 --backend-sampling]
 exclude:
   - {build: cuda, args: --backend-sampling}
   - {build: cuda, args: -np 1 --backend-sampling}
-rounds: 4
+rounds: 6
 lean: yes
