@@ -3,13 +3,13 @@
 import gzip
 import lzma
 import os
-import tarfile
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from forkctl import storage
+from forkctl.build.tar import tarfile
 from forkctl.errors import ForkctlError
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar", ".zip")

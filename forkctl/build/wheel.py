@@ -2,7 +2,6 @@
 
 import re
 import sysconfig
-import tarfile
 import tempfile
 import time
 import zipfile
@@ -13,6 +12,7 @@ from forkctl.build import archive, elf
 from forkctl.build.binaries import Build, BuildRecord
 from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
+from forkctl.build.tar import tarfile
 from forkctl.errors import InputError
 from forkctl.fork import PypiPin
 from forkctl.series import pypi
