@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from forkctl.bench import lanes
 from forkctl.bench.drivers import _client, _stream, server
-from forkctl.bench.folder import RunFolder
-from forkctl.bench.worker import Worker
+from forkctl.bench.execute import lanes
+from forkctl.bench.execute.worker import Worker
+from forkctl.runs.folder import RunFolder
 
 FORKCTL = [sys.executable, "-m", "forkctl"]
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from forkctl.bench.folder import RunFolder
-from forkctl.bench.record import Cell, Machine, Manifest, Measurement, Sample, Settings, Stream
+from forkctl.runs.folder import RunFolder
+from forkctl.runs.record import Cell, Machine, Manifest, Measurement, Sample, Settings, Stream
 
 TOKENS = 4096
 CELLS_A_WORKLOAD = 5

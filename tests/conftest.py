@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from forkctl import storage
+from forkctl.models import synth
 
 pytest_plugins = ["tests.real"]
 
@@ -71,3 +72,10 @@ def forkctl():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_gguf(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "tiny.gguf"
+    synth.write(path, synth.header_of("tiny"))
+    return path

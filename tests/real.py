@@ -12,9 +12,9 @@ import pytest
 from forkctl import storage
 from forkctl.bench import child
 from forkctl.bench.drivers import _client
-from forkctl.bench.models import catalog
 from forkctl.build import builder
 from forkctl.fork import Fork
+from forkctl.models import catalog
 
 ROOT = Path(__file__).parent.parent
 REAL_WEIGHTS = os.environ.get("TEST_REAL_WEIGHTS", "hf:HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -5,8 +5,8 @@ from collections import Counter
 from pathlib import PurePath
 
 from forkctl.analysis import words
-from forkctl.bench.record import Manifest, Settings, Workload
 from forkctl.bench.variables import GRAPHS
+from forkctl.runs.record import Manifest, Settings, Workload
 
 
 def build_label(manifest: Manifest, build: str) -> str:

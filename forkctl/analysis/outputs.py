@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from forkctl.bench.record import Output
+from forkctl.runs.record import Output
 
 # A quantised KV cache or another back end moves each log-probability by up to a few tenths.
 ROUNDING_GAP = 0.6

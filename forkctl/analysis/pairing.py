@@ -9,8 +9,8 @@ import numpy as np
 
 from forkctl.analysis import intervals
 from forkctl.analysis.intervals import Verdict
-from forkctl.bench.folder import Run
-from forkctl.bench.record import Cell, Manifest, Measurement
+from forkctl.runs.folder import Run
+from forkctl.runs.record import Cell, Manifest, Measurement
 
 Metric = Literal["tokens_per_second", "prompt_tokens_per_second"]
 

@@ -8,7 +8,7 @@ from forkctl.analysis import labels, words
 from forkctl.analysis.document import Block, Bullets, Command, Heading, Listing, Paragraph
 from forkctl.analysis.summary import Summary
 from forkctl.analysis.verdicts import unsettled_cells
-from forkctl.bench.record import BuildFacts, Machine, ModelFacts
+from forkctl.runs.record import BuildFacts, Machine, ModelFacts
 
 
 def title(summary: Summary) -> str:

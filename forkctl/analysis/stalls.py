@@ -10,7 +10,7 @@ from forkctl.analysis import periods, words
 from forkctl.analysis.intervals import Floats
 from forkctl.analysis.periods import REACH, UPSTREAM_PAD, Spans
 from forkctl.analysis.steps import Ints, Steps, steps_of
-from forkctl.bench.record import Sample
+from forkctl.runs.record import Sample
 
 # After a prompt, the first steps build and capture a new graph wherever the stream starts.
 _OPENING_STEPS = 3

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forkctl.analysis.intervals import Floats
-from forkctl.bench.record import Stream
+from forkctl.runs.record import Stream
 
 Ints = NDArray[np.int64]
 

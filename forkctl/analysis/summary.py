@@ -10,9 +10,9 @@ from forkctl.analysis import labels, outputs, stalls
 from forkctl.analysis.outputs import OutputCheck
 from forkctl.analysis.pairing import Comparison, Metric, Pairs, by_cell, rate_of
 from forkctl.analysis.stalls import Latency
-from forkctl.bench.folder import Run
-from forkctl.bench.record import Cell, Manifest, Measurement, Profile, Workload
 from forkctl.errors import InputError
+from forkctl.runs.folder import Run
+from forkctl.runs.record import Cell, Manifest, Measurement, Profile, Workload
 
 Status = Literal["ok", "failed", "skipped"]
 NO_SPEED = "it measured no speed"

@@ -3,7 +3,7 @@
 from forkctl.analysis import intervals, words
 from forkctl.analysis.pairing import Pairs, by_cell, planned, rate_of
 from forkctl.analysis.summary import Summary
-from forkctl.bench.folder import Run
+from forkctl.runs.folder import Run
 
 
 def unsettled_cells(run: Run) -> set[str]:

@@ -1,1 +1,1 @@
-"""Matrices, models, drivers, scheduling and the run folder."""
+"""Measuring. The modules of this folder are what a driver is given: a job, its build and its child process."""

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 
 from forkctl.bench import arguments, child, environment, variables
-from forkctl.bench.record import Settings
 from forkctl.bench.target import Target
-from forkctl.build import resources
+from forkctl.host import resources
+from forkctl.runs.record import Settings
 
 
 @dataclass(frozen=True)

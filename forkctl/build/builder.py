@@ -7,13 +7,14 @@ import shutil
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.build import archive, compilers, cuda, resources
+from forkctl.build import archive, compilers, cuda
 from forkctl.build.binaries import RECORD, Build, BuildRecord
 from forkctl.build.profiles import Profile, is_on, load_profile, profile_files
 from forkctl.build.recipe import Overrides, Recipe, make_recipe
 from forkctl.build.workspace import Workspace
 from forkctl.errors import ForkctlError, InputError, suggest
 from forkctl.fork import Fork
+from forkctl.host import resources
 from forkctl.series.source import SourceTree, source_tree
 from forkctl.userfile import resolve_path
 

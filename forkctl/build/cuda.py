@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl import process
-from forkctl.build import compilers, cuda_wheels, gpu
+from forkctl.build import compilers, cuda_wheels
 from forkctl.errors import ForkctlError, InputError
+from forkctl.host import gpu
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.build import resources
 from forkctl.errors import CommandError, ForkctlError
+from forkctl.host import resources
 
 VERSION = "13.0.2"
 _REQUIREMENTS = (

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forkctl import process, storage
-from forkctl.build import compilers, cuda, cuda_wheels, gpu, resources
+from forkctl.build import compilers, cuda, cuda_wheels
 from forkctl.errors import ForkctlError
+from forkctl.host import gpu, resources
 
 State = Literal["ok", "note", "missing"]
 

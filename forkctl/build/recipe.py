@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from importlib import metadata
 
 from forkctl import storage
-from forkctl.build import compilers, cuda, resources
+from forkctl.build import compilers, cuda
 from forkctl.build.lean import overlay
 from forkctl.build.lean.kernels import Kernels
 from forkctl.build.profiles import Profile, is_on
 from forkctl.fork import Fork, PypiPin
+from forkctl.host import resources
 from forkctl.series.source import SourceTree
 
 _DEFAULTS = {

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl import process, storage
-from forkctl.build import archive, cuda, gpu, package
+from forkctl.build import archive, cuda, package
 from forkctl.build.binaries import Build
 from forkctl.errors import ForkctlError, InputError
+from forkctl.host import gpu
 
 
 @dataclass(frozen=True)

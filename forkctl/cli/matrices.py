@@ -11,7 +11,7 @@ import click
 from forkctl.cli import options
 
 if TYPE_CHECKING:
-    from forkctl.bench.experiment import Experiment
+    from forkctl.bench.plan.experiment import Experiment
     from forkctl.fork import Fork
 
 GPU_MATRIX = "pad-graphs"
@@ -76,9 +76,9 @@ def experiment_from(
     name: str | None, force: bool, slurm: bool, cuda_arch: Any, cmake: Any, jobs: Any, **keys: Any
 ) -> tuple["Experiment", str]:
     """Also gives a name for the run. `keys` are the matrix's keys, as typed on the command line."""
-    from forkctl.bench import matrix
-    from forkctl.bench.experiment import Experiment
-    from forkctl.build import gpu
+    from forkctl.bench.plan import matrix
+    from forkctl.bench.plan.experiment import Experiment
+    from forkctl.host import gpu
 
     fork = options.optional_fork()
     on_gpu = bool(gpu.devices() or (slurm and cuda_arch))
@@ -147,7 +147,7 @@ def _find(name: str, fork: "Fork | None") -> Path:
 
 
 def run_path(output: Path | None, fork: "Fork | None", name: str) -> Path:
-    from forkctl.bench.folder import refuse_occupied
+    from forkctl.runs.folder import refuse_occupied
 
     if output:
         refuse_occupied(output)
@@ -166,7 +166,7 @@ def own_command() -> list[str]:
 
 
 def show_plan(experiment: "Experiment") -> None:
-    from forkctl.bench.experiment import command_line
+    from forkctl.bench.plan.experiment import command_line
 
     plan, notes = experiment.plan()
     for index, cell in enumerate(plan.cells):

@@ -114,7 +114,7 @@ def overrides(
         raise click.UsageError("--kv-type belongs to a lean build: add --for MODEL.")
     lean = None
     if models:
-        from forkctl.bench.models.catalog import kernels_for
+        from forkctl.models.catalog import kernels_for
 
         lean = kernels_for(models, [name for item in kv_types for name in item.split(",")], fork)
     return Overrides(cuda_arch, options, lean, jobs)

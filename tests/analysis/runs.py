@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from forkctl.bench.folder import Run, RunFolder
-from forkctl.bench.record import (
+from forkctl.runs.folder import Run, RunFolder
+from forkctl.runs.record import (
     BuildFacts,
     Cell,
     Gpu,

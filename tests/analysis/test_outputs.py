@@ -1,7 +1,7 @@
 import pytest
 
 from forkctl.analysis.outputs import judge
-from forkctl.bench.record import Output
+from forkctl.runs.record import Output
 
 PATH = tuple(range(100, 132))
 

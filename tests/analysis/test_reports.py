@@ -18,8 +18,8 @@ from rich.cells import cell_len
 
 from forkctl.analysis.reports import formats, render
 from forkctl.analysis.summary import against, summarize
-from forkctl.bench.record import Conditions, Kernel, Output, Profile
 from forkctl.errors import InputError
+from forkctl.runs.record import Conditions, Kernel, Output, Profile
 from tests.analysis.runs import cell, measurement, noisy, pad_run, run_of, run_with, save, stream, waits
 
 HOSTILE = "<script>alert(1)</script> | *b* _i_ `c` [red]x[/red] [l](u) $\\frac{$ &amp; @user #12 :+1: 日本"

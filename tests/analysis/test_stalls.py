@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from forkctl.analysis.stalls import analyse, describe
-from forkctl.bench.record import Sample, Stream
+from forkctl.runs.record import Sample, Stream
 from tests.analysis.runs import stream, waits
 
 

@@ -3,16 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from forkctl.bench import matrix
-from forkctl.bench.experiment import Experiment
-from forkctl.bench.models import synth
-
-
-@pytest.fixture(scope="session")
-def small_gguf(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "tiny.gguf"
-    synth.write(path, synth.header_of("tiny"))
-    return path
+from forkctl.bench.plan import matrix
+from forkctl.bench.plan.experiment import Experiment
 
 
 @pytest.fixture

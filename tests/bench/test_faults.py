@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 from forkctl import storage
-from forkctl.bench import environment, experiment, lanes, schedule
+from forkctl.bench import environment
 from forkctl.bench.child import Cancelled
-from forkctl.build import gpu
+from forkctl.bench.execute import lanes, resuming, schedule
 from forkctl.errors import InputError
+from forkctl.host import gpu
 
 CPU = [lanes.Lane()]
 
@@ -159,11 +160,11 @@ def test_a_full_disk_loses_only_the_measurement_in_hand(faulty_run, monkeypatch)
         if next(syncs, "full"):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="--resume"), experiment.filling(folder):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="--resume"), resuming.filling(folder):
         patch.setattr(storage.os, "fsync", fsync)
         measured(folder)
     before = folder.read().measurements
-    after = measured(experiment.reopen(folder.path))
+    after = measured(resuming.reopen(folder.path))
     assert len(before) == 3 and {m.started for m in before} < {m.started for m in after} and len(after) == 4
     assert len({m.sitting for m in after if m.round == 1}) == 2, "a pair across the gap would hide drift"
 
@@ -172,7 +173,7 @@ def test_a_full_disk_loses_only_the_measurement_in_hand(faulty_run, monkeypatch)
 def test_resume_refuses_a_change(faulty_run, faulty_build, small_gguf, tmp_path, changed):
     model = shutil.copy(small_gguf, tmp_path)
     folder = faulty_run(model=model)
-    assert experiment.reopen(folder.path).manifest == folder.manifest
+    assert resuming.reopen(folder.path).manifest == folder.manifest
     if changed == "machine":
         manifest = json.loads((folder.path / "manifest.json").read_text())
         manifest["machine"]["cpu"] = "another"
@@ -184,7 +185,7 @@ def test_resume_refuses_a_change(faulty_run, faulty_build, small_gguf, tmp_path,
             file.seek(-1, 2)
             file.write(b"?")
     with pytest.raises(InputError, match=f"the {changed} .*has changed"):
-        experiment.reopen(folder.path)
+        resuming.reopen(folder.path)
 
 
 def test_a_run_is_never_overwritten_or_filled_twice(faulty_run):
@@ -192,9 +193,9 @@ def test_a_run_is_never_overwritten_or_filled_twice(faulty_run):
     with pytest.raises(InputError, match="already holds a run"):
         faulty_run()
     with (
-        experiment.filling(folder),
+        resuming.filling(folder),
         pytest.raises(InputError, match="Another forkctl"),
-        experiment.filling(folder),
+        resuming.filling(folder),
     ):
         pass
 

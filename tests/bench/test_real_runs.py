@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from forkctl.bench.folder import load_run
+from forkctl.runs.folder import load_run
 from tests.real import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache", "cpu_build", "tiny_model")]

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from forkctl.bench.profiling import tracer
-from forkctl.build import builder, compilers, cuda, cuda_wheels, elf, gpu
+from forkctl.build import builder, compilers, cuda, cuda_wheels, elf
 from forkctl.build.lean import overlay
 from forkctl.build.lean.kernels import Kernels
 from forkctl.build.recipe import Overrides
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
+from forkctl.host import gpu
 from forkctl.series.source import materialize, source_tree
 from tests.real import ROOT
 

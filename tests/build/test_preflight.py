@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from forkctl.build import builder, buildlog, compilers, cuda, gpu, resources
-from forkctl.build.resources import GIB
+from forkctl.build import builder, buildlog, compilers, cuda
 from forkctl.errors import ForkctlError, InputError
+from forkctl.host import gpu, resources
+from forkctl.host.resources import GIB
 
 
 def script(path, body):

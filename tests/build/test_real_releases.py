@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from forkctl.bench.folder import load_run
 from forkctl.build import wheel
 from forkctl.errors import InputError
+from forkctl.runs.folder import load_run
 from tests.real import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache", "cpu_build")]

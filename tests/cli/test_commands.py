@@ -6,8 +6,8 @@ import sys
 import click
 import pytest
 
-from forkctl.bench.folder import load_run
 from forkctl.cli.main import cli
+from forkctl.runs.folder import load_run
 from tests.real import ROOT
 
 COMMANDS = cli.list_commands(click.Context(cli))

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from forkctl.bench.models import synth
-from forkctl.bench.models.header import Header, Tensor
+from forkctl.models import synth
+from forkctl.models.header import Header, Tensor
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from forkctl.analysis.compare.matching import Match, match
 from forkctl.analysis.compare.results import Result, Side
 from forkctl.analysis.pairing import Comparison
 from forkctl.analysis.summary import summarize
-from forkctl.bench.folder import MANIFEST, load_run
 from forkctl.errors import InputError
+from forkctl.runs.folder import MANIFEST, load_run
 
 MARGIN = 0.01
 PROCESS_NOISE = 0.02

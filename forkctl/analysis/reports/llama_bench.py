@@ -10,8 +10,8 @@ from typing import Any
 from forkctl.analysis import labels
 from forkctl.analysis.pairing import rate_of
 from forkctl.analysis.summary import CellSummary, Summary
-from forkctl.bench.record import Manifest, Measurement, Sample
 from forkctl.errors import InputError
+from forkctl.runs.record import Manifest, Measurement, Sample
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol, cast
 if TYPE_CHECKING:
     from forkctl.bench.child import Child
     from forkctl.bench.job import Job
-    from forkctl.bench.record import Sample
+    from forkctl.runs.record import Sample
 
 
 class Driver(Protocol):

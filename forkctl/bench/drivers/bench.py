@@ -8,7 +8,7 @@ from forkctl.bench import arguments, variables
 from forkctl.bench.child import CellError, Child
 from forkctl.bench.drivers import _common
 from forkctl.bench.job import Job
-from forkctl.bench.record import Sample, Settings
+from forkctl.runs.record import Sample, Settings
 
 PROGRAM = "llama-bench"
 OWN_FLAGS = (

@@ -12,10 +12,10 @@ from forkctl.bench import arguments
 from forkctl.bench.child import CellError, Child
 from forkctl.bench.drivers import _common, _python_child
 from forkctl.bench.job import Job
-from forkctl.bench.record import Sample, Stream
 from forkctl.build import wheel
 from forkctl.build.profiles import is_on
 from forkctl.fork import PypiPin
+from forkctl.runs.record import Sample, Stream
 
 PROGRAM = "libllama"
 OWN_FLAGS = _common.MODEL_FLAGS

@@ -11,7 +11,7 @@ from forkctl.bench import arguments
 from forkctl.bench.child import CellError, Child
 from forkctl.bench.drivers import _client, _common, _stream
 from forkctl.bench.job import Job
-from forkctl.bench.record import Sample, Stream
+from forkctl.runs.record import Sample, Stream
 
 PROGRAM = "llama-server"
 OWN_FLAGS = (*_common.MODEL_FLAGS, "--host", "--port", "--api-key", "--api-key-file", "--log-disable")

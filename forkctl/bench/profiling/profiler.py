@@ -10,15 +10,15 @@ from pathlib import Path
 from forkctl import progress
 from forkctl.bench import drivers
 from forkctl.bench.child import CellError
-from forkctl.bench.folder import RunFolder
+from forkctl.bench.execute.lanes import Lane
+from forkctl.bench.execute.worker import Worker
 from forkctl.bench.job import Job
-from forkctl.bench.lanes import Lane
-from forkctl.bench.models.header import Header, read_header
 from forkctl.bench.profiling import tracer
 from forkctl.bench.profiling.trace import Trace
-from forkctl.bench.record import Cell, Profile, Settings
-from forkctl.bench.worker import Worker
 from forkctl.errors import InputError
+from forkctl.models.header import Header, read_header
+from forkctl.runs.folder import RunFolder
+from forkctl.runs.record import Cell, Profile, Settings
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from forkctl import storage
 from forkctl.bench.child import CellError
-from forkctl.bench.record import Kernel
+from forkctl.runs.record import Kernel
 
 _TIMELINE_EVENTS = 200_000
 

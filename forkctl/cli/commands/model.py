@@ -15,6 +15,6 @@ def command(name: str) -> None:
     Example:
       forkctl model hf:HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from forkctl.bench.models import catalog
+    from forkctl.models import catalog
 
     click.echo(catalog.obtain(name, options.optional_fork()).path)

@@ -31,11 +31,11 @@ def command(
     """
     from forkctl.analysis import reports
     from forkctl.analysis.summary import cells_named, summarize
-    from forkctl.bench import experiment, lanes
-    from forkctl.bench.folder import MANIFEST
+    from forkctl.bench.execute import lanes, resuming
     from forkctl.bench.profiling import profiler
-    from forkctl.build import gpu
     from forkctl.errors import ForkctlError, InputError
+    from forkctl.host import gpu
+    from forkctl.runs.folder import MANIFEST
 
     nsys_path = profiler.find_nsys() if nsys else None
     if not dry_run and not gpu.devices():
@@ -46,7 +46,7 @@ def command(
     if matrix and (Path(matrix) / MANIFEST).is_file():
         if output or dry_run or any(choices[key] for key in choices.keys() - {"cuda_arch", "jobs"}):
             raise click.UsageError("A run is profiled as it was measured; leave the other options out.")
-        folder = experiment.reopen(Path(matrix))
+        folder = resuming.reopen(Path(matrix))
     else:
         planned, name = matrices.experiment_from(matrix, slurm=False, **choices)
         if dry_run:
@@ -57,7 +57,7 @@ def command(
     chosen = cells_named(folder.manifest, options.cell_ids(cells)) if cells else folder.manifest.cells
     lane = lanes.choose(folder.manifest, matrices.gpu_list(gpus))[0]
     click.echo(f"The profile is in {folder.path}", err=True)
-    with experiment.filling(folder):
+    with resuming.filling(folder):
         profiler.profile(folder, chosen, lane, nsys_path)
     run = folder.read()
     click.echo(reports.render(summarize(run), "table").rstrip("\n"))

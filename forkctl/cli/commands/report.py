@@ -36,8 +36,8 @@ def command(
     """
     from forkctl.analysis import reports
     from forkctl.analysis.summary import against, narrowed, summarize
-    from forkctl.bench.folder import MANIFEST, load_run
     from forkctl.cli.results import choose_format, emit
+    from forkctl.runs.folder import MANIFEST, load_run
 
     format = choose_format(format, output, reports.formats())
     loaded = load_run(run.parent if run.name == MANIFEST else run)

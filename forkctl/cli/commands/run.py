@@ -60,11 +60,11 @@ def command(
 
     from forkctl.analysis import reports, verdicts
     from forkctl.analysis.summary import summarize
-    from forkctl.bench import experiment, lanes, schedule
-    from forkctl.bench import slurm as cluster
-    from forkctl.bench.matrix import parse_seconds
-    from forkctl.build import gpu
+    from forkctl.bench.execute import lanes, resuming, schedule
+    from forkctl.bench.execute import slurm as cluster
+    from forkctl.bench.plan.matrix import parse_seconds
     from forkctl.errors import ForkctlError, InputError
+    from forkctl.host import gpu
 
     if slurm and gpus:
         raise click.UsageError("--gpus is for this machine; with --slurm use --slurm-gpus.")
@@ -82,7 +82,7 @@ def command(
         changed = [key for key, value in choices.items() if value and key not in ("cuda_arch", "jobs")]
         if matrix or output or dry_run or changed:
             raise click.UsageError("--resume takes the matrix from the run; start a new run to change it.")
-        folder = experiment.reopen(resume, same_machine=not slurm)
+        folder = resuming.reopen(resume, same_machine=not slurm)
         if slurm != (cluster.NOTE in folder.manifest.notes):
             raise InputError(
                 f"Cannot resume {resume}: it was measured {'on this machine' if slurm else 'on Slurm'}.",
@@ -97,7 +97,7 @@ def command(
         folder = planned.create(matrices.run_path(output, planned.fork, name), matrices.own_command())
 
     click.echo(f"The run is in {folder.path}", err=True)
-    with experiment.filling(folder):
+    with resuming.filling(folder):
         if slurm:
             cluster.fill(folder, job, verdicts.unsettled_cells)
         else:

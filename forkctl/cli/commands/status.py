@@ -13,10 +13,10 @@ def command() -> None:
     Example:
       forkctl status
     """
-    from forkctl.bench.folder import MANIFEST, RunFolder
     from forkctl.build.builder import finished_builds
     from forkctl.errors import InputError
     from forkctl.fork import Fork
+    from forkctl.runs.folder import MANIFEST, RunFolder
     from forkctl.series.status import series_status
 
     fork = Fork.find(Path.cwd())

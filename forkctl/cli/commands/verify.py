@@ -17,7 +17,7 @@ def command(archive: Path, model: str) -> None:
     Example:
       forkctl verify dist/llama-*-linux-x86_64.tar.gz
     """
-    from forkctl.bench import smoke
+    from forkctl.bench.execute import smoke
     from forkctl.build import verify
 
     with verify.verified(archive) as unpacked:

@@ -9,8 +9,8 @@ from typing import Self, TypeVar
 import pydantic
 
 from forkctl import storage
-from forkctl.bench.record import FORMAT, Manifest, Measurement, Output, Profile, Record
 from forkctl.errors import InputError
+from forkctl.runs.record import FORMAT, Manifest, Measurement, Output, Profile, Record
 
 log = logging.getLogger(__name__)
 

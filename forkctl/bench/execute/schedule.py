@@ -11,10 +11,10 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from forkctl import progress
-from forkctl.bench.folder import Run, RunFolder
-from forkctl.bench.lanes import Lane
-from forkctl.bench.record import Cell, Measurement
-from forkctl.bench.worker import Worker
+from forkctl.bench.execute.lanes import Lane
+from forkctl.bench.execute.worker import Worker
+from forkctl.runs.folder import Run, RunFolder
+from forkctl.runs.record import Cell, Measurement
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from forkctl.bench import arguments
 from forkctl.bench.child import Cancelled
-from forkctl.bench.record import Manifest
-from forkctl.build import gpu
 from forkctl.errors import InputError
+from forkctl.host import gpu
+from forkctl.runs.record import Manifest
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkctl.bench.models import hub, synth
-from forkctl.bench.models.header import Header, fingerprint, read_header, split_files
-from forkctl.bench.record import ModelFacts
 from forkctl.build.lean.kernels import Kernels
 from forkctl.errors import InputError
 from forkctl.fork import Fork
+from forkctl.models import hub, synth
+from forkctl.models.facts import ModelFacts
+from forkctl.models.header import Header, fingerprint, read_header, split_files
 from forkctl.userfile import resolve_path
 
 

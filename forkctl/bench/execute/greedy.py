@@ -7,8 +7,8 @@ from forkctl.bench import arguments
 from forkctl.bench.child import CellError
 from forkctl.bench.drivers import _client, bench, server
 from forkctl.bench.job import Job
-from forkctl.bench.record import Output
 from forkctl.errors import InputError
+from forkctl.runs.record import Output
 
 _TOKENS = 64
 _LEAST_PROMPT = 224  # so that the decode crosses a padding boundary

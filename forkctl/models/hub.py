@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.bench.models.header import split_files
 from forkctl.errors import CommandError, ForkctlError, InputError
 from forkctl.fork import Fork
+from forkctl.models.header import split_files
 from forkctl.series.source import materialize, source_tree
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?")

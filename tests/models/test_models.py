@@ -9,9 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from forkctl.bench.models import catalog, synth
-from forkctl.bench.models.header import read_header
 from forkctl.errors import InputError
+from forkctl.models import catalog, synth
+from forkctl.models.header import read_header
 
 
 def test_a_synthetic_model_is_seeded_and_reads_the_same_with_upstreams_reader(small_gguf):

@@ -1,30 +1,27 @@
-"""From a matrix to a run folder that is ready to be filled, and back to such a folder on resuming."""
+"""From a matrix to a run folder that is ready to be filled."""
 
-import contextlib
 import logging
 import random
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-import filelock
-
 from forkctl import __version__
-from forkctl.bench import arguments, cells, checks, drivers, machine
-from forkctl.bench.cells import Plan
-from forkctl.bench.folder import RunFolder
-from forkctl.bench.matrix import Matrix
-from forkctl.bench.models import catalog
-from forkctl.bench.models.header import fingerprint, split_files
-from forkctl.bench.record import BuildFacts, Manifest
+from forkctl.bench import arguments, drivers
+from forkctl.bench.execute import machine
+from forkctl.bench.plan import cells, checks
+from forkctl.bench.plan.cells import Plan
+from forkctl.bench.plan.matrix import Matrix
 from forkctl.bench.target import Target
 from forkctl.build import builder
 from forkctl.build.binaries import Build
 from forkctl.build.recipe import Overrides, Recipe
-from forkctl.errors import InputError
 from forkctl.fork import Fork
+from forkctl.models import catalog
+from forkctl.runs.folder import RunFolder
+from forkctl.runs.record import BuildFacts, Manifest
 
 log = logging.getLogger(__name__)
 
@@ -121,49 +118,3 @@ def _facts(target: Target) -> BuildFacts:
         patches=tuple(record.patches) if record else (),
         options=record.options if record else {},
     )
-
-
-def reopen(path: Path, same_machine: bool = True) -> RunFolder:
-    """A run that can go on: new measurements would be of the same things as the old ones."""
-    folder = RunFolder.open(path)
-    manifest, changes = folder.manifest, []
-    for name, build in manifest.builds.items():
-        if not any(Path(build.bin_dir).glob("llama-*")):
-            changes.append(f"the build {name} is gone from {build.bin_dir}")
-        elif Build.open(Path(build.bin_dir), name).fingerprint() != build.fingerprint:
-            changes.append(f"the build {name} has changed")
-    for name, model in manifest.models.items():
-        if not all(file.is_file() for file in split_files(Path(model.path))):
-            changes.append(f"the model {name} is gone from {model.path}")
-        elif fingerprint(Path(model.path)) != model.fingerprint:
-            changes.append(f"the model {name} has changed")
-    if same_machine:
-        now = machine.describe()
-        for key in ("host", "system", "cpu", "cpus", "gpus", "driver"):
-            if getattr(now, key) != getattr(manifest.machine, key):
-                changes.append(f"the machine has changed ({key})")
-    if changes:
-        raise InputError(
-            f"Cannot resume {path}: {'; '.join(changes)}.",
-            "Start a new run. `forkctl report` still reads this one, and `forkctl compare` sets two side by side.",
-        )
-    return folder
-
-
-@contextlib.contextmanager
-def filling(folder: RunFolder) -> Iterator[None]:
-    """Only one forkctl at a time decides what a run still needs."""
-    lock = filelock.FileLock(folder.path / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another forkctl is measuring {folder.path}.", "Wait for it, or stop it.") from None
-    try:
-        yield
-    except (KeyboardInterrupt, OSError) as error:
-        error.add_note(
-            f"Nothing measured is lost: go on with `forkctl run --resume {shlex.quote(str(folder.path))}`."
-        )
-        raise
-    finally:
-        lock.release()

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from forkctl.bench import arguments, drivers, variables
 from forkctl.bench.job import Job
-from forkctl.bench.matrix import Matrix
-from forkctl.bench.models.catalog import Model
-from forkctl.bench.record import Cell, Settings, Workload
+from forkctl.bench.plan.matrix import Matrix
 from forkctl.bench.target import Target
 from forkctl.build.binaries import Build
 from forkctl.errors import InputError
+from forkctl.models.catalog import Model
+from forkctl.runs.record import Cell, Settings, Workload
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
+from forkctl.models.facts import ModelFacts as ModelFacts
+
 FORMAT = 1
 
 # A long run holds millions of token times, which would be too large as Python numbers.
@@ -74,16 +76,6 @@ class BuildFacts(Record):
     upstream_commit: str | None = None
     patches: tuple[str, ...] = ()
     options: dict[str, str] = {}
-
-
-class ModelFacts(Record):
-    path: str
-    fingerprint: str
-    synthetic: bool
-    size_bytes: int
-    parameters: int
-    description: str
-    """Such as `llama, Q8_0`."""
 
 
 class Gpu(Record):

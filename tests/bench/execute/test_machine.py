@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from forkctl.bench import machine
-from forkctl.build import gpu
+from forkctl.bench.execute import machine
+from forkctl.host import gpu
 
 CARD = gpu.Device(0, "GPU-0", "card", (9, 0), 0, None, None)
 

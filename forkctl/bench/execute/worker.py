@@ -5,14 +5,15 @@ import threading
 import time
 from pathlib import Path
 
-from forkctl.bench import drivers, greedy, machine
+from forkctl.bench import drivers
 from forkctl.bench.child import CellError
-from forkctl.bench.folder import RunFolder
+from forkctl.bench.execute import greedy, machine
+from forkctl.bench.execute.lanes import Lane
 from forkctl.bench.job import Job
-from forkctl.bench.lanes import Lane
-from forkctl.bench.record import Cell, Measurement
 from forkctl.bench.target import Target
 from forkctl.build.binaries import Build
+from forkctl.runs.folder import RunFolder
+from forkctl.runs.record import Cell, Measurement
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from forkctl.bench import arguments, drivers, environment, variables
-from forkctl.bench.cells import Plan, reads
 from forkctl.bench.drivers import bench
-from forkctl.bench.record import Settings
-from forkctl.build import gpu
+from forkctl.bench.plan.cells import Plan, reads
 from forkctl.errors import InputError, suggest
+from forkctl.host import gpu
+from forkctl.runs.record import Settings
 from forkctl.series.source import read_file
 
 _FORK_VARIABLES = (variables.PAD, variables.PIN, "LLAMA_SYSFS_ROOT")

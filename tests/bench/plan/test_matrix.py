@@ -3,7 +3,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from forkctl.bench import matrix
+from forkctl.bench.plan import matrix
 from forkctl.errors import InputError
 from tests.real import ROOT
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from forkctl import process, progress
-from forkctl.bench import experiment, lanes, schedule
-from forkctl.bench.folder import RunFolder
+from forkctl.bench.execute import lanes, resuming, schedule
 from forkctl.errors import ForkctlError, InputError
+from forkctl.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _enter_job(path: Path) -> RunFolder:
     # submitit would ignore the first and requeue on the second; here a lost job is resumed instead.
     for number in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(number, signal.SIG_DFL)
-    return experiment.reopen(path, same_machine=False)
+    return resuming.reopen(path, same_machine=False)
 
 
 def _measure_round(path: Path, round: int, unsettled: schedule.Unsettled | None) -> None:

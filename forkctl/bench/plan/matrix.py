@@ -12,8 +12,8 @@ import pydantic
 
 from forkctl import userfile
 from forkctl.bench import drivers, variables
-from forkctl.bench.record import Settings, Workload
 from forkctl.errors import InputError, suggest
+from forkctl.runs.record import Settings, Workload
 from forkctl.userfile import Count, Switch, as_list, parse_count, parse_switch
 
 MAX_CELLS = 10_000

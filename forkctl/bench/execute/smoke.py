@@ -3,12 +3,13 @@
 import tempfile
 from pathlib import Path
 
-from forkctl.bench import child, lanes
+from forkctl.bench import child
 from forkctl.bench.drivers import _client
-from forkctl.bench.models import catalog
-from forkctl.build import gpu
+from forkctl.bench.execute import lanes
 from forkctl.build.verify import Unpacked
 from forkctl.errors import ForkctlError
+from forkctl.host import gpu
+from forkctl.models import catalog
 
 _TOKENS = 32
 

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forkctl import progress, storage
-from forkctl.bench.models.header import Header, Tensor
-from forkctl.build import resources
 from forkctl.errors import InputError, suggest
+from forkctl.host import resources
+from forkctl.models.header import Header, Tensor
 
 NAME_PREFIX = "forkctl synth:"
 _VERSION = 1  # part of the file name: raise it whenever the bytes change

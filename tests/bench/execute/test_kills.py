@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from forkctl.bench.folder import RunFolder, load_run
+from forkctl.runs.folder import RunFolder, load_run
 
 pytestmark = pytest.mark.slow
 

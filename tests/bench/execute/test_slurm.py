@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from forkctl.bench.folder import load_run
+from forkctl.runs.folder import load_run
 
 pytestmark = pytest.mark.slow
 

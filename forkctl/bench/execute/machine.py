@@ -11,8 +11,8 @@ from typing import Self
 import psutil
 import pynvml
 
-from forkctl.bench.record import Conditions, Gpu, Machine
-from forkctl.build import gpu, resources
+from forkctl.host import gpu, resources
+from forkctl.runs.record import Conditions, Gpu, Machine
 
 _INTERVAL = 0.5
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}

@@ -1,0 +1,1 @@
+"""Fills a run folder: rounds, devices and Slurm."""

@@ -1,0 +1,1 @@
+"""From a matrix to checked cells, and to the run folder that waits for them."""

@@ -1,0 +1,1 @@
+"""The CPUs, GPUs, memory and disk of this machine."""
