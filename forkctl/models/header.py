@@ -57,14 +57,21 @@ class Header:
 
     @property
     def head_sizes(self) -> set[int]:
-        stated = {n for kind in ("", "_swa", "_mla") for n in self.numbers(f"attention.key_length{kind}")}
-        towers = ("vision.", "audio.") if stated else ("", "vision.", "audio.")
-        return stated | {
-            width // heads
-            for tower in towers
-            for width in self.numbers(f"{tower}embedding_length")
-            for heads in self.numbers(f"{tower}attention.head_count")
-        }
+        """Of the model and of a projector's towers. Where none is stated, it is the width over the heads."""
+        sizes: set[int] = set()
+        for tower in ("", "vision.", "audio.", "gen.audio."):
+            keys = ("key_length", "key_length_swa", "key_length_mla", "head_dim")
+            sizes |= {n for key in keys for n in self.numbers(f"{tower}attention.{key}")} or {
+                width // heads
+                for width in self.numbers(f"{tower}embedding_length")
+                for heads in self.numbers(f"{tower}attention.head_count")
+            }
+        return sizes
+
+    @property
+    def tied(self) -> bool:
+        """Whether the token embedding is also the output matrix."""
+        return all(tensor.name != "output.weight" for tensor in self.tensors)
 
 
 def split_files(path: Path) -> list[Path]:

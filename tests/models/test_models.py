@@ -11,7 +11,7 @@ import pytest
 
 from forkctl.errors import InputError
 from forkctl.models import catalog, synth
-from forkctl.models.header import read_header
+from forkctl.models.header import Header, read_header
 
 
 def test_a_synthetic_model_is_seeded_and_reads_the_same_with_upstreams_reader(small_gguf):
@@ -105,3 +105,10 @@ def test_a_gguf_on_a_hub_is_fetched_with_all_its_parts(forkctl, split_model, tmp
         hub.shutdown()
     assert [tensor.name for tensor in catalog.locate(path).header.tensors] == ["a", "b"]
     assert "Cannot fetch hf:me/it/absent.gguf" in missing.stderr
+
+
+def test_a_projectors_stated_head_size_is_kept():
+    metadata = {"general.architecture": "clip", "clip.vision.attention.head_dim": 128}
+    metadata |= {"clip.vision.embedding_length": 1024, "clip.vision.attention.head_count": 12}
+    metadata |= {"clip.audio.embedding_length": 1280, "clip.audio.attention.head_count": 20}
+    assert Header(metadata, ()).head_sizes == {128, 64}
