@@ -25,7 +25,11 @@ MOVED = {
     "forkctl.bench.schedule": "forkctl.bench.execute.schedule",
     "forkctl.bench.slurm": "forkctl.bench.execute.slurm",
     "forkctl.bench.smoke": "forkctl.bench.execute.smoke",
+    "forkctl.bench.variables:PAD": "forkctl.declaration:RELEASED_PAD",
+    "forkctl.bench.variables:PIN": "forkctl.declaration:RELEASED_PIN",
     "forkctl.bench.worker": "forkctl.bench.execute.worker",
+    "forkctl.cli.matrices:CPU_MATRIX": "forkctl.declaration:RELEASED_CPU_MATRIX",
+    "forkctl.cli.matrices:GPU_MATRIX": "forkctl.declaration:RELEASED_GPU_MATRIX",
     "forkctl.build.gpu": "forkctl.host.gpu",
     "forkctl.build.resources": "forkctl.host.resources",
 }

@@ -1,13 +1,14 @@
 """A fork is a folder with a fork.yaml. This module knows its layout."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import pydantic
 
 from forkctl import userfile
+from forkctl.declaration import UNDECLARED, Declared, DefaultMatrices, Variables
 from forkctl.errors import InputError
 
 FILE_NAME = "fork.yaml"
@@ -46,6 +47,8 @@ class Upstream(userfile.Section):
 class _ForkFile(userfile.Section):
     name: str = pydantic.Field("fork", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")
     upstream: Upstream
+    variables: Variables = UNDECLARED
+    default_matrices: DefaultMatrices = DefaultMatrices()
 
 
 def _hexadecimal(value: str, digits: int) -> str:
@@ -60,11 +63,16 @@ class Fork:
     name: str
     """Shown by the binaries' `--version` and in the names of archives."""
     upstream: Upstream
+    variables: Declared = field(default_factory=UNDECLARED.copy, hash=False)
+    """The environment variables that its patches read."""
+    default_matrices: DefaultMatrices = field(default_factory=DefaultMatrices)
 
     @classmethod
     def load(cls, root: Path) -> Self:
         content = userfile.read(root / FILE_NAME).validate(_ForkFile)
-        return cls(root.resolve(), content.name, content.upstream)
+        return cls(
+            root.resolve(), content.name, content.upstream, content.variables, content.default_matrices
+        )
 
     @classmethod
     def find(cls, start: Path) -> Self:

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import pydantic
 import yaml
@@ -92,9 +92,9 @@ class Document:
             location = location[:-1]
         return f"{self.name}:{self.lines[location]}" if location else self.name
 
-    def validate(self, schema: type[SectionT]) -> SectionT:
+    def validate(self, schema: type[SectionT], context: object = None) -> SectionT:
         try:
-            return schema.model_validate(self.data)
+            return schema.model_validate(self.data, context=context)
         except pydantic.ValidationError as failure:
             # A misspelt key also shows as a missing one; the misspelling is the better message.
             error = min(failure.errors(), key=lambda e: e["type"] != "extra_forbidden")
@@ -116,6 +116,8 @@ class Document:
 
 def _keys_at(schema: Any, location: Location) -> list[str]:
     if not (isinstance(schema, type) and issubclass(schema, pydantic.BaseModel)):
+        if get_origin(schema) is dict:  # its key is the user's own
+            location = location[1:]
         return [key for inner in get_args(schema) for key in _keys_at(inner, location)]
     names = [part for part in location if isinstance(part, str)]
     if not names:

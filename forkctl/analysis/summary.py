@@ -97,12 +97,15 @@ def summarize(run: Run) -> Summary:
     names, models = labels.cell_labels(manifest), labels.model_names(manifest)
     pairs = Pairs(run)
     versus, prompt_versus = pairs.compare(), Pairs(run, "prompt_tokens_per_second").compare()
+    model_of = {cell.id: cell.settings.model for cell in manifest.cells}
     cells = []
     by_workload: dict[Workload, list[CellSummary]] = defaultdict(list)
     for cell in manifest.cells:
         own = measurements[cell.id]
         model = manifest.models.get(cell.settings.model)
         status, reason = _status(cell, own)
+        # Another model has every right to another output.
+        same_model = cell.baseline is not None and model_of.get(cell.baseline) == cell.settings.model
         summary = CellSummary(
             cell=cell,
             label=names[cell.id],
@@ -115,7 +118,7 @@ def summarize(run: Run) -> Summary:
             output=outputs.judge(
                 run.outputs.get(cell.id),
                 run.outputs.get(cell.baseline or cell.id),
-                is_baseline=cell.baseline is None,
+                is_baseline=not same_model,
                 synthetic=bool(model and model.synthetic),
             ),
             profile=run.profiles.get(cell.id),

@@ -1,5 +1,6 @@
 """Looks into a cell's extra flags."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ _FLAG = re.compile(r"--?[A-Za-z][\w-]*")
 
 DEVICES = ("-dev", "--device", "-sm", "--split-mode", "-ts", "--tensor-split", "-mg", "--main-gpu")
 GPU_LAYERS = ("-ngl", "--gpu-layers", "--n-gpu-layers")
+FIT = ("--fit", "-fit")
 THREADS = ("-t", "--threads")
 FLASH_ATTENTION = ("-fa", "--flash-attn")
 KV_TYPES = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
@@ -37,5 +39,6 @@ def without(args: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
     )
 
 
+@functools.cache
 def flags_in_help(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"(?<![\w-])" + _FLAG.pattern, text))

@@ -41,7 +41,8 @@ class Child:
         self.pid = popen.pid
         self._popen = popen
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self.started = time.monotonic()
+        self._deadline = self.started + timeout
         self._cancel = cancel
         self._chunks: list[bytes] = []
         self._news = threading.Event()

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,17 @@ import psutil
 
 from forkctl.bench import arguments, child, environment, variables
 from forkctl.bench.target import Target
+from forkctl.declaration import UNDECLARED, Declared
 from forkctl.host import resources
+from forkctl.models.header import Header
 from forkctl.runs.record import Settings
+
+_PLACING_VARIABLES = (
+    "LLAMA_ARG_DEVICE",
+    "LLAMA_ARG_SPLIT_MODE",
+    "LLAMA_ARG_TENSOR_SPLIT",
+    "LLAMA_ARG_MAIN_GPU",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,16 @@ class Job:
     wrapper: tuple[str, ...] = ()
     """A program to start the command with."""
     cancel: threading.Event | None = None
+    declared: Declared = field(default_factory=UNDECLARED.copy)
+    """The fork's variables."""
+    header: Header | None = None
+    """The model's, while the run is planned, if the model is there."""
+    round: int = 0
+
+    @property
+    def chosen_pad(self) -> str | None:
+        """The cell's value for the fork's `pad` variable."""
+        return self.settings.env.get(variables.pad_variable(self.declared))
 
     @property
     def context_needed(self) -> int:
@@ -37,7 +57,7 @@ class Job:
     @property
     def context(self) -> int:
         """For one stream: enough that no pad is clipped by the end of the cache."""
-        pad = variables.pad_step(self.settings.env.get(variables.PAD) or "0")
+        pad = variables.pad_step(self.chosen_pad or "0")
         return variables.round_up(self.context_needed, max(pad, variables.CUDA_PAD))
 
     @property
@@ -48,43 +68,69 @@ class Job:
         )
         return self.target.backend == "cuda" and not declined
 
+    def sets(self, flags: Sequence[str], *names: str) -> bool:
+        """Whether the cell has one of these flags or variables. A flag of the driver's would override either."""
+        return arguments.has(self.settings.args, flags) or any(self.settings.env.get(name) for name in names)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the cell asks llama.cpp to choose the GPU layers, which it does only if none are given."""
+        values = [
+            self.settings.env.get("LLAMA_ARG_FIT"),
+            *arguments.values(self.settings.args, arguments.FIT),
+        ]
+        if self.target.is_ik and arguments.has(self.settings.args, arguments.FIT):
+            return values[-1] != "0"
+        return (values[-1] or "off").lower() in ("on", "1", "true", "enabled")
+
     def placement(self, program: str) -> list[str]:
         """Flags that keep the work where it was meant to run, unless the cell has its own."""
-        args, flags = self.settings.args, []
-        if self.target.backend != "cpu" and not arguments.has(args, arguments.GPU_LAYERS):
+        flags = []
+        own_layers = self.sets(arguments.GPU_LAYERS, "LLAMA_ARG_N_GPU_LAYERS")
+        if self.target.backend != "cpu" and not own_layers and not self.fits:
             flags += ["-ngl", "999"]
         # Without it, a CUDA build that finds no GPU runs on the CPU with a mere warning.
         if (
             self.expects_gpu
             and self.target.takes(program, "--device")
-            and not arguments.has(args, arguments.DEVICES)
+            and not self.sets(arguments.DEVICES, *_PLACING_VARIABLES)
         ):
             flags += ["--device", "CUDA0"]
         # The default counts the host's cores, whatever the affinity or the cgroup allows.
         cpus = resources.usable_cpus()
-        own_threads = arguments.has(args, arguments.THREADS) or "LLAMA_ARG_THREADS" in self.settings.env
+        own_threads = self.sets(arguments.THREADS, "LLAMA_ARG_THREADS")
         if cpus < (psutil.cpu_count(logical=False) or 0) and not own_threads:
             flags += ["-t", str(cpus)]
         return flags
 
     def pad(self, program: str, log: str) -> int | None:
         """The step in force, where the log or the settings tell."""
-        if logged := re.search(rf"{variables.PAD} = (\d+)", log):
+        name, value = variables.pad_variable(self.declared), self.chosen_pad
+        if name and (logged := re.search(rf"{name} = (\d+)", log)):
             return int(logged[1])
-        if variables.PAD not in self.target.variables(program):
+        if name not in self.target.variables(program):
             return variables.UPSTREAM_PAD
-        value = self.settings.env.get(variables.PAD)
         return variables.pad_step(value) if value and value != "0" else None
+
+    def in_shell(self, command: Sequence[str]) -> str:
+        """The command after the cell's variables, as a shell would take them."""
+        env = [
+            f"{name}={shlex.quote(value)}" for name, value in self.settings.env.items() if value is not None
+        ]
+        return " ".join([*env, shlex.join(command)])
+
+    @property
+    def time_limit(self) -> float:
+        """Generous even for a large model on a CPU, which makes a few tokens a second."""
+        return self.timeout or 300 + self.context_needed * self.settings.concurrency // 2
 
     @contextlib.contextmanager
     def start(self, command: Sequence[str], log_file: Path) -> Iterator[child.Child]:
         if self.cancel and self.cancel.is_set():
             raise child.Cancelled
         env = environment.controlled(self.target.library_path, self.env | self.settings.env)
-        # Generous even for a large model on a CPU, which makes a few tokens a second.
-        timeout = self.timeout or 300 + self.context_needed * self.settings.concurrency // 2
         slow_to_end = self.wrapper or "CUDA_INJECTION64_PATH" in env
         with child.start(
-            [*self.wrapper, *command], env, log_file, timeout, self.cancel, 120 if slow_to_end else 5
+            [*self.wrapper, *command], env, log_file, self.time_limit, self.cancel, 120 if slow_to_end else 5
         ) as c:
             yield c

@@ -11,9 +11,11 @@ from forkctl.build.binaries import Build
 from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
 from forkctl.errors import CommandError
+from forkctl.runs.record import BuildFacts
 from forkctl.series.git import Git
 from forkctl.series.source import SourceTree
 
+_PROGRAMS = ("llama-server", "llama-bench")
 _SOURCES = {
     "libllama": ["src", "ggml/src/ggml-cpu"],
     "llama-bench": ["common", "tools/llama-bench"],
@@ -22,6 +24,10 @@ _SOURCES = {
 
 
 class Target:
+    driver: str | None = None
+    """Set for a server that is running already: the one driver that can reach it. Such a target takes no
+    variables or flags, and its model is no file here."""
+
     def __init__(self, build: Build, recipe: Recipe | None = None) -> None:
         """With a recipe, `build` only says where the binaries will be, and the source answers for them."""
         self.build = build
@@ -46,6 +52,27 @@ class Target:
             return self.build.has_cuda_graphs()
         return self.backend in ("cuda", "hip") and is_on(self.recipe.options.get("GGML_CUDA_GRAPHS", "ON"))
 
+    @functools.cached_property
+    def is_ik(self) -> bool:
+        """Whether these are ik_llama.cpp's programs, which take the same flags in other ways."""
+        built = [name for name in _PROGRAMS if (self.build.bin_dir / name).exists()]
+        return not self.build.record and any(
+            "--run-time-repack" in (self.help(name) or "") for name in built[:1]
+        )
+
+    def facts(self) -> BuildFacts:
+        build, record = self.build, self.build.record
+        return BuildFacts(
+            label=build.label,
+            fingerprint=build.fingerprint(),
+            bin_dir=str(build.bin_dir),
+            backend=self.backend,
+            version=None if record else self._version(),
+            upstream_commit=record.upstream_commit if record else None,
+            patches=tuple(record.patches) if record else (),
+            options=record.options if record else {},
+        )
+
     def program(self, name: str) -> Path:
         return self.build.bin_dir / name if self.recipe else self.build.program(name)
 
@@ -55,14 +82,22 @@ class Target:
         return text is None or flag in arguments.flags_in_help(text)
 
     def _help(self, program: str) -> str | None:
-        if self.recipe:
+        text = "" if self.recipe else self._ask(program, "--help")
+        return text if "--model" in text else None
+
+    def _version(self) -> str | None:
+        """llama-bench has no such flag; its version is in the rows that it prints."""
+        if not (self.build.bin_dir / "llama-server").exists() or not self.help("llama-server"):
             return None
+        found = re.search(r"^version: ([ -~]{1,200})", self._ask("llama-server", "--version"), re.MULTILINE)
+        return found and f"{'ik_llama.cpp' if self.is_ik else 'llama.cpp'} {found[1]}"
+
+    def _ask(self, program: str, flag: str) -> str:
         env = environment.controlled(self.library_path, {"CUDA_VISIBLE_DEVICES": ""})  # spares starting CUDA
         try:
-            text = process.run([self.program(program), "--help"], env=env, timeout=20, check=False).output
+            return process.run([self.program(program), flag], env=env, timeout=20, check=False).output
         except CommandError:
-            return None
-        return text if "--model" in text else None
+            return ""
 
     def _variables(self, program: str) -> set[str]:
         """The LLAMA_* and GGML_* names that the program may read."""

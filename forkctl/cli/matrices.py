@@ -12,13 +12,12 @@ from forkctl.cli import options
 
 if TYPE_CHECKING:
     from forkctl.bench.plan.experiment import Experiment
+    from forkctl.declaration import Declared
     from forkctl.fork import Fork
 
-GPU_MATRIX = "pad-graphs"
-CPU_MATRIX = "cpu"
 _LEFT_OUT = (
-    f"There is no NVIDIA GPU here, so this is matrices/{CPU_MATRIX}.yaml. Left out: the CUDA build, the graphs "
-    f"axis and the comparison with stock, which are in matrices/{GPU_MATRIX}.yaml."
+    "There is no NVIDIA GPU here, so this is matrices/{0.cpu}.yaml. Left out: the CUDA build and what is "
+    "compared on it, which are in matrices/{0.gpu}.yaml."
 )
 _AXES = {
     "driver": "server, bench or python.",
@@ -78,21 +77,25 @@ def experiment_from(
     """Also gives a name for the run. `keys` are the matrix's keys, as typed on the command line."""
     from forkctl.bench.plan import matrix
     from forkctl.bench.plan.experiment import Experiment
+    from forkctl.declaration import UNDECLARED, DefaultMatrices
     from forkctl.host import gpu
 
     fork = options.optional_fork()
     on_gpu = bool(gpu.devices() or (slurm and cuda_arch))
-    given = {key: _typed(key, value) for key, value in keys.items() if value not in (None, ())}
+    declared = fork.variables if fork else UNDECLARED
+    given = {key: _typed(key, value, declared) for key, value in keys.items() if value not in (None, ())}
     notes: tuple[str, ...] = ()
     if name is None and not given.keys() & _AXES.keys():
-        name, notes = (GPU_MATRIX, ()) if on_gpu else (CPU_MATRIX, (_LEFT_OUT,))
+        defaults = fork.default_matrices if fork else DefaultMatrices()
+        name = defaults.gpu if on_gpu else defaults.cpu
+        notes = () if name == defaults.gpu else (_LEFT_OUT.format(defaults),)
     file = _find(name, fork) if name else None
     base = file.parent if file else Path.cwd()
     if base != Path.cwd():  # a path on the command line is relative to the working directory, not the file
         for key in given.keys() & {"model", "build"}:
             given[key] = [str(Path(v).absolute()) if _is_path(v, fork) else v for v in given[key]]
     overrides = options.overrides(fork, cuda_arch, cmake, jobs)
-    loaded = matrix.load(file, given, on_gpu)
+    loaded = matrix.load(file, given, on_gpu, declared)
     return Experiment(loaded, fork, base, overrides, force, slurm, notes), file.stem if file else "run"
 
 
@@ -100,7 +103,7 @@ def _is_path(value: str, fork: "Fork | None") -> bool:
     return Path(value).exists() and not (fork and (fork.profiles_dir / f"{value}.yaml").exists())
 
 
-def _typed(key: str, value: Any) -> Any:
+def _typed(key: str, value: Any, declared: "Declared") -> Any:
     from forkctl.bench import variables
 
     for item in value if key in _AXES and key not in ("args", "model", "build") else ():
@@ -115,7 +118,9 @@ def _typed(key: str, value: Any) -> Any:
             if not equals:
                 raise click.BadParameter(f"write {name}=VALUE, or {name}=A,B for an axis", param_hint="--env")
             parts = (
-                [text] if variables.holds_commas(name) and "null" not in text else text.strip("[]").split(",")
+                [text]
+                if variables.holds_commas(name, declared) and "null" not in text
+                else text.strip("[]").split(",")
             )
             env.setdefault(name, []).extend(None if p.strip() in ("null", "~") else p.strip() for p in parts)
         return env

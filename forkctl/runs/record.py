@@ -1,14 +1,22 @@
 """What a run stores. These models are the run folder's format; reports are computed from them alone."""
 
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
+from forkctl.declaration import UNDECLARED, Variable
 from forkctl.models.facts import ModelFacts as ModelFacts
+from forkctl.runs.metrics import METRICS
 
 FORMAT = 1
+ANY_MODEL = "*"
+"""The model of a workload in which models are compared."""
+
+Clock = Literal["program", "client"]
+"""Who timed the generation: the measured program itself, or forkctl as the tokens arrived."""
 
 # A long run holds millions of token times, which would be too large as Python numbers.
 Integers = Annotated[
@@ -32,6 +40,8 @@ class Workload(NamedTuple):
     prompt: int
     concurrency: int
     turns: int
+    prompts: str | None = None
+    rate: float | None = None
 
 
 class Settings(Record):
@@ -45,14 +55,30 @@ class Settings(Record):
     """Tokens of the prompt-speed test, and those that each later turn adds."""
     concurrency: int = 1
     turns: int = 1
+    prompts: str | None = None
+    """A built-in set of prompts, or a file. None: filler."""
+    rate: float | None = None
+    """Requests a second, arriving at random. None: back to back."""
+    requests: int | None = None
+    """Conversations in one measurement. None: the driver's choice."""
+    compare_models: bool = False
+    """Whether the model is compared, and so no part of the workload."""
+    clock: Clock = "program"
+    """The same for all cells of a workload."""
     build: str
     env: dict[str, str | None] = {}
     """None: not set."""
+    request: dict[str, pydantic.JsonValue] = {}
+    """Fields of each request. None: not sent."""
+    flags: dict[str, str | None] = {}
+    """The cell's values on the `flags` axes, to tell cells apart by. None: not given."""
     args: tuple[str, ...] = ()
+    """All of the cell's extra flags. In a planned cell they include those of `flags`."""
 
     @property
     def workload(self) -> Workload:
-        return Workload(*(getattr(self, name) for name in Workload._fields))
+        own = Workload(*(getattr(self, name) for name in Workload._fields))
+        return own._replace(model=ANY_MODEL) if self.compare_models else own
 
 
 class Cell(Record):
@@ -72,7 +98,9 @@ class BuildFacts(Record):
     fingerprint: str
     bin_dir: str
     backend: str
-    """`cuda`, `cpu`, or another ggml back end."""
+    """`cuda`, `cpu`, another ggml back end, or `remote` for a server that was running already."""
+    version: str | None = None
+    """What a build made elsewhere, or a running server, says of itself."""
     upstream_commit: str | None = None
     patches: tuple[str, ...] = ()
     options: dict[str, str] = {}
@@ -119,6 +147,8 @@ class Manifest(Record):
     """By the name that `Settings.build` uses."""
     models: dict[str, ModelFacts]
     machine: Machine
+    variables: dict[str, Variable] = UNDECLARED
+    """As the fork declared them."""
     notes: tuple[str, ...] = ()
     """What every reader of the results should know, such as overridden checks."""
 
@@ -150,9 +180,22 @@ class Conditions(Record):
     """Why this measurement may be off, in words."""
 
 
-class Sample(Record):
-    """What a driver measured in one process."""
+class Window(Record):
+    """The timed requests of a session, without its loading and warm-up, for what is measured from outside."""
 
+    began: float
+    ended: float
+    """Both by `time.monotonic()` of the machine that measured."""
+    tokens: int
+    """Generated in between."""
+
+
+class Sample(Record):
+    """What a driver measured in one session."""
+
+    metrics: dict[str, float] = {}
+    """By the names and in the units of the table of metrics. The next three fields repeat three of them, and
+    are all that the first release stored."""
     tokens_per_second: float
     """Of generation, over all streams."""
     prompt_tokens_per_second: float | None = None
@@ -164,6 +207,61 @@ class Sample(Record):
     """The step to which the attended KV length was padded, where known."""
     rows: tuple[dict[str, Any], ...] = ()
     """llama-bench's own JSON rows."""
+    clock: Clock | None = None
+    """The one that `generation` comes from. None: not recorded."""
+    backend: str | None = None
+    """Where the program put the weights, such as `cuda` or `cpu`, if it said so."""
+    window: Window | None = None
+    repetition: float | None = None
+    """The share of the timed output that only repeats itself. None if the driver does not see the output."""
+    loops: bool = False
+    """Whether that share is so large that the speed says nothing about real text."""
+    caveats: tuple[str, ...] = ()
+    """Sentences on why the metrics may mislead."""
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, float | None], **more: Any) -> Self:
+        """None stands for a metric that is absent. Raises ValueError for a value that cannot be one."""
+        given = {name: float(value) for name, value in metrics.items() if value is not None}
+        for name, value in given.items():
+            if not METRICS[name].accepts(value):
+                raise ValueError(f"{value} is no {METRICS[name].title}")
+        return cls(
+            metrics=given,
+            tokens_per_second=given["generation"],
+            prompt_tokens_per_second=given.get("prompt"),
+            first_token_seconds=given["ttft"] / 1000 if "ttft" in given else None,
+            **more,
+        )
+
+    def with_metrics(self, more: Mapping[str, float | None]) -> Self:
+        """Adds what was measured from outside the session. A value that cannot be one is left out."""
+        return self.model_copy(update={"metrics": self.metrics | _usable(more)})
+
+    def model_post_init(self, _context: object, /) -> None:
+        known = {
+            "generation": self.tokens_per_second,
+            "prompt": self.prompt_tokens_per_second,
+            "ttft": self.first_token_seconds and 1000 * self.first_token_seconds,
+            "token_p99": None if "token_p99" in self.metrics else _token_p99(self.streams),
+        }
+        self.metrics.update(_usable(known) | self.metrics)
+
+
+def _usable(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {
+        name: value for name, value in metrics.items() if value is not None and METRICS[name].accepts(value)
+    }
+
+
+def _token_p99(streams: Sequence[Stream]) -> float | None:
+    """Where an event brought several tokens, they share its wait."""
+    waits = [
+        np.diff(stream.times_us) / np.maximum(np.diff(stream.counts), 1)
+        for stream in streams
+        if len(stream.counts) == len(stream.times_us) > 1
+    ]
+    return float(np.percentile(np.concatenate(waits), 99)) / 1000 if waits else None
 
 
 class Measurement(Record):
@@ -183,6 +281,10 @@ class Measurement(Record):
     failure: str | None = None
     """The cause, where there is no sample."""
     conditions: Conditions = Conditions()
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.sample.metrics if self.sample else {}
 
 
 class Output(Record):

@@ -13,6 +13,9 @@ _COPIED = (
     ".github/workflows/upstream.yml",
     ".github/workflows/release.yml",
 )
+_NO_PATCHES = b"""default_matrices: {gpu: stock-cuda, cpu: stock-cpu}
+variables:  # those that your patches read, each as `NAME: switch`, `NAME: count` or `NAME: text`
+"""
 _GIT_RULES = {
     ".gitignore": ("/llama.cpp/", "/builds/out/", "/results/", "/.forkctl/", "/dist/"),
     ".gitattributes": ("patches/** -text whitespace=-trailing-space,-space-before-tab",),
@@ -36,9 +39,12 @@ def start_empty(folder: Path, url: str | None = None, ref: str | None = None) ->
     target = bundled_fork().upstream
     if url or ref:
         target = upstream.resolve(remote.locate(url or target.url, Path.cwd()), ref or "HEAD", folder)
-    return _create(
-        folder, _bundled_files(*_COPIED) | {"patches/series": b"", FILE_NAME: pin.new_file(target)}
-    )
+    # A matrix that sets one of the bundled patches' variables would be refused here.
+    theirs = [name.encode() for name in bundled_fork().variables]
+    files = {
+        path: text for path, text in _bundled_files(*_COPIED).items() if not any(n in text for n in theirs)
+    }
+    return _create(folder, files | {"patches/series": b"", FILE_NAME: pin.new_file(target) + _NO_PATCHES})
 
 
 def _require_no_fork(folder: Path) -> None:

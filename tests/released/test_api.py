@@ -3,10 +3,12 @@
 import functools
 import importlib
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+import forkctl
 from tests.released.api import parameters
 
 RELEASED = json.loads(Path(__file__).with_name("api.json").read_text())
@@ -67,3 +69,12 @@ def test_what_never_existed_is_still_missing():
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("forkctl.bench.models.nothing")
     assert not hasattr(importlib.import_module("forkctl.bench.experiment"), "nothing")
+
+
+def test_the_public_api_is_what_the_manual_lists():
+    manual = (Path(forkctl.__file__).parent.parent / "docs/architecture.md").read_text()
+    section = manual.partition("## From Python")[2].partition("\n## ")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE)))
+    assert sorted(listed) == sorted(forkctl.__all__)
+    assert all(getattr(forkctl, name) for name in forkctl.__all__)
+    assert not hasattr(forkctl, "nothing")

@@ -2,7 +2,7 @@
 
 import shlex
 
-from forkctl.analysis import provenance, words
+from forkctl.analysis import labels, provenance, words
 from forkctl.analysis.compare.results import Process, Result, Side
 from forkctl.analysis.summary import CellSummary, Summary
 
@@ -47,6 +47,12 @@ def _settings(summary: Summary, cell: CellSummary, names: list[str]) -> dict[str
     build, model = manifest.builds.get(settings.build), manifest.models.get(settings.model)
     found = {"build": settings.build, "args": shlex.join(settings.args) or UNSET}
     found |= {name: UNSET if (value := settings.env.get(name)) is None else value for name in names}
+    if request := labels.request_fields(settings.request):
+        found["request"] = " ".join(request)
+    if settings.compare_models:
+        found["model"] = settings.model
+    if settings.clock == "client":
+        found["clock"] = settings.clock
     if build:
         found |= {
             "upstream": (build.upstream_commit or words.UNKNOWN)[:9],

@@ -29,7 +29,7 @@ def _row(summary: Summary, cell: CellSummary, variables: list[str]) -> dict[str,
     return {
         "id": cell.cell.id,
         "baseline": cell.cell.baseline,
-        **settings.workload._asdict(),
+        **{name: getattr(settings, name) for name in settings.workload._fields[:7]},
         "build": labels.build_label(summary.manifest, settings.build),
         **{f"env.{name}": settings.env.get(name) for name in variables},
         "args": shlex.join(settings.args),
@@ -46,6 +46,10 @@ def _row(summary: Summary, cell: CellSummary, variables: list[str]) -> dict[str,
         "output": cell.output.status,
         **{name: getattr(cell.profile, name, None) for name in _PROFILE},
         "waiting_share": cell.waiting_share,
+        # Scripts count on the places of the columns above.
+        "prompts": settings.prompts,
+        "rate": settings.rate,
+        "request": " ".join(labels.request_fields(settings.request)),
     }
 
 

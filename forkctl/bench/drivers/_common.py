@@ -1,8 +1,11 @@
 """What the drivers share."""
 
 import random
+import re
+from collections.abc import Iterator, Sequence
 
 from forkctl.bench import arguments
+from forkctl.bench.drivers import Problem
 from forkctl.bench.job import Job
 from forkctl.errors import suggest
 
@@ -37,3 +40,32 @@ def single_stream_only(job: Job) -> str | None:
     if job.settings.concurrency > 1 or job.settings.turns > 1:
         return f"`concurrency` and `turns` need the server driver, not {job.settings.driver}."
     return None
+
+
+def unservable(jobs: Sequence[Job]) -> Iterator[Problem]:
+    """For the drivers that turn tokens into text, within the model's own context."""
+    for job in jobs:
+        if job.header is None:
+            continue
+        model, trained = job.settings.model, job.header.numbers("context_length")
+        if job.header.metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
+            yield Problem(f"{model} has no vocabulary, so it cannot be served.", "Use the bench driver.")
+        if trained and job.context_needed > trained[0]:
+            yield Problem(
+                f"The workload needs {job.context_needed} tokens of context, and {model} has {trained[0]}.",
+                "Lower `depth`, `generate` or `turns`.",
+            )
+
+
+def through_exec(job: Job, program: str, args: Sequence[str]) -> str:
+    build = job.target.build
+    name = build.name if build.record and build.record.profile == build.name else str(build.bin_dir)
+    return job.in_shell(["forkctl", "exec", name, "--", program, "-m", str(job.model), *args])
+
+
+def backend_in(log: str) -> str | None:
+    """Where llama.cpp says that it put the weights. A model that is split with the CPU counts as the GPU's."""
+    found = re.findall(r"load_tensors: +([A-Za-z]+)\d*(\w*) (?:model )?buffer size", log)
+    places = {name.lower() for name, kind in found if kind != "_Host"}
+    gpus = sorted(places - {"cpu", "amx", "blas"})
+    return {"rocm": "hip", "mtl": "metal"}.get(gpus[0], gpus[0]) if gpus else "cpu" if found else None

@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from forkctl.bench import arguments, variables
 from forkctl.bench.child import CellError, Child
-from forkctl.bench.drivers import _common
+from forkctl.bench.drivers import Problem, _common
 from forkctl.bench.job import Job
-from forkctl.runs.record import Sample, Settings
+from forkctl.runs.record import Clock, Sample, Settings
 
 PROGRAM = "llama-bench"
 OWN_FLAGS = (
@@ -16,11 +19,42 @@ OWN_FLAGS = (
     *("-p", "--n-prompt", "-n", "--n-gen", "-pg", "-d", "--n-depth"),
     *("-r", "--repetitions", "-o", "--output", "-oe", "--output-err"),
 )
+CLOCK: Clock = "program"
 LEAST_CONTEXT = ("-fitc", "--fit-ctx")
 
 
 def unsupported(job: Job) -> str | None:
     return _common.single_stream_only(job) or _common.unknown_flag(job, PROGRAM)
+
+
+def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
+    """llama-bench's small context can clip a pad, or make two pads the same."""
+    padded = [
+        (job.settings, job.chosen_pad, variables.pad_step(job.chosen_pad))
+        for job in jobs
+        if job.chosen_pad and variables.pad_variable(job.declared) in job.target.variables(PROGRAM)
+    ]
+    widest = max((step for _, _, step in padded), default=0)
+    seen: dict[object, str] = {}
+    for s, value, step in padded:
+        other = seen.setdefault((s.workload, s.args, _attended(s, step)), value)
+        if variables.pad_step(other) != step:
+            yield Problem(
+                f"llama-bench's context of {context(s)} tokens (depth {s.depth} + generate {s.generate}) "
+                f"clips the pads {other} and {value} to the same thing.",
+                f"Raise `generate`, add `-fitc {variables.round_up(s.depth + s.generate, widest)}` to `args`, "
+                "or use the server driver.",
+            )
+        if variables.round_up(s.depth + s.generate, step) > context(s):
+            yield f"llama-bench's context clips the pad of {step} at {context(s)} tokens."
+
+
+def _attended(settings: Settings, step: int) -> tuple[int, ...]:
+    """The padded lengths that a cell goes through, one for each 256 tokens."""
+    lengths = range(
+        variables.round_up(settings.depth + 1, 256), settings.depth + settings.generate + 256, 256
+    )
+    return tuple(min(variables.round_up(length, step), context(settings)) for length in lengths)
 
 
 def context(settings: Settings) -> int:
@@ -44,6 +78,14 @@ def command(job: Job) -> list[str]:
     return [*words, "-fa", flash, *arguments.without(s.args, arguments.FLASH_ATTENTION)]
 
 
+def usage(job: Job) -> str:
+    return _common.through_exec(job, PROGRAM, arguments.without(job.settings.args, LEAST_CONTEXT))
+
+
+def session(job: Job, log_file: Path) -> AbstractContextManager[Child]:
+    return job.start(command(job), log_file)
+
+
 def measure(job: Job, child: Child) -> Sample:
     child.wait()
     try:
@@ -60,9 +102,9 @@ def measure(job: Job, child: Child) -> Sample:
         raise CellError(f"it printed no result for {job.settings.generate} generated tokens")
     if job.expects_gpu and not generation[0].get("gpu_info"):
         raise CellError("this CUDA build found no GPU and ran on the CPU")
-    return Sample(
-        tokens_per_second=generation[0]["avg_ts"],
-        prompt_tokens_per_second=prompt[0]["avg_ts"] if prompt else None,
+    return Sample.of(
+        {"generation": generation[0]["avg_ts"], "prompt": prompt[0]["avg_ts"] if prompt else None},
+        clock=CLOCK,
         pad=job.pad(PROGRAM, child.log),
         rows=tuple(rows),
     )
@@ -70,6 +112,8 @@ def measure(job: Job, child: Child) -> Sample:
 
 def _last_repetition(row: dict[str, Any]) -> dict[str, Any]:
     time_ns = row["samples_ns"][-1]
+    if not 0 < time_ns < 1e18:
+        raise ValueError(f"a time of {time_ns} ns")
     rate = 1e9 * (row["n_prompt"] + row["n_gen"]) / time_ns
     return row | {
         "avg_ns": time_ns,

@@ -3,22 +3,26 @@
 import importlib.util
 import json
 import re
+import shlex
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 
 from forkctl.bench import arguments
 from forkctl.bench.child import CellError, Child
-from forkctl.bench.drivers import _common, _python_child
+from forkctl.bench.drivers import Problem, _common, _python_child
 from forkctl.bench.job import Job
 from forkctl.build import wheel
 from forkctl.build.profiles import is_on
 from forkctl.fork import PypiPin
-from forkctl.runs.record import Sample, Stream
+from forkctl.runs.record import Clock, Sample, Stream
 
 PROGRAM = "libllama"
 OWN_FLAGS = _common.MODEL_FLAGS
+CLOCK: Clock = "program"
 
 
 def unsupported(job: Job) -> str | None:
@@ -41,6 +45,10 @@ def unsupported(job: Job) -> str | None:
     return _common.single_stream_only(job)
 
 
+def check(jobs: Sequence[Job]) -> Iterator[Problem]:
+    return _common.unservable(jobs)
+
+
 def command(job: Job) -> list[str]:
     s, build = job.settings, job.target.build
     pin = _pin(job)
@@ -55,6 +63,14 @@ def command(job: Job) -> list[str]:
         **{key: getattr(s, key) for key in ("depth", "prompt", "generate")},
     }
     return [sys.executable, "-P", _python_child.__file__, json.dumps(request), *s.args]
+
+
+def usage(job: Job) -> str:
+    return f"LLAMA_CPP_LIB_PATH={shlex.quote(str(job.target.build.bin_dir))} {job.in_shell(['python', 'PROGRAM.py'])}"
+
+
+def session(job: Job, log_file: Path) -> AbstractContextManager[Child]:
+    return job.start(command(job), log_file)
 
 
 def measure(job: Job, child: Child) -> Sample:
@@ -72,10 +88,14 @@ def measure(job: Job, child: Child) -> Sample:
     times = np.array(result["times_us"])
     if len(times) != job.settings.generate:
         raise CellError(f"it generated {len(times)} of {job.settings.generate} tokens")
-    return Sample(
-        tokens_per_second=1e6 * (len(times) - 1) / float(times[-1] - times[0]),
-        prompt_tokens_per_second=result["prompt_rate"],
-        first_token_seconds=times[0] / 1e6,
+    return Sample.of(
+        {
+            "generation": 1e6 * (len(times) - 1) / float(times[-1] - times[0]),
+            "prompt": result["prompt_rate"],
+            "ttft": times[0] / 1000,
+        },
+        clock=CLOCK,
+        backend=_common.backend_in(child.log),
         streams=(
             Stream(start=max(job.settings.depth, 1), counts=np.arange(1, len(times) + 1), times_us=times),
         ),

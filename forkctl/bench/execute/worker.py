@@ -23,11 +23,11 @@ class Worker:
         self.folder = folder
         self.cancel = threading.Event()
         self._targets = {
-            name: Target(Build.open(Path(facts.bin_dir), name))
+            name: drivers.reach(name) or Target(Build.open(Path(facts.bin_dir), name))
             for name, facts in folder.manifest.builds.items()
         }
 
-    def job(self, cell: Cell, lane: Lane) -> Job:
+    def job(self, cell: Cell, lane: Lane, round: int = 0) -> Job:
         manifest, settings = self.folder.manifest, cell.settings
         return Job(
             settings,
@@ -37,17 +37,20 @@ class Worker:
             timeout=manifest.matrix.get("timeout"),
             env=lane.env,
             cancel=self.cancel,
+            declared=manifest.variables,
+            round=round,
         )
 
     def measure(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
-        job, driver = self.job(cell, lane), drivers.get(cell.settings.driver)
+        job = self.job(cell, lane, round)
+        driver = drivers.of(job)
         command, log_name = driver.command(job), f"logs/{round:04}-{cell.id}.log"
         sample = failure = None
         with machine.Monitor(lane.devices) as monitor:
             started, clock = time.time(), time.monotonic()
             try:
-                with job.start(command, self.folder.path / log_name) as child:
-                    sample = driver.measure(job, child)
+                with driver.session(job, self.folder.path / log_name) as session:
+                    sample = driver.measure(job, session)
             except CellError as error:
                 failure = error.message
                 log.warning("Cell %s failed: %s (log: %s)", cell.id, failure, self.folder.path / log_name)

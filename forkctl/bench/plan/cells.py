@@ -1,15 +1,15 @@
 """Expands a matrix into the cells that are worth measuring."""
 
-import shlex
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from forkctl.bench import arguments, drivers, variables
+from forkctl.bench import drivers, variables
 from forkctl.bench.job import Job
 from forkctl.bench.plan.matrix import Matrix
 from forkctl.bench.target import Target
-from forkctl.build.binaries import Build
+from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError
 from forkctl.models.catalog import Model
 from forkctl.runs.record import Cell, Settings, Workload
@@ -24,9 +24,19 @@ class Plan:
     unread: tuple[str, ...]
     """llama.cpp variables of the matrix that no build in it reads."""
     notes: tuple[str, ...]
+    declared: Declared = field(default_factory=UNDECLARED.copy)
+    """The fork's variables."""
 
     def job(self, cell: Cell) -> Job:
-        return Job(cell.settings, self.targets[cell.settings.build], self.models[cell.settings.model].path)
+        settings, model = cell.settings, self.models[cell.settings.model]
+        return Job(
+            settings, self.targets[settings.build], model.path, declared=self.declared, header=model.header
+        )
+
+    @functools.cached_property
+    def jobs(self) -> list[Job]:
+        """Of the cells that will be measured."""
+        return [self.job(cell) for cell in self.cells if not cell.skipped]
 
 
 def reads(target: Target, driver: str, name: str) -> bool:
@@ -35,7 +45,13 @@ def reads(target: Target, driver: str, name: str) -> bool:
     return not variables.is_llama(name) or name in target.variables(drivers.get(driver).PROGRAM)
 
 
-def expand(matrix: Matrix, targets: Mapping[str, Target], models: Mapping[str, Model], base: Path) -> Plan:
+def expand(
+    matrix: Matrix,
+    targets: Mapping[str, Target],
+    models: Mapping[str, Model],
+    base: Path,
+    declared: Declared = UNDECLARED,
+) -> Plan:
     """`base` is the folder that paths in `args` are relative to."""
     ignored = {
         (build, driver): {name for name in matrix.env if not reads(target, driver, name)}
@@ -57,11 +73,12 @@ def expand(matrix: Matrix, targets: Mapping[str, Target], models: Mapping[str, M
     if not chosen:
         raise InputError("`exclude` drops every cell of the matrix.", "Make its entries narrower.")
 
+    draft = Plan(matrix, targets, models, (), tuple(sorted(unread)), (), declared)
     cells, baselines = [], dict[Workload, str]()
     for number, settings in enumerate(chosen.values(), 1):
-        job = Job(settings, targets[settings.build], models[settings.model].path)
-        skipped = drivers.get(settings.driver).unsupported(job)
         name = f"c{number:0{len(str(len(chosen)))}}"
+        job = draft.job(Cell(id=name, settings=settings))
+        skipped = drivers.of(job).unsupported(job)
         baseline = None if skipped else baselines.setdefault(settings.workload, name)
         cells.append(
             Cell(
@@ -69,7 +86,7 @@ def expand(matrix: Matrix, targets: Mapping[str, Target], models: Mapping[str, M
                 settings=settings,
                 baseline=None if baseline == name else baseline,
                 skipped=skipped,
-                usage=_usage(job),
+                usage=drivers.of(job).usage(job),
             )
         )
     notes = [
@@ -77,7 +94,7 @@ def expand(matrix: Matrix, targets: Mapping[str, Target], models: Mapping[str, M
         for (build, _), names in ignored.items()
         for name in sorted(names - unread)
     ]
-    return Plan(matrix, targets, models, tuple(cells), tuple(sorted(unread)), tuple(dict.fromkeys(notes)))
+    return replace(draft, cells=tuple(cells), notes=tuple(dict.fromkeys(notes)))
 
 
 def _absolute(args: tuple[str, ...], base: Path) -> tuple[str, ...]:
@@ -92,21 +109,3 @@ def _absolute(args: tuple[str, ...], base: Path) -> tuple[str, ...]:
             return word
 
     return tuple(word if word.startswith("-") else convert(word) for word in args)
-
-
-def _usage(job: Job) -> str:
-    settings, build = job.settings, job.target.build
-    words = [f"{name}={shlex.quote(value)}" for name, value in settings.env.items() if value is not None]
-    if settings.driver == "python":
-        return " ".join(
-            [*words, f"LLAMA_CPP_LIB_PATH={shlex.quote(str(build.bin_dir))}", "python", "PROGRAM.py"]
-        )
-    program = drivers.get(settings.driver).PROGRAM
-    args = arguments.without(settings.args, ("-fitc", "--fit-ctx"))
-    command = ["forkctl", "exec", _name_for_exec(build), "--", program, "-m", str(job.model), *args]
-    return " ".join([*words, shlex.join(command)])
-
-
-def _name_for_exec(build: Build) -> str:
-    record = build.record
-    return build.name if record and record.profile == build.name else str(build.bin_dir)

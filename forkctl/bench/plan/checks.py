@@ -1,30 +1,23 @@
 """Refuses an experiment that cannot measure what it asks, before any time is spent on it."""
 
+import collections
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from forkctl.bench import arguments, drivers, environment, variables
-from forkctl.bench.drivers import bench
-from forkctl.bench.plan.cells import Plan, reads
+from forkctl.bench.drivers import Problem as Problem
+from forkctl.bench.plan.cells import Plan
 from forkctl.errors import InputError, suggest
 from forkctl.host import gpu
 from forkctl.runs.record import Settings
 from forkctl.series.source import read_file
 
-_FORK_VARIABLES = (variables.PAD, variables.PIN, "LLAMA_SYSFS_ROOT")
 _COMPILE_OPTIONS = (
     *("GGML_CUDA", "GGML_CUDA_GRAPHS", "GGML_CUDA_FORCE_MMQ", "GGML_CUDA_FORCE_CUBLAS", "GGML_CUDA_F16"),
     *("GGML_CUDA_FA", "GGML_CUDA_FA_ALL_QUANTS", "GGML_CUDA_FA_QUANTS", "GGML_CUDA_NO_VMM", "GGML_NATIVE"),
     *("LLAMA_CUBLAS", "LLAMA_CUDA"),
 )
 _SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
-
-
-@dataclass(frozen=True)
-class Problem:
-    cause: str
-    fix: str
 
 
 def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
@@ -34,9 +27,10 @@ def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
             raise InputError("`args` holds a key, and a matrix is stored with its results.", "Remove it.")
     if all(cell.skipped for cell in plan.cells):
         raise InputError(f"No cell can be measured. {plan.cells[0].skipped}")
-    finders = [_unread, _presence, _own_flags, _unusable, _pads, _context, _configuration]
+    finders = [_unread, _presence, _own_flags, _unusable, _pads]
     finders += [] if gpus_elsewhere else [_no_gpu]
-    problems = list(dict.fromkeys(problem for find in finders for problem in find(plan)))
+    found = dict.fromkeys([*(problem for find in finders for problem in find(plan)), *_by_drivers(plan)])
+    problems = [problem for problem in found if isinstance(problem, Problem)]
     if problems and not force:
         raise InputError(
             "\n".join(problem.cause for problem in problems),
@@ -45,7 +39,7 @@ def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
     notes = [f"Run with --force: {problem.cause}" for problem in problems]
     if left_out := environment.left_out():
         notes.append(f"Cells do not inherit {', '.join(left_out)}; put what you want in the matrix.")
-    return [*notes, *plan.notes, *dict.fromkeys(_clipped(plan))]
+    return [*notes, *plan.notes, *(note for note in found if isinstance(note, str))]
 
 
 def _measured(plan: Plan) -> list[Settings]:
@@ -67,11 +61,11 @@ def _unread(plan: Plan) -> Iterator[Problem]:
             yield Problem(
                 f"{cause}: it is a compile option.", f"Put {name} under `cmake` in a build profile."
             )
-        elif name in _FORK_VARIABLES:
+        elif name in plan.declared:
             yield Problem(
                 f"{cause}: it comes with the fork's patches.", "Add a patched build, such as cuda or cpu."
             )
-        elif name.startswith("LLAMA_ARG_") and "server" not in plan.matrix.driver:
+        elif name.startswith("LLAMA_ARG_") and "llama-server" not in programs:
             yield Problem(f"{cause}: only llama-server reads LLAMA_ARG_*.", "Give the flag in `args`.")
         else:
             hint = suggest(name, known | {variables.GRAPHS} - {name})
@@ -89,7 +83,7 @@ def _is_compile_option(plan: Plan, name: str) -> bool:
 def _presence(plan: Plan) -> Iterator[Problem]:
     for name, values in plan.matrix.env.items():
         present = {value for value in values if value is not None}
-        if variables.acts_by_presence(name) and (
+        if variables.acts_by_presence(name, plan.declared) and (
             present & {"0", "", "off", "no", "false"} or len(present) > 1
         ):
             yield Problem(
@@ -118,77 +112,29 @@ def _unusable(plan: Plan) -> Iterator[Problem]:
                 yield Problem(cell.skipped, "Correct the matrix, or remove that value.")
 
 
-def _attended(settings: Settings) -> tuple[int, ...]:
-    """The padded lengths that a llama-bench cell goes through, one for each 256 tokens."""
-    step, end = variables.pad_step(settings.env[variables.PAD] or "0"), settings.depth + settings.generate
-    lengths = range(variables.round_up(settings.depth + 1, 256), end + 256, 256)
-    return tuple(min(variables.round_up(length, step), bench.context(settings)) for length in lengths)
-
-
-def _pad_cells(plan: Plan) -> list[Settings]:
-    padded = [s for s in _measured(plan) if s.env.get(variables.PAD)]
-    return [s for s in padded if reads(plan.targets[s.build], s.driver, variables.PAD)]
-
-
 def _pads(plan: Plan) -> Iterator[Problem]:
-    values = [value for value in dict.fromkeys(plan.matrix.env.get(variables.PAD, ())) if value]
+    pad = variables.pad_variable(plan.declared)
+    values = [value for value in dict.fromkeys(plan.matrix.env.get(pad, ())) if value]
     for first, second in itertools.combinations(values, 2):
         if variables.pad_step(first) == variables.pad_step(second):
             yield Problem(
-                f"{variables.PAD} {first} and {second} both round up to {variables.pad_step(first)}.",
+                f"{pad} {first} and {second} both round up to {variables.pad_step(first)}.",
                 "Use different multiples of 256.",
             )
     if "0" in values:
-        yield Problem(
-            f"The fork ignores {variables.PAD}=0.", "Write 256 for upstream's pad, null for the default."
-        )
-    seen: dict[object, str] = {}
-    for s in (s for s in _pad_cells(plan) if s.driver == "bench"):
-        value = str(s.env[variables.PAD])
-        other = seen.setdefault((s.workload, s.args, _attended(s)), value)
-        if variables.pad_step(other) != variables.pad_step(value):
-            needed = variables.round_up(s.depth + s.generate, max(map(variables.pad_step, values)))
-            yield Problem(
-                f"llama-bench's context of {bench.context(s)} tokens (depth {s.depth} + generate {s.generate}) "
-                f"clips the pads {other} and {value} to the same thing.",
-                f"Raise `generate`, add `-fitc {needed}` to `args`, or use the server driver.",
-            )
+        yield Problem(f"The fork ignores {pad}=0.", "Write 256 for upstream's pad, null for the default.")
 
 
-def _clipped(plan: Plan) -> Iterator[str]:
-    for s in (s for s in _pad_cells(plan) if s.driver == "bench"):
-        step = variables.pad_step(str(s.env[variables.PAD]))
-        if variables.round_up(s.depth + s.generate, step) > bench.context(s):
-            yield f"llama-bench's context clips the pad of {step} at {bench.context(s)} tokens."
-
-
-def _context(plan: Plan) -> Iterator[Problem]:
-    for cell in plan.cells:
-        header = plan.models[cell.settings.model].header
-        if cell.skipped or header is None or cell.settings.driver == "bench":
-            continue
-        if header.metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
-            yield Problem(
-                f"{cell.settings.model} has no vocabulary, so it cannot be served.", "Use the bench driver."
-            )
-        needed, trained = plan.job(cell).context_needed, header.numbers("context_length")
-        if trained and needed > trained[0]:
-            yield Problem(
-                f"The workload needs {needed} tokens of context, and {cell.settings.model} has {trained[0]}.",
-                "Lower `depth`, `generate` or `turns`.",
-            )
-
-
-def _configuration(plan: Plan) -> Iterator[Problem]:
-    if "server" in plan.matrix.driver and environment.SYSTEM_CONFIG.exists():
-        yield Problem(
-            f"llama-server reads {environment.SYSTEM_CONFIG}, which would change every cell.",
-            "Move it away for the run; no switch skips it.",
-        )
+def _by_drivers(plan: Plan) -> Iterator[Problem | str]:
+    jobs = collections.defaultdict(list)
+    for job in plan.jobs:
+        jobs[drivers.of(job)].append(job)
+    for driver, own in jobs.items():
+        yield from driver.check(own)
 
 
 def _no_gpu(plan: Plan) -> Iterator[Problem]:
-    wanting = sorted({c.settings.build for c in plan.cells if not c.skipped and plan.job(c).expects_gpu})
+    wanting = sorted({job.settings.build for job in plan.jobs if job.expects_gpu})
     if wanting and not gpu.devices():
         yield Problem(
             f"There is no NVIDIA GPU here for {', '.join(wanting)}.",

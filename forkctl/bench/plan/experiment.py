@@ -2,8 +2,7 @@
 
 import logging
 import random
-import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,10 +17,11 @@ from forkctl.bench.target import Target
 from forkctl.build import builder
 from forkctl.build.binaries import Build
 from forkctl.build.recipe import Overrides, Recipe
+from forkctl.declaration import UNDECLARED
 from forkctl.fork import Fork
 from forkctl.models import catalog
 from forkctl.runs.folder import RunFolder
-from forkctl.runs.record import BuildFacts, Manifest
+from forkctl.runs.record import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Experiment:
         targets = {
             name: self._target(builder.plan(self.fork, name, overrides, self.base)) for name in matrix.build
         }
-        return self._checked(cells.expand(matrix, targets, models, self.base))
+        return self._checked(self._expand(targets, models))
 
     def create(self, path: Path, command: Sequence[str]) -> RunFolder:
         """Makes whichever model or build is missing, then the run's folder."""
@@ -65,8 +65,12 @@ class Experiment:
             for name, target in draft.targets.items()
         }
         # The binaries can answer more exactly than their source did.
-        plan, notes = self._checked(cells.expand(self.matrix, targets, models, self.base))
+        plan, notes = self._checked(self._expand(targets, models))
         return RunFolder.create(path, _manifest(plan, notes, command))
+
+    def _expand(self, targets: Mapping[str, Target], models: Mapping[str, catalog.Model]) -> Plan:
+        declared = self.fork.variables if self.fork else UNDECLARED
+        return cells.expand(self.matrix, targets, models, self.base, declared)
 
     def _checked(self, plan: Plan) -> tuple[Plan, list[str]]:
         return plan, [*self.notes, *checks.enforce(plan, self.force, self.gpus_elsewhere)]
@@ -80,9 +84,8 @@ class Experiment:
 
 def command_line(plan: Plan, cell_index: int) -> str:
     """What measures the cell, as a shell would take it."""
-    cell = plan.cells[cell_index]
-    env = [f"{name}={shlex.quote(value)}" for name, value in cell.settings.env.items() if value is not None]
-    return " ".join([*env, shlex.join(drivers.get(cell.settings.driver).command(plan.job(cell)))])
+    job = plan.job(plan.cells[cell_index])
+    return job.in_shell(drivers.of(job).command(job))
 
 
 def _manifest(plan: Plan, notes: Sequence[str], command: Sequence[str]) -> Manifest:
@@ -100,21 +103,9 @@ def _manifest(plan: Plan, notes: Sequence[str], command: Sequence[str]) -> Manif
         budget_seconds=matrix.budget or (AUTO_BUDGET_SECONDS if auto else None),
         margin=matrix.margin / 100,
         cells=plan.cells,
-        builds={name: _facts(target) for name, target in plan.targets.items()},
+        builds={name: target.facts() for name, target in plan.targets.items()},
         models={name: model.facts() for name, model in plan.models.items()},
         machine=machine.describe(),
+        variables=dict(plan.declared),
         notes=tuple(notes),
-    )
-
-
-def _facts(target: Target) -> BuildFacts:
-    build, record = target.build, target.build.record
-    return BuildFacts(
-        label=build.label,
-        fingerprint=build.fingerprint(),
-        bin_dir=str(build.bin_dir),
-        backend=target.backend,
-        upstream_commit=record.upstream_commit if record else None,
-        patches=tuple(record.patches) if record else (),
-        options=record.options if record else {},
     )

@@ -12,13 +12,14 @@ import pydantic
 
 from forkctl import userfile
 from forkctl.bench import drivers, variables
+from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError, suggest
 from forkctl.runs.record import Settings, Workload
 from forkctl.userfile import Count, Switch, as_list, parse_count, parse_switch
 
 MAX_CELLS = 10_000
 MAX_ROUNDS = 10_000
-WORKLOAD_AXES = Workload._fields
+WORKLOAD_AXES = Workload._fields[:7]
 PLAIN_AXES = (*WORKLOAD_AXES, "build")
 
 
@@ -55,12 +56,16 @@ def _within(least: int, most: int) -> Callable[[object], int]:
     return parse
 
 
+def _split(text: str) -> list[str]:
+    """As a shell would: a backslash joins two lines, and a `#` at the start of a word begins a comment."""
+    pieces = r"""'[^']*'|"(?:\\.|[^"\\])*"|(?P<dropped>\\[ \t]*(?:\n|\Z)|(?<!\S)#[^\n]*)|\\."""
+    return shlex.split(re.sub(pieces, lambda m: "" if m["dropped"] else m[0], text, flags=re.DOTALL))
+
+
 def _arguments(value: object) -> tuple[str, ...]:
     if isinstance(value, dict):
         raise ValueError("put flags that hold `: ` in quotes")
-    words = (
-        [str(word) for word in value] if isinstance(value, list | tuple) else shlex.split(str(value or ""))
-    )
+    words = [str(word) for word in value] if isinstance(value, list | tuple) else _split(str(value or ""))
     if words and not re.match(r"--?[A-Za-z]", words[0]):
         raise ValueError(
             f'`{words[0]}` is not a flag. Each item is one whole setting, as in ["-t 4", "-t 8"]'
@@ -109,10 +114,11 @@ class Axes(userfile.Section):
 
     @pydantic.field_validator("env", mode="before")
     @classmethod
-    def _env(cls, typed: object) -> object:
+    def _env(cls, typed: object, info: pydantic.ValidationInfo) -> object:
         if not isinstance(typed, dict):
             return {} if typed is None else typed
-        return {name: variables.axis(name, values) for name, values in typed.items()}
+        declared = UNDECLARED if info.context is None else info.context
+        return {name: variables.axis(name, values, declared) for name, values in typed.items()}
 
     @pydantic.field_validator("args", mode="before")
     @classmethod
@@ -190,15 +196,17 @@ class Matrix(Axes):
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
-def load(file: Path | None, overrides: Mapping[str, Any], on_gpu: bool) -> Matrix:
-    """`overrides` replaces the file's keys, and within `env` its variables."""
+def load(
+    file: Path | None, overrides: Mapping[str, Any], on_gpu: bool, declared: Declared = UNDECLARED
+) -> Matrix:
+    """`overrides` replaces the file's keys, and within `env` its variables. `declared` is `Fork.variables`."""
     document = userfile.read(file) if file else userfile.Document("the command line", {}, {})
     if file and not document.data:
         raise InputError(f"{file} is empty.", "A matrix has keys such as `model` and `env`; see matrices/.")
-    own = document.validate(Matrix)
-    given = userfile.Document("the command line", dict(overrides), {}).validate(Matrix)
+    own = document.validate(Matrix, declared)
+    given = userfile.Document("the command line", dict(overrides), {}).validate(Matrix, declared)
     defaults = {
-        "driver": ["server"],
+        "driver": [drivers.DEFAULT],
         "model": ["synth:small" if on_gpu else "synth:tiny"],
         "depth": [0],
         "generate": [1024],

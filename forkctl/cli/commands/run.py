@@ -47,7 +47,7 @@ def command(
     """Measure every cell of MATRIX in shuffled rounds, and say what is really faster.
 
     MATRIX is a file, or a name in matrices/. Options replace its keys, or stand for a matrix by themselves;
-    commas or a repeated option make an axis. With neither, it is pad-graphs on a GPU and cpu elsewhere.
+    commas or a repeated option make an axis. With neither, it is the default that fork.yaml names.
     Upstream, builds and models are fetched or made as needed.
 
     \b

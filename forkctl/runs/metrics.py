@@ -1,0 +1,50 @@
+"""The table of metrics. Statistics, gates and reports know a metric only by its row."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from forkctl.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    """In measurements, JSON reports and gates."""
+    unit: str
+    """Of the stored value. Empty for a share."""
+    better: Literal["higher", "lower"]
+    format: str
+    """A format specification for the value."""
+    title: str
+    """What a sentence calls it."""
+
+    def show(self, value: float) -> str:
+        return f"{value:{self.format}} {self.unit}".rstrip()
+
+    def accepts(self, value: float) -> bool:
+        """A share runs from 0 to 1. Any other value must be above 0."""
+        return 0 < value < math.inf if self.unit else 0 <= value <= 1
+
+
+METRICS = {
+    metric.name: metric
+    for metric in (
+        Metric("generation", "tokens/s", "higher", ".1f", "generation speed"),
+        Metric("prompt", "tokens/s", "higher", ".0f", "prompt speed"),
+        Metric("ttft", "ms", "lower", ".1f", "time to first token"),
+        Metric("token_p99", "ms", "lower", ".2f", "99th percentile of the time between tokens"),
+        Metric("load_time", "s", "lower", ".2f", "load time"),
+        Metric("peak_ram", "MiB", "lower", ".0f", "peak RAM"),
+        Metric("peak_vram", "MiB", "lower", ".0f", "peak VRAM"),
+        Metric("energy", "J/token", "lower", ".3g", "energy"),
+        Metric("acceptance", "", "higher", ".0%", "acceptance of drafts"),
+    )
+}
+
+
+def named(name: str) -> Metric:
+    """For a name that the user has typed."""
+    if name not in METRICS:
+        raise InputError(f"There is no metric `{name}`.", suggest(name, METRICS))
+    return METRICS[name]

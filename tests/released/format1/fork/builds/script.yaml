@@ -1,0 +1,4 @@
+format: 1
+targets: llama-server
+cmake:
+  GGML_NATIVE: off

@@ -1,0 +1,79 @@
+"""What release 0.1.0 stored still opens whole. That release made everything in format1/; only paths were changed."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import forkctl
+from forkctl.build.profiles import load_profile
+from forkctl.series.apply import apply
+
+STORED = Path(__file__).with_name("format1")
+
+
+@pytest.fixture
+def fork(tmp_path):
+    """The stored fork, beside its upstream with the commit that it pins."""
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    author = {"NAME": "forkctl", "EMAIL": "forkctl@example.org", "DATE": "2026-01-01T00:00:00Z"}
+    env = {f"GIT_{who}_{key}": value for who in ("AUTHOR", "COMMITTER") for key, value in author.items()}
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "upstream"]):
+        subprocess.run([shutil.which("git"), *words], cwd=tmp_path / "upstream", env=env, check=True)
+    return forkctl.Fork.load(tmp_path / "fork")
+
+
+def test_the_fork_and_its_series(fork):
+    assert len(apply(fork).state.entries) == 2
+    assert "echo fork" in (fork.checkout / "llama-server").read_text()
+    assert (fork.checkout / "NOTES").exists()
+    assert (fork.default_matrices.gpu, fork.default_matrices.cpu) == ("pad-graphs", "cpu")
+    assert fork.variables["LLAMA_KV_PAD_MIN"].kind == "pad"
+
+
+@pytest.mark.parametrize("name", ["script", "release"])
+def test_a_profile(name):
+    assert "llama-server" in load_profile(forkctl.Fork.load(STORED / "fork"), name).targets
+
+
+def test_a_matrix_means_what_it_meant():
+    loaded = forkctl.load_matrix(STORED / "fork/matrices/all-keys.yaml", {}, on_gpu=False)
+    assert loaded.resolved() == json.loads((STORED / "run/manifest.json").read_text())["matrix"]
+    assert forkctl.load_matrix(STORED / "fork/matrices/pad-graphs-bench.yaml", {}, on_gpu=True).size == 12
+
+
+def lost(old, new, path=""):
+    """The places at which `new` lacks a key of `old`, or has another number or another kind of value."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [place for key in old for place in lost(old[key], new.get(key, ...), f"{path}.{key}")]
+    if (
+        isinstance(old, list)
+        and isinstance(new, list)
+        and not path.endswith("notes")
+        and len(old) == len(new)
+    ):
+        return [place for pair in zip(old, new, strict=True) for place in lost(*pair, path)]
+    if isinstance(old, float):
+        return [] if new == pytest.approx(old) else [path]
+    is_prose = path.endswith(("notes", "text", "description", "detail"))
+    return [] if old == new or (is_prose and type(old) is type(new)) else [path]
+
+
+def test_a_run_gives_every_key_and_figure_that_it_gave():
+    summary = forkctl.summarize(forkctl.load_run(STORED / "run"))
+    old = json.loads((STORED / "report.json").read_text())
+    assert lost(old, json.loads(forkctl.render(summary, "json"))) == []
+    old_columns = next(csv.reader(io.StringIO((STORED / "report.csv").read_text())))
+    assert next(csv.reader(io.StringIO(forkctl.render(summary, "csv"))))[: len(old_columns)] == old_columns
+
+
+def test_a_measurement_gains_named_metrics():
+    first = forkctl.load_run(STORED / "run").measurements[0]
+    stored = json.loads((STORED / "run/measurements/0000-c1.json").read_text())["sample"]
+    assert first.metrics.keys() == {"generation", "prompt", "ttft", "token_p99"}
+    assert first.metrics["generation"] == stored["tokens_per_second"]
+    assert first.metrics["ttft"] == pytest.approx(1000 * stored["first_token_seconds"])
