@@ -13,7 +13,7 @@ from forkctl.fork import Fork
 
 Names = Annotated[list[str], pydantic.BeforeValidator(userfile.as_list)]
 
-DEFAULT_TARGETS = ("llama-server", "llama-bench", "llama-quantize")
+DEFAULT_TARGETS = ("llama-server", "llama-bench", "llama-quantize", "llama-perplexity")
 
 
 class _ProfileFile(userfile.Section):
