@@ -15,10 +15,11 @@ from forkctl.bench.execute.worker import Worker
 from forkctl.bench.job import Job
 from forkctl.bench.profiling import tracer
 from forkctl.bench.profiling.trace import Trace
+from forkctl.bench.profiling.traffic import bytes_a_step as bytes_a_step
 from forkctl.errors import InputError
-from forkctl.models.header import Header, read_header
+from forkctl.models.header import read_header
 from forkctl.runs.folder import RunFolder
-from forkctl.runs.record import Cell, Profile, Settings
+from forkctl.runs.record import Cell, Profile
 
 log = logging.getLogger(__name__)
 
@@ -102,25 +103,6 @@ def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, int]:
         if settings.turns > 1 and settings.concurrency == 1:
             seconds = float(sample.streams[-1].times_us[-1] - sample.streams[-1].times_us[0]) / 1e6
         return Trace.read(file, seconds), tokens
-
-
-def bytes_a_step(header: Header, settings: Settings) -> float:
-    """The least that a step reads: the active weights, and an F16 cache at the generation's mean length."""
-    tied = not any(tensor.name == "output.weight" for tensor in header.tensors)
-    experts = max(header.numbers("expert_used_count"), default=1) / max(
-        header.numbers("expert_count"), default=1
-    )
-    weights = sum(
-        tensor.size * (experts if "_exps" in tensor.name else 1)
-        for tensor in header.tensors
-        if tied or tensor.name != "token_embd.weight"
-    )
-    heads = header.numbers("attention.head_count_kv") or header.numbers("attention.head_count")
-    heads_in_all = sum(heads) * (max(header.numbers("block_count"), default=0) if len(heads) == 1 else 1)
-    length = (
-        settings.depth + (settings.turns - 1) * (settings.prompt + settings.generate) + settings.generate / 2
-    )
-    return weights + settings.concurrency * length * heads_in_all * 2 * max(header.head_sizes, default=0) * 2
 
 
 def _record_with_nsys(folder: RunFolder, cell: str, job: Job, nsys: str) -> None:
