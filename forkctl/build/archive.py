@@ -3,6 +3,7 @@
 import gzip
 import lzma
 import os
+import stat
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -46,10 +47,8 @@ def write(archive: Path, top: str, files: Mapping[str, Path], time: int) -> None
 def unpack(archive: Path, folder: Path) -> None:
     """Nothing lands outside `folder`, whatever the archive says."""
     try:
-        if archive.suffix == ".zip":
-            with zipfile.ZipFile(archive) as bundle:
-                for entry in bundle.infolist():
-                    Path(bundle.extract(entry, folder)).chmod(0o755)  # zipfile drops the modes
+        if archive.suffix.lower() == ".zip":
+            _unzip(archive, folder)
             return
         with tarfile.open(archive) as tar:
             tar.extractall(folder, filter="data")
@@ -57,7 +56,7 @@ def unpack(archive: Path, folder: Path) -> None:
             while tar.fileobj.read(1 << 20):
                 pass
     except tarfile.FilterError as error:
-        raise ForkctlError(f"{archive} is not safe to unpack: {error}.", "Do not use it.") from None
+        raise _unsafe(archive, error) from None
     except EOFError:
         raise ForkctlError(f"{archive} is truncated.", _FETCH_AGAIN) from None
     except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
@@ -65,9 +64,46 @@ def unpack(archive: Path, folder: Path) -> None:
         raise ForkctlError(f"{archive} is damaged, truncated or no archive: {cause}.", _FETCH_AGAIN) from None
 
 
+def _unzip(archive: Path, folder: Path) -> None:
+    """zipfile drops the modes, and writes a link as a file that holds the name of its target."""
+    links = {}
+    with zipfile.ZipFile(archive) as bundle:
+        for entry in bundle.infolist():
+            try:
+                path = Path(bundle.extract(entry, folder))
+            except RuntimeError as error:  # a password, or a compression that Python lacks
+                raise ForkctlError(
+                    f"Cannot unpack {archive}: {error}.", "Unpack it yourself, and name the folder."
+                ) from None
+            except (FileExistsError, IsADirectoryError, NotADirectoryError):
+                raise _unsafe(archive, f"{entry.filename!r} clashes with a link or another file") from None
+            path.chmod(0o755)
+            if stat.S_ISLNK(entry.external_attr >> 16) and path.is_file():
+                links[path] = os.fsdecode(path.read_bytes())
+    # Links come last, so nothing is written through one, and are checked last, as one may lead through another.
+    for path, target in links.items():
+        if not target or "\0" in target:
+            raise zipfile.BadZipFile(f"the link {path.name} has no target")
+        path.unlink()
+        path.symlink_to(target)
+    inside = folder.resolve()
+    for path, target in links.items():
+        if target.startswith("/") or not Path(os.path.realpath(path)).is_relative_to(inside):
+            for link in links:
+                link.unlink()
+            raise _unsafe(archive, f"{path.name!r} links to {target!r}, which is outside the archive")
+
+
+def _unsafe(archive: Path, cause: object) -> ForkctlError:
+    return ForkctlError(f"{archive} is not safe to unpack: {cause}.", "Do not use it.")
+
+
 def unpacked(archive: Path) -> Path:
     """Its contents in the cache, checked against its own checksums if it has any."""
-    folder = storage.cache_dir() / "archives" / storage.sha256_of(archive)[:16]
+    name = storage.sha256_of(archive)[:16]
+    if archive.suffix.lower() == ".zip":
+        name += "-links"  # the folder without this suffix has text files in place of links
+    folder = storage.cache_dir() / "archives" / name
     with storage.locked(folder, archive.name):
         if not folder.exists():
             with storage.staged(folder) as staging:
