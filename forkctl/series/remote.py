@@ -12,6 +12,8 @@ from forkctl.userfile import resolve_path
 
 _ALL_HISTORY = 2**31 - 1
 _DEPTHS = (64, 512, 4096, _ALL_HISTORY)
+# A build's tag or a pull request's number. It is hexadecimal too, and by chance may start some commit's id.
+_NUMBER = re.compile("[bB][0-9]{1,5}|[0-9]{1,6}")
 
 
 def locate(url: str, base: Path) -> str:
@@ -35,6 +37,12 @@ def fetch(url: str, ref: str) -> str:
         if name:
             _fetch(git, url, 1, f"+{name}:refs/fetched/last")
             found = git.resolve("refs/fetched/last^{commit}")
+        elif _NUMBER.fullmatch(ref):
+            raise InputError(
+                f"{_public(url)} has no tag or branch `{ref}`.",
+                "Not every build number has a tag; `git ls-remote --tags URL` lists them. A pull request is "
+                "written pull/N/head, and a commit with at least 7 characters of its id.",
+            )
         else:
             found = _fetch_by_id(git, url, ref.lower()) if re.fullmatch("[0-9a-fA-F]{4,40}", ref) else None
         if not found:

@@ -71,6 +71,13 @@ def test_bad_refs(fresh, ref):
         upstream.fetch_ref(fresh.fork, ref)
 
 
+@pytest.mark.parametrize("ref", ["b9999", "B9999", "b12345", "9999", "12345"])
+def test_a_missing_build_tag_or_a_number_is_not_taken_for_a_commit(fresh, ref):
+    with pytest.raises(InputError, match=f"has no tag or branch `{ref}`"):
+        upstream.fetch_ref(fresh.fork, ref)
+    assert not list(storage.cache_dir().rglob("*.pack"))
+
+
 def test_fetching_keeps_the_users_git_settings(fresh):
     (Path.home() / ".gitconfig").write_text(
         f'[url "{fresh.upstream}"]\ninsteadOf = mirror:llama\n[protocol]\nversion = 0\n'
