@@ -4,6 +4,7 @@ YAML's own typing misreads them (`010` is 8, `off` is False, `0.30` is 0.3), so 
 the text that was typed, and the field that receives it decides what it means.
 """
 
+import codecs
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import pydantic
+import webencodings
 import yaml
 
 from forkctl.errors import InputError, suggest
@@ -69,6 +71,23 @@ def as_list(value: object) -> list[Any]:
 
 Count = Annotated[int, pydantic.BeforeValidator(parse_count)]
 Switch = Annotated[bool, pydantic.BeforeValidator(parse_switch)]
+
+
+def decode(content: bytes) -> tuple[str, str]:
+    """The text of a UTF-8 or UTF-16 file without its byte order mark, and the name of its encoding.
+
+    A byte that is not text stands for itself, so a patch to a Latin-1 file keeps its content.
+    """
+    text, encoding = webencodings.decode(content, "utf-8", errors="forkctl-keep")
+    return text, encoding.name
+
+
+def _keep_bytes(error: Any) -> tuple[str, int]:
+    """`surrogateescape`, but also for the bytes below 128 at which UTF-16 can fail."""
+    return error.object[error.start : error.end].decode("ascii", "surrogateescape"), error.end
+
+
+codecs.register_error("forkctl-keep", _keep_bytes)
 
 
 def resolve_path(text: str, base: Path) -> Path:

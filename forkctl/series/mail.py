@@ -1,6 +1,5 @@
 """The text of a patch file. `git am` would lose a `[tag]` in the subject and all that follows a `---`."""
 
-import codecs
 import email
 import email.errors
 import email.header
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import PurePath
 
+from forkctl import userfile
 from forkctl.series.commits import Commit, Description, decode, encode, split_message
 from forkctl.series.git import Git
 
@@ -60,10 +60,7 @@ def parse(content: bytes, name: str) -> Mail:
 
 
 def _as_text(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        text = decode(content.removeprefix(codecs.BOM_UTF8))
+    text, _ = userfile.decode(content)
     # A patch to a CRLF file has CRLF in its hunks, but never on the diff's own lines.
     if re.search(r"^(diff --git |@@ -\d).*\r\n", text, re.MULTILINE):
         text = text.replace("\r\n", "\n")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from forkctl import userfile
 from forkctl.errors import InputError, suggest
 from forkctl.fork import Fork
 from forkctl.storage import digest
@@ -45,8 +46,7 @@ def _lines(fork: Fork) -> list[str]:
         content = series_file(fork).read_bytes()
     except FileNotFoundError:
         return []
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return content.decode(encoding, errors="replace").splitlines()
+    return userfile.decode(content)[0].splitlines()
 
 
 def _name_on(line: str) -> str:
@@ -123,4 +123,6 @@ def relist(fork: Fork, names: Sequence[str]) -> bytes:
         elif _name_on(line) in names:
             blocks[_name_on(line)], comments = [*comments, line], []
     entries = [line for name in names for line in blocks.get(name, [name])]
-    return "".join(f"{line}\n" for line in (*lines[:first], *entries, *comments)).encode()
+    return "".join(f"{line}\n" for line in (*lines[:first], *entries, *comments)).encode(
+        errors="surrogateescape"
+    )

@@ -186,6 +186,9 @@ def test_unexported_work_is_refused(world):
         "upstream:\n  pypi: {version: 1, sha256: b}  # one\n  url: u\n  commit: a\n",
         "upstream:\n  url: u\n  pypi:  # one\n  commit: a\n",
         "upstream: {url: u, commit: a}  # one\n",
+        '{"upstream": {"url": "u",\n  "commit": "a"}}',
+        "# top\n---\n  upstream:\n     url: u\n     # why\n     commit: >-\n       a\n  name: n\n...\n",
+        "name: &n u\nupstream:\n  url: *n  # one\n  commit: a\n  pypi: null\n",
     ],
 )
 def test_the_pin_is_rewritten_with_comments_kept(text, encoding, pypi):
@@ -194,3 +197,13 @@ def test_the_pin_is_rewritten_with_comments_kept(text, encoding, pypi):
     assert yaml.load(result, yaml.BaseLoader)["upstream"] == target.model_dump(exclude_none=True)
     assert result.count("#") == text.count("#")
     assert result.count("\r") == (result.count("\n") if "\r" in text else 0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_the_rest_of_fork_yaml_stays_byte_for_byte(encoding):
+    text = (
+        "\ufeff# top\n---\nname:   010\nupstream:\n    url: 'u'\n    commit: COMMIT  # tested\n\n"
+        "# about these\nvariables:\n  A:   { default: off,\n         values: [0.30, ~] }\nlist:\n- null\n"
+    )
+    before, after = (text.replace("COMMIT", digit * 40).encode(encoding) for digit in "a1")
+    assert pin.rewrite(before, Upstream(url="u", commit="1" * 40)) == after
