@@ -9,6 +9,7 @@ from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
 from forkctl.series import commits, journal, move, patches, stack, store, upstream
 from forkctl.series.checkout import Checkout
+from forkctl.series.hidden import Hidden
 from forkctl.series.patches import PatchFile
 from forkctl.series.state import State
 
@@ -80,6 +81,8 @@ def describe_work(checkout: Checkout, state: State) -> str | None:
     if files := checkout.uncommitted(untracked=False):
         more = f" and {len(files) - 3} more" if len(files) > 3 else ""
         found.append(f"uncommitted changes ({', '.join(files[:3])}{more})")
+        if hidden := sorted(Hidden.find(checkout.git).names.intersection(files)):
+            found[-1] += f", of which `git status` hides {hidden[0]}: it is skip-worktree or assume-unchanged"
     return " and ".join(found) or None
 
 
@@ -88,7 +91,17 @@ def _copy_commits(checkout: Checkout, state: State) -> None:
 
 
 def _create(fork: Fork, state: State) -> None:
-    checkout = Checkout(fork.state_dir / "checkout.partial")
+    # llama.cpp/ or .forkctl/ may be a link to another disk, from which no rename leads.
+    home = fork.checkout.resolve()
+    if home.is_mount():
+        raise ForkctlError(
+            f"{home} is a mount point, which forkctl cannot fill in one step.",
+            "Mount it elsewhere, and make llama.cpp a symbolic link to a folder in it.",
+        )
+    near = home.parent == fork.root and not (fork.state_dir.is_symlink() or fork.state_dir.is_mount())
+    checkout = Checkout(
+        fork.state_dir / "checkout.partial" if near else home.with_name(f".{home.name}.partial")
+    )
     shutil.rmtree(checkout.root, ignore_errors=True)
     try:
         with progress.task("Checking out llama.cpp"):
@@ -97,6 +110,6 @@ def _create(fork: Fork, state: State) -> None:
             checkout.git.run("read-tree", "--reset", "-u", state.head)
             checkout.git.run("update-ref", "-m", "forkctl", "HEAD", state.head)
             checkout.record(state)
-        checkout.root.replace(fork.checkout)
+        checkout.root.replace(home)
     finally:
         shutil.rmtree(checkout.root, ignore_errors=True)

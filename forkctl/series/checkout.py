@@ -13,14 +13,17 @@ from pathlib import Path
 
 from forkctl import storage
 from forkctl.errors import ForkctlError
-from forkctl.series import commits
+from forkctl.series import branches, commits
+from forkctl.series.branches import BRANCH, UPSTREAM_BRANCH
 from forkctl.series.git import Git, create_bare
+from forkctl.series.hidden import Hidden
 from forkctl.series.state import State
+
+__all__ = ["BRANCH", "UPSTREAM_BRANCH", "Checkout"]
 
 log = logging.getLogger(__name__)
 
-BRANCH = "refs/heads/fork"
-UPSTREAM_BRANCH = "refs/heads/upstream"
+_EXPORTED = "refs/forkctl/exported"
 
 # The branch `fork` tracks `upstream`, so that a bare `git rebase -i` offers exactly the patches.
 _CONFIG = """\
@@ -42,6 +45,7 @@ _OPERATIONS = {
     "MERGE_HEAD": "merge",
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
+    "sequencer": "cherry-pick",
     "BISECT_LOG": "bisect",
 }
 
@@ -78,13 +82,28 @@ class Checkout:
             ) from None
 
     def record(self, state: State) -> None:
-        base = state.rebase.pin["commit"] if state.rebase else state.base
-        self.git.run("update-ref", UPSTREAM_BRANCH, base)
-        self.git.run("update-ref", "refs/forkctl/exported", state.head)  # keeps it from `git gc`
+        old, tip = self.state(), self.git.resolve(UPSTREAM_BRANCH)
+        if tip != state.marked_base:
+            if tip and tip != (old and old.marked_base):
+                self.rescue(tip, UPSTREAM_BRANCH)
+            self.git.run("update-ref", UPSTREAM_BRANCH, state.marked_base)
+        self.git.run("update-ref", _EXPORTED, state.head)  # keeps it from `git gc`
         storage.write_atomically(self._private / "state.json", json.dumps(asdict(state)))
 
+    def require_ready(self, state: State, head: str | None) -> None:
+        """Refuses if recording the state, or moving to `head`, would fail or disturb other work."""
+        self.require_idle()
+        targets = {UPSTREAM_BRANCH: state.marked_base, _EXPORTED: state.head}
+        if head:
+            targets[BRANCH] = head
+        branches.require_unused(self.git, targets)
+        branches.require_writable(self.git, targets)
+
     def head(self) -> str:
-        return self.git.text("rev-parse", "--verify", "HEAD")
+        if commit := self.git.resolve("HEAD^{commit}"):
+            return commit
+        back = "fork" if self.git.resolve(BRANCH) else f"-C fork {_EXPORTED}"
+        raise ForkctlError("llama.cpp/ is on a branch that has no commit.", f"Run `git switch {back}` there.")
 
     def branch(self) -> str:
         """Empty if HEAD is detached."""
@@ -105,9 +124,12 @@ class Checkout:
     def uncommitted(self, *, untracked: bool) -> list[str]:
         mode = "--untracked-files=all" if untracked else "--untracked-files=no"
         options = (*self._ignore_rules(), "--no-optional-locks")
-        return [
-            row[3:] for row in self.git.fields(*options, "status", "--porcelain", "-z", "--no-renames", mode)
-        ]
+        status = (*options, "status", "--porcelain", "-z", "--no-renames", mode)
+        if not (hidden := Hidden.find(self.git)).names:
+            return [row[3:] for row in self.git.fields(*status)]
+        with self.index_copy() as (git, _):
+            hidden.reveal(git)
+            return [row[3:] for row in git.fields(*status)]
 
     def unexported_commits(self, state: State) -> list[str] | None:
         """The subjects of new and changed commits; None if the history is as exported, ids apart."""
@@ -135,15 +157,20 @@ class Checkout:
                     old.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
                     os.link(copy, kept)
-            git.run(*self._ignore_rules(), "add", "--all" if untracked else "--update")
+            Hidden.find(git).reveal(git)
+            whole = ("-c", "core.sparseCheckout=false")
+            git.run(*whole, *self._ignore_rules(), "add", "--all" if untracked else "--update")
             return git.text("write-tree")
+
+    def staged(self) -> str:
+        """The tree of the index. Empty during a conflict."""
+        with self.index_copy() as (git, _):
+            return git.run("write-tree", check=False).text
 
     def save(self) -> None:
         """Put all work under a ref: the commits, then what is staged, then the files."""
         head = self.head()
-        with self.index_copy() as (git, _):
-            staged = git.run("write-tree", check=False).text  # empty during a conflict
-        for tree, subject in ((staged, "Staged changes"), (self.snapshot(), "Uncommitted changes")):
+        for tree, subject in ((self.staged(), "Staged changes"), (self.snapshot(), "Uncommitted changes")):
             if tree and tree != self.git.resolve(f"{head}^{{tree}}"):
                 about = commits.Description(
                     "forkctl", "forkctl@localhost", int(time.time()), "+0000", subject, ""
@@ -155,6 +182,11 @@ class Checkout:
         ref = f"refs/forkctl/saved/{commit[:9]}"
         self.git.run("update-ref", ref, commit)
         log.warning("Saved your work in llama.cpp/ as %s; see it with `git log -p %s`.", ref, ref)
+
+    def rescue(self, commit: str, branch: str = "") -> None:
+        """Keep a commit that no ref would lead to once `branch` has moved."""
+        if not branches.is_held(self.git, commit, apart_from=branch):
+            self.keep(commit)
 
     @contextlib.contextmanager
     def index_copy(self, original: Path | None = None) -> Iterator[tuple[Git, Path]]:

@@ -73,6 +73,12 @@ def read(git: Git, commit: str) -> Commit:
     )
 
 
+def since(git: Git, base: str, head: str) -> list[Commit]:
+    """The commits after `base` along first parents, oldest first."""
+    ids = git.text("rev-list", "--reverse", "--first-parent", f"{base}..{head}", "--").split()
+    return [read(git, id) for id in ids]
+
+
 def write(git: Git, tree: str, parent: str, description: Description) -> str:
     """Make a commit whose id depends on nothing but the arguments."""
     date = f"{description.time} {description.zone}"

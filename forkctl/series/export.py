@@ -7,7 +7,8 @@ from pathlib import Path
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
 from forkctl.series import apply, commits, journal, mail, naming, patches, stack
-from forkctl.series.checkout import UPSTREAM_BRANCH, Checkout
+from forkctl.series.branches import BRANCH, UPSTREAM_BRANCH
+from forkctl.series.checkout import Checkout
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git, scratch
 from forkctl.series.patches import PatchFile
@@ -40,6 +41,7 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
             old = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
             taken = [*old, *(path.name for path in fork.patches_dir.glob("*"))]
             names = naming.assign(git, old, history, taken)
+            _require_whole(checkout, [name for name in old if name not in names])
             contents = {patch.name: patch.content for patch in series}
             new = []
             for name, commit in zip(names, history, strict=True):
@@ -54,6 +56,8 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
         }
         entries = tuple(stack.Entry(name, commit.id) for name, commit in zip(names, history, strict=True))
         if not check and (files or entries != state.entries):
+            if not checkout.branch():
+                checkout.rescue(checkout.head())
             journal.commit(fork, State(state.base, entries, patches.fingerprint(state.base, new)), files)
         return Exported(changes, tuple(checkout.uncommitted(untracked=True)))
 
@@ -88,6 +92,17 @@ def _reproduces(git: Git, content: bytes, name: str, commit: Commit) -> bool:
         return False
 
 
+def _require_whole(checkout: Checkout, removed: Sequence[str]) -> None:
+    """Looking at an earlier patch, or at another branch, is not a wish to delete the rest."""
+    branch = checkout.branch()
+    if removed and branch != BRANCH and checkout.git.resolve(BRANCH) not in (None, checkout.head()):
+        where = f"on the branch `{branch.removeprefix('refs/heads/')}`" if branch else "on no branch"
+        raise ForkctlError(
+            f"llama.cpp/ is {where}, and an export from there would delete {', '.join(removed)}.",
+            "Run `git switch fork` there. To make this commit the end of the series, run `git switch -C fork`.",
+        )
+
+
 def _history(checkout: Checkout, base: str) -> list[Commit]:
     """The commits on top of the pin, if each can be a patch."""
     git = checkout.git
@@ -100,19 +115,24 @@ def _history(checkout: Checkout, base: str) -> list[Commit]:
             f"HEAD of llama.cpp/ does not descend from the pinned commit, {base[:9]}.",
             "Go back to the branch `fork`. To move the pin, use `forkctl rebase REF`.",
         )
-    ids = git.text("rev-list", "--reverse", "--first-parent", f"{base}..HEAD").split()
-    history = [commits.read(git, id) for id in ids]
-    for parent, commit in zip([commits.read(git, base), *history], history, strict=False):
+    history = commits.since(git, base, "HEAD")
+    require_exportable(git, history, "upstream", "export again")
+    return history
+
+
+def require_exportable(git: Git, history: Sequence[Commit], base: str, then: str) -> None:
+    """Refuses a commit that cannot be a patch. `base` names the commit below them, for the advice."""
+    trees = [commits.read(git, first.parents[0]).tree for first in history[:1]] + [c.tree for c in history]
+    for before, commit in zip(trees, history, strict=False):
         subject = commit.description.subject
         if len(commit.parents) > 1:
-            problem, fix = "is a merge", "git rebase --force-rebase upstream"
+            problem, fix = "is a merge", "git rebase --force-rebase"
         elif subject.startswith(("fixup! ", "squash! ", "amend! ")):
-            problem, fix = "is still to be squashed", "git rebase -i --autosquash upstream"
-        elif commit.tree == parent.tree:
-            problem, fix = "is empty", "git rebase --force-rebase --no-keep-empty upstream"
+            problem, fix = "is still to be squashed", "git rebase -i --autosquash"
+        elif commit.tree == before:
+            problem, fix = "is empty", "git rebase --force-rebase --no-keep-empty"
         elif not subject:
-            problem, fix = "has no message", "git rebase -i upstream"
+            problem, fix = "has no message", "git rebase -i"
         else:
             continue
-        raise ForkctlError(f"Commit {commit} {problem}.", f"Run `{fix}` in llama.cpp/, then export again.")
-    return history
+        raise ForkctlError(f"Commit {commit} {problem}.", f"Run `{fix} {base}` in llama.cpp/, then {then}.")

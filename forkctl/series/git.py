@@ -17,6 +17,7 @@ _SETTINGS = (
     f"core.attributesFile={os.devnull}",
     "core.autocrlf=false",
     "core.fsmonitor=false",
+    "core.ignoreStat=false",
     "core.splitIndex=false",
     "gc.auto=0",
     "maintenance.auto=false",

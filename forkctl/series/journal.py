@@ -5,15 +5,18 @@ repeatable move of the checkout, which the next command finishes if this one is 
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 from forkctl import storage
+from forkctl.errors import CommandError, ForkctlError
 from forkctl.fork import Fork
 from forkctl.series import move
 from forkctl.series.checkout import Checkout
@@ -44,6 +47,12 @@ def commit(
     fork: Fork, state: State, files: Mapping[Path, bytes | None] | None = None, to: move.Move | None = None
 ) -> None:
     """Write `files` (None deletes one), move the checkout and record its state. Hold `exclusive`."""
+    for path, content in (files or {}).items():
+        _require_writable(path, deleted=content is None)
+    checkout = Checkout(fork.checkout)
+    checkout.require_ready(state, to.head if to else None)
+    for name in checkout.git.changes(to.old_tree, to.tree) if to else ():
+        _require_writable(checkout.root / name, deleted=True)
     shutil.rmtree(_pending(fork), ignore_errors=True)
     with storage.staged(_pending(fork)) as staging:
         steps = []
@@ -58,31 +67,77 @@ def commit(
     _finish(fork, resumed=False)
 
 
+def _require_writable(path: Path, *, deleted: bool) -> None:
+    """What cannot be finished must not be decided. A link is written through, but deleted itself."""
+    target = path if deleted else path.resolve()
+    folder = next(parent for parent in target.parents if parent.is_dir())
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ForkctlError(
+            f"Cannot change {path}: {folder} is read-only.",
+            "Make that folder writable, or put a copy of the file in place of a link to it.",
+        )
+
+
 def _finish(fork: Fork, *, resumed: bool) -> None:
+    try:
+        _carry_out(fork, resumed=resumed)
+    except (CommandError, OSError) as error:
+        raise ForkctlError(
+            f"The change to the fork is half done: {error}",
+            "Remove the cause, and `forkctl apply` finishes it. If the cause lies in llama.cpp/, moving that "
+            "folder aside also works.",
+        ) from None
+
+
+def _carry_out(fork: Fork, *, resumed: bool) -> None:
     pending = _pending(fork)
     plan = json.loads((pending / "plan.json").read_text())
     for number, (name, old_hash, written) in enumerate(plan["files"]):
         path, new = fork.root / name, pending / str(number)
         if written and not new.exists():
             continue
-        if resumed and _hash(path) not in (old_hash, None):
+        if resumed and _hash(path) not in (old_hash, _hash(new), None):
             kept = path.with_name(f"{path.name}.orig")
             shutil.copy2(path, kept)
             log.warning("%s was edited after the interruption; that version is now %s.", name, kept.name)
         if written:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            new.replace(path)
+            _install(new, path.resolve())
         else:
             path.unlink(missing_ok=True)
     checkout = Checkout(fork.checkout)
     if checkout.state():  # unless it has been deleted since
+        state = State.from_json(plan["state"])
         if resumed:
             checkout.remove_leftovers()
+            checkout.require_ready(state, plan["move"] and plan["move"]["head"])
         if plan["move"]:
             (move.resume if resumed else move.perform)(checkout, move.Move(**plan["move"]))
-        checkout.record(State.from_json(plan["state"]))
+        checkout.record(state)
     (pending / "plan.json").unlink()
     shutil.rmtree(pending)
+
+
+def _install(new: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if _renamed(new, path):
+        return
+    beside = path.with_name(f".{path.name}.new")
+    shutil.copy(new, beside)
+    if not _renamed(beside, path):  # the file itself is mounted, as in a container
+        beside.unlink()
+        shutil.copyfile(new, path)
+    new.unlink()
+
+
+def _renamed(old: Path, new: Path) -> bool:
+    """False if a boundary between file systems is in the way."""
+    try:
+        old.replace(new)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EBUSY):
+            raise
+        return False
+    return True
 
 
 def _hash(path: Path) -> str | None:

@@ -1,11 +1,15 @@
 """Changes the checkout's files and HEAD in a way that can be repeated after a kill."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from forkctl.errors import ForkctlError
-from forkctl.series.checkout import BRANCH, Checkout
+from forkctl.series.branches import BRANCH
+from forkctl.series.checkout import Checkout
+from forkctl.series.git import Git
+from forkctl.series.hidden import Hidden
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,17 @@ def _in_the_way(checkout: Checkout, move: Move) -> list[str]:
 def perform(checkout: Checkout, move: Move) -> None:
     """Only files that differ are written, so the others keep their times."""
     with checkout.index_copy() as (git, index):
+        hidden = Hidden.find(git)
+        hidden.reveal(git)
         git.run("read-tree", "--reset", move.old_tree)
         git.run("update-index", "-q", "--refresh", check=False)
         git.run("read-tree", "--reset", "-u", move.tree)
         if move.stages:
             paths = dict.fromkeys(row.partition("\t")[2] for row in move.stages.split("\0") if row)
+            _check_out_sparse(git, paths)
             removals = "".join(f"0 {'0' * 40}\t{path}\0" for path in paths)
             git.run("update-index", "-z", "--index-info", input=os.fsencode(removals + move.stages))
+        hidden.restore(git)
         index.replace(git.git_dir / "index")
     # The developer's other branches are never moved.
     elsewhere = checkout.branch() != BRANCH
@@ -63,6 +71,14 @@ def perform(checkout: Checkout, move: Move) -> None:
     checkout.git.run("update-ref", "-m", "forkctl", BRANCH, move.head)
     if elsewhere:
         checkout.git.run("symbolic-ref", "-m", "forkctl", "HEAD", BRANCH)
+
+
+def _check_out_sparse(git: Git, paths: Collection[str]) -> None:
+    """A conflict outside a sparse checkout must be on disk too, or it would pass for a deleted file."""
+    rows = git.fields("ls-files", "-t", "-z", "--", *paths)
+    if absent := [row[2:] for row in rows if row[0] == "S"]:
+        git.run("update-index", "--no-skip-worktree", "--", *absent)
+        git.run("checkout-index", "--force", "--", *absent)
 
 
 def resume(checkout: Checkout, move: Move) -> None:

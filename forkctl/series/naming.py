@@ -43,11 +43,11 @@ def assign(git: Git, old: dict[str, Commit], new: Sequence[Commit], taken: Colle
             names[id] = name
     for commit in new:
         if commit.id not in names:
-            names[commit.id] = _new_name(commit.description.subject, [*taken, *names.values()])
+            names[commit.id] = new_name(commit.description.subject, [*taken, *names.values()])
     return [names[commit.id] for commit in new]
 
 
-def _new_name(subject: str, taken: Collection[str]) -> str:
+def new_name(subject: str, taken: Collection[str]) -> str:
     plain = "".join(c for c in unicodedata.normalize("NFKD", subject) if not unicodedata.combining(c))
     words = "-".join(re.findall("[a-z0-9]+", plain.lower())) or "patch"
     stem = words if len(words) <= 52 else words[:53].rsplit("-", 1)[0]

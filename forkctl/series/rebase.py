@@ -1,13 +1,26 @@
 """Moves the series to another upstream commit. fork.yaml and patches/ change only at the very end."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork, Upstream
-from forkctl.series import apply, commits, export, journal, mail, merge, move, patches, pin, store, upstream
+from forkctl.series import (
+    apply,
+    commits,
+    export,
+    journal,
+    mail,
+    merge,
+    move,
+    patches,
+    pin,
+    resolution,
+    store,
+    upstream,
+)
+from forkctl.series.branches import BRANCH
 from forkctl.series.checkout import Checkout
 from forkctl.series.git import Git, scratch
 from forkctl.series.patches import PatchFile
@@ -56,7 +69,9 @@ def start(fork: Fork, ref: str) -> Rebased:
             target = fork.upstream
         if target.commit != state.base:
             commits.copy(store.repository(), checkout.git, target.commit)
-        return _advance(fork, state, Rebase(ref, target.model_dump(), (), state.entries), seen)
+        return _advance(
+            fork, state, Rebase(ref, target.model_dump(), (), state.entries, resolved=False), seen
+        )
 
 
 def resume(fork: Fork, *, skip: bool = False) -> Rebased:
@@ -69,15 +84,16 @@ def resume(fork: Fork, *, skip: bool = False) -> Rebased:
                 "fork.yaml or patches/ has changed during the rebase.",
                 "Undo that change, or run `forkctl rebase --abort` and start again.",
             )
-        patch, done, seen = rebase.todo[0], rebase.done, _look(checkout)
+        patch, seen = rebase.todo[0], _look(checkout)
         if skip:
             _save_resolution(checkout, rebase)
             log.info("Dropped %s.", patch.name)
-        elif commit := _resolution(checkout, rebase):
-            done += (Entry(patch.name, commit),)
         else:
-            log.info("Dropped %s: nothing is left of it.", patch.name)
-        return _advance(fork, state, replace(rebase, done=done, todo=rebase.todo[1:]), seen)
+            taken = [entry.name for entry in (*state.entries, *rebase.done, *rebase.todo)]
+            taken += [path.name for path in fork.patches_dir.glob("*")]
+            entries = resolution.take(checkout, rebase, taken)
+            rebase = replace(rebase, done=(*rebase.done, *entries), resolved=True)
+        return _advance(fork, state, replace(rebase, todo=rebase.todo[1:]), seen)
 
 
 def abort(fork: Fork) -> None:
@@ -86,6 +102,8 @@ def abort(fork: Fork) -> None:
         state, rebase = _stopped(checkout)
         step = move.plan(checkout, state.head)
         _save_resolution(checkout, rebase)
+        if rebase.resolved and rebase.done:
+            checkout.rescue(rebase.head, BRANCH)
         journal.commit(fork, replace(state, rebase=None), to=step)
 
 
@@ -110,38 +128,8 @@ def _plan(checkout: Checkout, seen: Seen, head: str, files: merge.Merge | None =
 
 
 def _save_resolution(checkout: Checkout, rebase: Rebase) -> None:
-    if _look(checkout) != (rebase.head, rebase.tree):
+    if _look(checkout) != (rebase.head, rebase.tree) or checkout.staged() not in ("", rebase.tree):
         checkout.save()
-
-
-def _resolution(checkout: Checkout, rebase: Rebase) -> str | None:
-    """The commit for the patch that the developer has resolved. None if it would be empty."""
-    git = checkout.git
-    if git.run("merge-base", "--is-ancestor", rebase.head, "HEAD", check=False).returncode:
-        raise ForkctlError(
-            f"HEAD of llama.cpp/ has left {rebase.head[:9]}, where the rebase stopped.",
-            "Go back to that commit, or run `forkctl rebase --abort`.",
-        )
-    tree = checkout.snapshot(untracked=False)
-    if marked := _with_markers(git, tree, rebase.marked):
-        raise ForkctlError(
-            f"Conflict markers remain in {', '.join(marked)}.",
-            "Edit them out, then run `forkctl rebase --continue`.",
-        )
-    unmerged = {row.partition("\t")[2] for row in git.fields("ls-files", "--unmerged", "-z")}
-    if undecided := sorted(unmerged - set(rebase.marked)):
-        raise ForkctlError(
-            f"Still in conflict: {', '.join(undecided)}.",
-            "Keep each with `git add` or delete it with `git rm`, then run `forkctl rebase --continue`.",
-        )
-    if tree == commits.read(git, rebase.head).tree:
-        return None
-    return commits.write(git, tree, rebase.head, commits.read(git, rebase.todo[0].commit).description)
-
-
-def _with_markers(git: Git, tree: str, paths: Sequence[str]) -> tuple[str, ...]:
-    contents = {path: git.run("cat-file", "blob", f"{tree}:{path}", check=False).stdout for path in paths}
-    return tuple(path for path, content in contents.items() if re.search(rb"(?m)^(<{7,}|>{7,}) ", content))
 
 
 def _advance(fork: Fork, state: State, rebase: Rebase, seen: Seen) -> Rebased:
@@ -150,7 +138,7 @@ def _advance(fork: Fork, state: State, rebase: Rebase, seen: Seen) -> Rebased:
         for step in merge.replay(git, rebase.todo, rebase.head):
             if conflicts := step.merge.conflicts:
                 tree = step.merge.tree
-                rebase = replace(rebase, tree=tree, marked=_with_markers(git, tree, conflicts))
+                rebase = replace(rebase, tree=tree, marked=resolution.with_markers(git, tree, conflicts))
                 to = _plan(checkout, seen, rebase.head, step.merge)
                 journal.commit(fork, replace(state, rebase=rebase), to=to)
                 raise ConflictError(step.old.name, rebase.ref, conflicts)
@@ -170,7 +158,7 @@ def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> R
     new = []
     for name, id in rebase.done:
         commit = commits.read(git, id)
-        unchanged = mail.render(git, commit) == mail.render(git, before[name])
+        unchanged = name in before and mail.render(git, commit) == mail.render(git, before[name])
         new.append(
             PatchFile.of(fork, name, contents[name] if unchanged else export.render(git, commit, name))
         )

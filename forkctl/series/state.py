@@ -18,6 +18,8 @@ class Rebase:
     """The files as the developer got them."""
     marked: tuple[str, ...] = ()
     """Those with conflict markers."""
+    resolved: bool = True
+    """Whether `done` may hold the developer's work on an earlier conflict."""
 
     @property
     def head(self) -> str:
@@ -38,12 +40,17 @@ class State:
     def head(self) -> str:
         return tip(self.base, self.entries)
 
+    @property
+    def marked_base(self) -> str:
+        """Where the branch `upstream` belongs."""
+        return str(self.rebase.pin["commit"]) if self.rebase else self.base
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         rebase = data["rebase"]
         if rebase:
             done, todo = _entries(rebase["done"]), _entries(rebase["todo"])
-            rebase = Rebase(rebase["ref"], rebase["pin"], done, todo, rebase["tree"], tuple(rebase["marked"]))
+            rebase = Rebase(**rebase | {"done": done, "todo": todo, "marked": tuple(rebase["marked"])})
         return cls(data["base"], _entries(data["entries"]), data["fingerprint"], rebase)
 
 
