@@ -52,6 +52,8 @@ def _for_winner(faster: list[Rival]) -> list[str]:
         sentences.append(f"It reads prompts {1 - prompt.ratio:.1%} more slowly.")
     if cell.output.status == "unchecked":
         sentences.append("Its output was not checked.")
+    if cell.output.status == "lossy":
+        sentences.append("Its cache changes the probabilities; `forkctl quality` says by how much.")
     if cell.failures:
         sentences.append(f"It failed {len(cell.failures)} of {words.count(len(cell.measurements), 'time')}.")
     return sentences

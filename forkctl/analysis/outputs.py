@@ -1,19 +1,28 @@
 """Judges each cell's greedy output: a cell that is fast because it computes the wrong thing must not win."""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from forkctl.runs.record import Output
+from forkctl.analysis.quality import Quality
+from forkctl.bench import arguments
+from forkctl.runs.record import Cell, Manifest, Output, Settings
 
 # A quantised KV cache or another back end moves each log-probability by up to a few tenths.
 ROUNDING_GAP = 0.6
 LARGEST_SHIFT = 1.5
+# The probes are few, so they get more room than `quality` gives. The least limit is for another back end's rounding.
+PROBE_TOLERANCE = 8
+LEAST_PROBE_LIMIT = 0.005
+_FEWEST_PROBES = 8
+_LEAST = -100  # the server writes the lowest float for the logarithm of 0
 _LONGEST_LOOP = 4
 _SHORTEST_JUDGED = 16
 
-Status = Literal["reference", "identical", "rounding", "unchecked", "differs", "garbage"]
+Likeliest = Mapping[int, float | None]
+Status = Literal["reference", "identical", "rounding", "lossy", "unchecked", "differs", "garbage"]
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,66 @@ class OutputCheck:
         return self.status in ("differs", "garbage")
 
 
+def is_lossy(cell: Cell, manifest: Manifest) -> bool:
+    """Whether its KV cache has other types than its baseline's, so that other probabilities are no fault."""
+
+    def types(settings: Settings) -> list[str]:
+        return [
+            [settings.env.get(f"LLAMA_ARG_CACHE_TYPE_{half.upper()}") or "f16", *given][-1]
+            for half in "kv"
+            for given in [arguments.values(settings.args, (f"-ct{half}", f"--cache-type-{half}"))]
+        ]
+
+    return any(
+        types(other.settings) != types(cell.settings) for other in manifest.cells if other.id == cell.baseline
+    )
+
+
 def judge(
-    output: Output | None, baseline: Output | None, *, is_baseline: bool, synthetic: bool
+    output: Output | None,
+    baseline: Output | None,
+    *,
+    is_baseline: bool,
+    synthetic: bool,
+    lossy: bool = False,
+    quality: Quality | None = None,
+) -> OutputCheck:
+    """`quality` is the thorough check against the same baseline, if the run has one. It outranks the probes."""
+    check = _greedy(output, baseline, is_baseline, synthetic)
+    if is_baseline or check.flagged or output is None or baseline is None:
+        return check
+    fault = quality.fault if quality and quality.verdict else _drift(output, baseline)
+    if fault and lossy:
+        return OutputCheck("lossy", f"with its cache types {fault}")
+    return OutputCheck("differs", fault) if fault else check
+
+
+def _drift(output: Output, baseline: Output) -> str | None:
+    """A wrong setting can move every probability, and still leave the text as it was, or at a near tie."""
+    kl = _mean_kl(baseline.probes, output.probes)
+    limit = max(LEAST_PROBE_LIMIT, PROBE_TOLERANCE * (_mean_kl(baseline.probes, baseline.reprobes) or 0))
+    if kl is None or kl <= limit:
+        return None
+    return f"its KL divergence is about {kl:.3f}, and rounding explains up to {limit:.3f}"
+
+
+def _mean_kl(base: Sequence[Likeliest], own: Sequence[Likeliest]) -> float | None:
+    """Estimated from the likeliest tokens. One that is missing from a list is at most as likely as its last."""
+    found = []
+    for pair in zip(base, own, strict=False):
+        log_p, log_q = (
+            {token: v for token, v in step.items() if v is not None and _LEAST < v <= 0} for step in pair
+        )
+        if log_p and log_q:
+            least = min(log_q.values())
+            changes = {token: log_q.get(token, min(least, value)) - value for token, value in log_p.items()}
+            terms = (math.exp(log_p[token]) * (math.expm1(x) - x) for token, x in changes.items())
+            found.append(sum(terms) / sum(map(math.exp, log_p.values())))
+    return statistics.fmean(found) if len(found) >= _FEWEST_PROBES else None
+
+
+def _greedy(
+    output: Output | None, baseline: Output | None, is_baseline: bool, synthetic: bool
 ) -> OutputCheck:
     if output is None or output.unchecked:
         return OutputCheck("unchecked", (output and output.unchecked) or "no output was recorded")
@@ -84,9 +151,8 @@ def _shift(output: Output, baseline: Output) -> str | None:
 
 
 def _finite(output: Output) -> bool:
-    return all(
-        value is not None and math.isfinite(value) for step in output.candidates for value in step.values()
-    )
+    steps = (*output.candidates, *output.probes)
+    return all(value is not None and math.isfinite(value) for step in steps for value in step.values())
 
 
 def _path(output: Output) -> list[int]:

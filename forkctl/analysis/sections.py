@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from forkctl.analysis import stalls, words
+from forkctl.analysis import quality, stalls, words
 from forkctl.analysis.advice import advise
 from forkctl.analysis.document import Block, Bullets, Command, Heading, Paragraph, Table
 from forkctl.analysis.summary import NO_SPEED, CellSummary, Group, Speed, Summary
@@ -15,9 +15,10 @@ def results(summary: Summary) -> list[Block]:
     blocks: list[Block] = []
     for group in summary.groups:
         blocks.append(Heading(group.title))
-        if summary.run.measurements or not summary.run.profiles:
+        if summary.run.measurements or not (summary.run.profiles or summary.run.divergences):
             blocks += _speeds(group) + _latency(group)
         blocks += _profiles(group)
+        blocks += quality.blocks([(cell.label, cell.quality) for cell in group.cells])
         blocks += _remarks_on(group)
         blocks += _output_check(group)
     return blocks
@@ -25,7 +26,11 @@ def results(summary: Summary) -> list[Block]:
 
 def recommendation(summary: Summary) -> list[Block]:
     if not summary.run.measurements:
-        return [] if summary.run.profiles else [Paragraph("Nothing has been measured yet.")]
+        return (
+            []
+            if summary.run.profiles or summary.run.divergences
+            else [Paragraph("Nothing has been measured yet.")]
+        )
     blocks: list[Block] = [Heading("Recommendation")]
     for group in summary.groups:
         advice = advise(group, summary.manifest.margin)
@@ -147,7 +152,7 @@ def _output_check(group: Group) -> list[Block]:
         return []
     names = {"rounding": "within rounding", "differs": "different", "unchecked": "not checked"}
     tally = Counter(names.get(check.status, check.status) for check in checks)
-    why = _distinct([check.detail.rstrip(".") for check in checks if check.status == "unchecked"])
+    why = _distinct([check.detail.rstrip(".") for check in checks if check.status in ("unchecked", "lossy")])
     text = ", ".join(f"{number} {name}" for name, number in tally.items())
     return [Paragraph(f"Greedy output against the baseline's: {text}{why}.")]
 

@@ -9,6 +9,7 @@ from typing import Literal
 from forkctl.analysis import labels, outputs, stalls
 from forkctl.analysis.outputs import OutputCheck
 from forkctl.analysis.pairing import Comparison, Metric, Pairs, by_cell, rate_of
+from forkctl.analysis.quality import Quality
 from forkctl.analysis.stalls import Latency
 from forkctl.errors import InputError
 from forkctl.runs.folder import Run
@@ -43,6 +44,7 @@ class CellSummary:
     latency: Latency | None
     output: OutputCheck
     profile: Profile | None
+    quality: Quality | None = None
 
     @property
     def is_baseline(self) -> bool:
@@ -106,6 +108,7 @@ def summarize(run: Run) -> Summary:
         status, reason = _status(cell, own)
         # Another model has every right to another output.
         same_model = cell.baseline is not None and model_of.get(cell.baseline) == cell.settings.model
+        quality = Quality(run.divergences[cell.id]) if cell.id in run.divergences else None
         summary = CellSummary(
             cell=cell,
             label=names[cell.id],
@@ -120,8 +123,11 @@ def summarize(run: Run) -> Summary:
                 run.outputs.get(cell.baseline or cell.id),
                 is_baseline=not same_model,
                 synthetic=bool(model and model.synthetic),
+                lossy=outputs.is_lossy(cell, manifest),
+                quality=quality if quality and quality.found.baseline == cell.baseline else None,
             ),
             profile=run.profiles.get(cell.id),
+            quality=quality,
         )
         cells.append(summary)
         by_workload[cell.settings.workload].append(summary)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -10,6 +10,7 @@ import pydantic
 
 from forkctl import storage
 from forkctl.errors import InputError
+from forkctl.runs.quality import Divergence
 from forkctl.runs.record import FORMAT, Manifest, Measurement, Output, Profile, Record
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ class Run:
     measurements: tuple[Measurement, ...]
     outputs: dict[str, Output]
     profiles: dict[str, Profile]
+    divergences: dict[str, Divergence] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class RunFolder:
         except (ValueError, AttributeError):
             raise InputError(f"{file} is damaged, or is not a run's.", "Restore it from a copy.") from None
 
-    def save(self, record: Measurement | Output | Profile) -> None:
+    def save(self, record: Measurement | Output | Profile | Divergence) -> None:
         name = f"{record.round:04}-{record.cell}" if isinstance(record, Measurement) else record.cell
         folder = self._folder_of(type(record))
         folder.mkdir(exist_ok=True)
@@ -68,6 +70,7 @@ class RunFolder:
             tuple(self._read_all(Measurement)),
             {output.cell: output for output in self._read_all(Output)},
             {profile.cell: profile for profile in self._read_all(Profile)},
+            {found.cell: found for found in self._read_all(Divergence)},
         )
 
     def count_measurements(self) -> int:

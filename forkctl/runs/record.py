@@ -299,6 +299,10 @@ class Output(Record):
     candidates: tuple[dict[int, float | None], ...] = ()
     """From a second decode that asks for probabilities: for each step the likeliest tokens, best first, with
     their log-probabilities. None stands for a value that is not finite."""
+    probes: tuple[dict[int, float | None], ...] = ()
+    """The same, at some places of a fixed text that was fed one token at a time. Empty where there were none."""
+    reprobes: tuple[dict[int, float | None], ...] = ()
+    """At the same places, with the text fed in other batches. They differ from `probes` by rounding alone."""
 
 
 class Kernel(Record):

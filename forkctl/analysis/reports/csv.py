@@ -2,7 +2,7 @@
 
 import shlex
 
-from forkctl.analysis import labels
+from forkctl.analysis import labels, quality
 from forkctl.analysis.summary import CellSummary, Speed, Summary
 from forkctl.analysis.writers.data import write_csv
 
@@ -50,6 +50,7 @@ def _row(summary: Summary, cell: CellSummary, variables: list[str]) -> dict[str,
         "prompts": settings.prompts,
         "rate": settings.rate,
         "request": " ".join(labels.request_fields(settings.request)),
+        **quality.columns(cell.quality),
     }
 
 

@@ -39,6 +39,7 @@ def _cell(cell: CellSummary) -> dict[str, Any]:
         "latency": _latency(cell.latency) if cell.latency else None,
         "output": asdict(cell.output) | {"flagged": cell.output.flagged},
         "profile": cell.profile.model_dump(mode="json", exclude={"cell"}) if cell.profile else None,
+        "quality": cell.quality.as_json() if cell.quality else None,
         "waiting_share": cell.waiting_share,
         "measurements": [
             m.model_dump(mode="json", exclude={"cell": True, "command": True, "sample": {"streams", "rows"}})

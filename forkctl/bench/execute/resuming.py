@@ -42,7 +42,7 @@ def reopen(path: Path, same_machine: bool = True) -> RunFolder:
 
 
 @contextlib.contextmanager
-def filling(folder: RunFolder) -> Iterator[None]:
+def filling(folder: RunFolder, command: str = "run --resume") -> Iterator[None]:
     """Only one forkctl at a time decides what a run still needs."""
     lock = filelock.FileLock(folder.path / ".lock")
     try:
@@ -53,7 +53,7 @@ def filling(folder: RunFolder) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, OSError) as error:
         error.add_note(
-            f"Nothing measured is lost: go on with `forkctl run --resume {shlex.quote(str(folder.path))}`."
+            f"Nothing measured is lost: go on with `forkctl {command} {shlex.quote(str(folder.path))}`."
         )
         raise
     finally:
