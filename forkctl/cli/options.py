@@ -66,9 +66,14 @@ class BuildCommand(click.Command):
         end = args.index("--") if "--" in args else len(args)
         words: list[str] = []
         for word in args[:end]:
-            is_model = word.startswith(("synth:", "hf:")) or word.endswith(".gguf")
-            words += ["--for", word] if is_model and words[-2:-1] == ["--for"] else [word]
+            words += ["--for", word] if words[-2:-1] == ["--for"] and _is_model(word) else [word]
         return super().parse_args(ctx, words + args[end:])
+
+
+def _is_model(word: str) -> bool:
+    from forkctl.models import catalog
+
+    return word.endswith(".gguf") or catalog.is_name(word)
 
 
 build_options = combine(

@@ -11,6 +11,7 @@ from forkctl.fork import Fork
 from forkctl.models import hub, synth
 from forkctl.models.facts import ModelFacts
 from forkctl.models.header import Header, fingerprint, read_header, split_files
+from forkctl.models.names import on_hub, parse
 from forkctl.userfile import resolve_path
 
 
@@ -38,20 +39,27 @@ def locate(name: str, base: Path = Path()) -> Model:
     scheme, _, rest = name.partition(":")
     if scheme == "synth":
         return Model(name, synth.path_of(rest), synth.header_of(rest))
-    if scheme == "hf":
-        path = hub.path_of(rest)
-        return Model(name, path, read_header(path) if all(map(Path.exists, split_files(path))) else None)
+    if on_hub(name, base):
+        wanted = parse(name)
+        found = hub.find(wanted)
+        return Model(name, found or hub.expected_path(wanted), read_header(found) if found else None)
     # The file itself may be a link, as in Hugging Face's cache, and the parts are found by its name.
     path = split_files(resolve_path(str(Path(name).parent), base) / Path(name).name)[0]
     return Model(name, path, read_header(path))
+
+
+def is_name(word: str, base: Path = Path()) -> bool:
+    """Whether it names a model that forkctl makes or fetches, and not a file."""
+    return word.startswith("synth:") or on_hub(word, base)
 
 
 def obtain(name: str, fork: Fork | None, base: Path = Path()) -> Model:
     scheme, _, rest = name.partition(":")
     if scheme == "synth":
         synth.make(rest)
-    elif scheme == "hf":
-        hub.fetch(rest, fork)
+    elif on_hub(name, base):
+        path = hub.obtain(parse(name), fork)
+        return Model(name, path, read_header(path))
     return locate(name, base)
 
 

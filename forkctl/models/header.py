@@ -104,7 +104,7 @@ def _read_file(file: Path) -> Header:
     if not file.is_file():
         what = "is a folder" if file.is_dir() else "does not exist"
         raise InputError(
-            f"The model {file} {what}.", "Name a .gguf file, hf:OWNER/REPO[/FILE] or synth:SHAPE."
+            f"The model {file} {what}.", "Name a .gguf file, hf:OWNER/REPO[:QUANT] or synth:SHAPE."
         )
     with file.open("rb") as stream:
         start = stream.read(24)

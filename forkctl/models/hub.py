@@ -1,112 +1,166 @@
-"""Models from Hugging Face: a GGUF as it is, or safetensors through upstream's own converter."""
+"""Finds a model of Hugging Face on this machine, in our cache or the Hub's, and fetches it if it is in neither."""
 
-import importlib.util
+import contextlib
 import os
-import re
-import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
+from urllib.parse import quote
 
-from forkctl import process, progress, storage
-from forkctl.errors import CommandError, ForkctlError, InputError
+from forkctl import progress, storage
+from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
+from forkctl.models import convert, names
 from forkctl.models.header import split_files
-from forkctl.series.source import materialize, source_tree
+from forkctl.models.names import HubName
 
-_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?")
-_CONVERTER_INPUT = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_LISTING = ".files"  # the repository's, as last seen, so that a name means the same file without the network
+_MOST_SUGGESTIONS = 30
 
 
 def parse(name: str) -> tuple[str, str | None]:
-    """The repository and the file in `OWNER/REPO[/FILE]`."""
-    match = _NAME.fullmatch(name)
-    if not match or ".." in name.split("/"):
-        raise InputError(f"`hf:{name}` is not a model.", "Write hf:OWNER/REPO or hf:OWNER/REPO/FILE.gguf.")
-    return match[1], match[2]
+    """The repository and the file in what follows `hf:`."""
+    model = names.parse(f"hf:{name}")
+    return model.repository, model.file
 
 
 def path_of(name: str) -> Path:
-    repository, file = parse(name)
-    path = _folder(repository) / (file or f"{repository.partition('/')[2]}-converted.gguf")
-    return split_files(path)[0]
+    """For what follows `hf:`."""
+    model = names.parse(f"hf:{name}")
+    return find(model) or expected_path(model)
 
 
 def fetch(name: str, fork: Fork | None) -> Path:
-    repository, file = parse(name)
-    path = path_of(name)
-    with storage.locked(_folder(repository), f"hf:{repository}"):
-        if not all(part.exists() for part in split_files(path)):
-            with progress.task(f"Fetching hf:{name}"):
-                _download(repository, file)
-            if file is None:
-                _convert(repository, path, fork)
-    return path
+    """For what follows `hf:`."""
+    return obtain(names.parse(f"hf:{name}"), fork)
 
 
-def _folder(repository: str) -> Path:
-    return storage.cache_dir() / "models" / f"hf--{repository.replace('/', '--')}"
+def find(model: HubName) -> Path | None:
+    """The first part of the model, if all of it is here. This never uses the network."""
+    listing = _folder(model) / _LISTING
+    files = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
+    if _converts(model, files) and _converted(model).exists():
+        return _converted(model)
+    for place in (_folder(model), *_snapshots(model.repository, model.revision)):
+        present = (file.relative_to(place).as_posix() for file in place.rglob("*.gguf"))
+        file = model.choose(files) or model.choose(present, complete=False)
+        if file and not (files and _converts(model, files)):
+            parts = split_files(place / file)
+            if all(map(Path.exists, parts)):
+                return parts[0]
+    return None
 
 
-def _download(repository: str, file: str | None) -> None:
-    import huggingface_hub as hub
+def expected_path(model: HubName) -> Path:
+    """For showing a command before the model is fetched. Only the Hub can tell which file has a tag."""
+    if model.prefers_safetensors:
+        return _converted(model)
+    return split_files(_folder(model) / (model.file or f"{model.tag or names.DEFAULT_TAGS[0]}.gguf"))[0]
 
-    folder = _folder(repository)
-    try:
-        if file:
-            for part in split_files(Path(file)):
-                hub.hf_hub_download(repository, str(part), local_dir=folder)
-            return
-        files = hub.list_repo_files(repository)
-        if not any(name.endswith(".safetensors") for name in files):
-            ggufs = [name for name in files if name.endswith(".gguf")]
-            raise InputError(
-                f"hf:{repository} has no safetensors to convert.",
-                f"Name one of its files, such as hf:{repository}/{ggufs[0]}."
-                if ggufs
-                else "Choose another model.",
-            )
-        _require_converter()
-        hub.snapshot_download(
-            repository, local_dir=folder, allow_patterns=_CONVERTER_INPUT, ignore_patterns="*/*"
+
+def obtain(model: HubName, fork: Fork | None) -> Path:
+    with storage.locked(_folder(model), f"hf:{model.repository}"):
+        if found := find(model):
+            return found
+        commit, files = (model.revision, []) if model.file else _list(model)
+        if found := find(model):  # with the listing, a second choice that is here counts too
+            return found
+        if _converts(model, files) and (wanted := convert.input_among(files)):
+            fork = convert.require(fork)
+            _gather(model, commit, wanted)
+            convert.convert(str(model), _converted(model), fork)
+            return _converted(model)
+        parts = split_files(Path(model.choose(files) or _refuse(model, files)))
+        with progress.task(f"Fetching {parts[0].name} of hf:{model.repository}"):
+            for part in parts:
+                _download(model, commit, part.as_posix())
+        return _folder(model) / parts[0]
+
+
+def _converts(model: HubName, files: list[str]) -> bool:
+    """With no listing, whether it may."""
+    if model.file or model.tag or model.folder:
+        return False
+    convertible = not files or bool(convert.input_among(files))
+    return convertible and (model.prefers_safetensors or not model.choose(files))
+
+
+def _folder(model: HubName) -> Path:
+    revision = "" if model.revision == "main" else f"@{quote(model.revision, safe='')}"
+    return storage.cache_dir() / "models" / f"hf--{model.repository.replace('/', '--')}{revision}"
+
+
+def _converted(model: HubName) -> Path:
+    return _folder(model) / f"{model.repository.partition('/')[2]}-converted.gguf"
+
+
+def _snapshots(repository: str, revision: str) -> Iterator[Path]:
+    """Where the Hub's clients and llama.cpp's -hf keep that revision's files."""
+    from huggingface_hub import constants
+
+    for cache in filter(None, (os.environ.get("LLAMA_CACHE"), constants.HF_HUB_CACHE)):
+        root = Path(cache).absolute() / f"models--{repository.replace('/', '--')}"
+        ref = root / "refs" / revision
+        yield root / "snapshots" / (ref.read_text(errors="replace").strip() if ref.is_file() else revision)
+
+
+def _list(model: HubName) -> tuple[str, list[str]]:
+    """The commit of the revision, and its files."""
+    import huggingface_hub
+
+    with _failures_of(model):
+        info = huggingface_hub.model_info(model.repository, revision=model.revision)
+    files = [sibling.rfilename for sibling in info.siblings or ()]
+    _folder(model).mkdir(exist_ok=True)
+    storage.write_atomically(_folder(model) / _LISTING, "\n".join(files))
+    return info.sha or model.revision, files
+
+
+def _gather(model: HubName, commit: str, files: list[str]) -> None:
+    """Puts the files into our folder: as links where the Hub's cache has them from the same commit."""
+    with progress.task(f"Fetching {model}"):
+        for file in files:
+            own = _folder(model) / file
+            if own.is_symlink():
+                own.unlink()
+            cached = [place / file for place in _snapshots(model.repository, commit)]
+            if source := next(filter(Path.exists, cached), None):
+                own.unlink(missing_ok=True)
+                own.symlink_to(source)
+            else:
+                _download(model, commit, file)
+
+
+def _download(model: HubName, commit: str, file: str) -> None:
+    import huggingface_hub
+
+    with _failures_of(model):
+        huggingface_hub.hf_hub_download(model.repository, file, revision=commit, local_dir=_folder(model))
+
+
+def _refuse(model: HubName, files: list[str]) -> NoReturn:
+    if ggufs := names.models_in(files):
+        raise InputError(
+            f"No file matches {model}. The repository has {', '.join(ggufs[:_MOST_SUGGESTIONS])}.",
+            f"Name one of them, as in hf:{model.repository}/{ggufs[0]}.",
         )
-    except ForkctlError:
-        raise
+    if convert.input_among(files):
+        raise InputError(
+            f"hf:{model.repository} has safetensors, and no GGUF to choose from.",
+            f"Write hf:{model.repository} to convert them to Q8_0, or name a repository of GGUF files.",
+        )
+    raise InputError(
+        f"hf:{model.repository} has no GGUF, and no safetensors to convert.", "Choose another model."
+    )
+
+
+@contextlib.contextmanager
+def _failures_of(model: HubName) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub's client passes on those of whichever HTTP library it uses
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ForkctlError(
-            f"Cannot fetch hf:{repository}{f'/{file}' if file else ''}: {cause}",
+            f"Cannot fetch {model}: {cause}",
             "Check the name and the network. A gated or private model needs HF_TOKEN.",
         ) from None
-
-
-def _require_converter() -> None:
-    if missing := [
-        name for name in ("torch", "transformers", "sentencepiece") if not importlib.util.find_spec(name)
-    ]:
-        raise InputError(
-            f"Converting safetensors needs {', '.join(missing)}.",
-            "Install forkctl's `convert` extra: pip install '.[convert]' in its folder.",
-        )
-
-
-def _convert(repository: str, path: Path, fork: Fork | None) -> None:
-    if fork is None:
-        raise InputError("Converting a model needs a fork, for its llama.cpp.", "Run `forkctl init` first.")
-    source = storage.cache_dir() / "work" / "converter"
-    partial = path.with_name(f".{path.name}.partial")
-    with storage.locked(source, "the converter"), progress.task(f"Converting hf:{repository}"):
-        materialize(source_tree(fork, ()), source / "src")
-        command = [sys.executable, str(source / "src/convert_hf_to_gguf.py"), str(path.parent)]
-        try:
-            process.run(
-                [*command, "--outtype", "q8_0", "--outfile", partial],
-                env=os.environ | {"HF_HUB_OFFLINE": "1"},
-            )
-            partial.replace(path)
-        except CommandError as error:
-            cause = next(reversed(error.output.strip().splitlines()), "no message")
-            raise ForkctlError(
-                f"Upstream's converter cannot convert hf:{repository}: {cause}",
-                "Use a GGUF of this model, or install the versions in llama.cpp/requirements/.",
-            ) from None
-        finally:
-            partial.unlink(missing_ok=True)

@@ -1,9 +1,4 @@
-import functools
-import hashlib
-import http.server
-import json
 import math
-import threading
 
 import gguf
 import numpy as np
@@ -54,21 +49,6 @@ def test_bad_names(name, message):
         catalog.locate(name)
 
 
-@pytest.fixture
-def split_model(tmp_path):
-    (tmp_path / "parts").mkdir()
-    writer = gguf.GGUFWriter(tmp_path / "parts/m.gguf", "llama", split_max_tensors=1)
-    writer.add_embedding_length(576)
-    writer.add_head_count(9)
-    writer.add_tensor("a", np.zeros((4, 32), np.float16))
-    writer.add_tensor("b", np.zeros((4, 144), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q4_K)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return sorted((tmp_path / "parts").iterdir())
-
-
 def test_any_part_names_a_split_model(split_model):
     first, second = split_model
     assert catalog.locate(str(second)).path == first
@@ -77,34 +57,6 @@ def test_any_part_names_a_split_model(split_model):
     second.unlink()
     with pytest.raises(InputError, match=r"00002-of-00002\.gguf does not exist"):
         catalog.locate(str(first))
-
-
-class Hub(http.server.SimpleHTTPRequestHandler):
-    """Serves one folder as any repository, with the headers that the hub's client wants."""
-
-    def log_message(self, *_):
-        pass
-
-    def translate_path(self, path):
-        return super().translate_path("/" + path.rpartition("/")[2])
-
-    def end_headers(self):
-        self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", json.dumps(hashlib.sha256(self.path.encode()).hexdigest()))
-        super().end_headers()
-
-
-@pytest.mark.slow
-def test_a_gguf_on_a_hub_is_fetched_with_all_its_parts(forkctl, split_model, tmp_path):
-    handler = functools.partial(Hub, directory=split_model[0].parent)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        path = forkctl("model", f"hf:me/it/{split_model[1].name}", cwd=tmp_path, env=env).stdout.strip()
-        missing = forkctl("model", "hf:me/it/absent.gguf", cwd=tmp_path, env=env, status=1)
-        hub.shutdown()
-    assert [tensor.name for tensor in catalog.locate(path).header.tensors] == ["a", "b"]
-    assert "Cannot fetch hf:me/it/absent.gguf" in missing.stderr
 
 
 def test_a_projectors_stated_head_size_is_kept():

@@ -8,11 +8,13 @@ from forkctl.cli import options
 def command(name: str) -> None:
     """Make or fetch MODEL and print its path.
 
-    MODEL is a GGUF file, hf:OWNER/REPO/FILE.gguf, hf:OWNER/REPO (safetensors, converted to Q8_0), or a model
-    with random weights: synth:tiny, synth:small or synth:8b.
+    MODEL is a GGUF file, a model on Hugging Face, or one with random weights such as synth:small or
+    synth:qwen3-8b. Hugging Face's are named OWNER/REPO[:QUANT] as for llama.cpp's -hf, hf:OWNER/REPO/FILE.gguf,
+    or by the address of their page. QUANT is Q4_K_M by default, and safetensors are converted to Q8_0.
 
     \b
-    Example:
+    Examples:
+      forkctl model ggml-org/GLM-4.7-Flash-GGUF:Q4_K_M
       forkctl model hf:HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from forkctl.models import catalog

@@ -18,8 +18,12 @@ if TYPE_CHECKING:
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Plain text in UTF-8 to score. Default: a bundled one.",
 )
-@click.option("--context", metavar="N", type=click.IntRange(16), help="Tokens in a chunk. Default: 512.")
-@click.option("--chunks", metavar="N", type=click.IntRange(1), help="The most chunks to score. Default: 2.")
+@click.option(
+    "--context", metavar="N", type=click.IntRange(16, 1 << 20), help="Tokens in a chunk. Default: 512."
+)
+@click.option(
+    "--chunks", metavar="N", type=click.IntRange(1, 10_000), help="The most chunks to score. Default: 2."
+)
 @click.option("--rounds", "--budget", "--margin", expose_value=False, help="Ignored, since nothing is timed.")
 @click.option(
     "--format", type=click.Choice(["table", "md", "json", "csv"]), default="table", show_default=True

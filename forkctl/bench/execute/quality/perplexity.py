@@ -16,6 +16,7 @@ PROGRAM = "llama-perplexity"
 TOKEN_BY_TOKEN = ("-b", "1", "-ub", "1")
 """As in a generation: each token is a decode call of its own, and takes the kernels for a batch of one."""
 
+_BATCH = ("-b", "--batch-size")
 # It takes these too, but they would undo its layout of the cache or keep the logits from it.
 _SERVING_FLAGS = (
     *("-c", "--ctx-size", "-np", "--parallel", "-fitc", "--fit-ctx", "-bs", "--backend-sampling"),
@@ -59,15 +60,21 @@ def command(job: Job, sample: TextSample, text: Path, dump: Path, last: Sequence
     """`last` are pairs of flag and value that replace the cell's own."""
     words = [str(job.target.program(PROGRAM)), "-m", str(job.model), "-f", str(text)]
     words += ["--kl-divergence-base", str(dump), "-c", str(sample.context), "--chunks", str(sample.chunks)]
-    if "-b" not in last and not job.sets(("-b", "--batch-size"), "LLAMA_ARG_BATCH"):
-        words += ["-b", str(sample.context)]  # more would make it score several chunks as one batch
+    if "-b" not in last:  # with more it would score several chunks as one batch, or abort
+        last = ["-b", str(min(_batch(job) or sample.context, sample.context)), *last]
     if (
         job.target.takes(PROGRAM, "--fit")
         and not job.target.is_ik
         and not job.sets(arguments.FIT, "LLAMA_ARG_FIT")
     ):
         words += ["--fit", "off"]
-    return [*words, *job.placement(PROGRAM), *job.settings.args, *last]
+    own = arguments.without(job.settings.args, _BATCH)
+    return [*words, *job.placement(PROGRAM), *own, *last]
+
+
+def _batch(job: Job) -> int | None:
+    variable = ("-b", job.settings.env.get("LLAMA_ARG_BATCH") or "")
+    return arguments.number((*variable, *job.settings.args), _BATCH)
 
 
 def run(job: Job, sample: TextSample, text: Path, dump: Path, log: Path, last: Sequence[str] = ()) -> Dump:
