@@ -48,6 +48,7 @@ class Child:
         self._news = threading.Event()
         self._done = threading.Event()
         self._stopped_for: str | None = None
+        self._peak_bytes = 0
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -60,6 +61,19 @@ class Child:
     @property
     def time_left(self) -> float:
         return max(0.1, self._deadline - time.monotonic())
+
+    @property
+    def peak_ram(self) -> float | None:
+        """The most memory that it has had resident, mapped files included, in MiB. None if the system cannot say."""
+        self._note_memory()
+        return self._peak_bytes / (1 << 20) or None
+
+    def _note_memory(self) -> None:
+        """The kernel keeps the peak only while the process lives. What `wait` reports includes forkctl's own."""
+        if self._popen.returncode is None:
+            with contextlib.suppress(OSError):
+                if found := re.search(rb"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.pid}/status").read_bytes()):
+                    self._peak_bytes = max(self._peak_bytes, int(found[1]) << 10)
 
     def wait_for(self, pattern: str) -> re.Match[str]:
         while True:
@@ -74,7 +88,11 @@ class Child:
 
     def wait(self) -> None:
         """For a program that ends by itself."""
-        status = self._popen.wait()
+        while True:
+            self._note_memory()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = self._popen.wait(0.05)
+                break
         self._reader.join(2)
         if status != 0 or self._stopped_for:
             raise self.failure("it failed")

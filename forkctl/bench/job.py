@@ -1,12 +1,15 @@
 """Everything that a driver needs to measure one cell once."""
 
 import contextlib
+import json
+import math
 import re
 import shlex
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -15,8 +18,13 @@ from forkctl.bench.target import Target
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.host import resources
 from forkctl.models.header import Header
-from forkctl.runs.record import Settings
+from forkctl.runs.record import Prompt, Settings
 
+_CONVERSATIONS = 4
+_ARRIVAL_SECONDS = 10
+_LEAST_ARRIVALS = 16
+_MOST_ARRIVALS = 1000
+_TEMPLATE_TOKENS = 256  # for a chat template's own text, in each turn
 _PLACING_VARIABLES = (
     "LLAMA_ARG_DEVICE",
     "LLAMA_ARG_SPLIT_MODE",
@@ -42,6 +50,33 @@ class Job:
     header: Header | None = None
     """The model's, while the run is planned, if the model is there."""
     round: int = 0
+    prompts: tuple[Prompt, ...] = ()
+    """Those that `settings.prompts` names. None stand for filler."""
+    mark: Callable[[], None] = field(default=lambda: None, compare=False)
+    """A driver calls this just before and just after its timed requests, for what is measured from outside."""
+
+    @property
+    def conversations(self) -> int:
+        """In one measurement. By default no prompt is used twice, unless the load needs more than there are."""
+        s = self.settings
+        if s.requests:
+            return max(s.requests, s.concurrency)
+        if s.rate:
+            return max(
+                min(math.ceil(_ARRIVAL_SECONDS * s.rate), _MOST_ARRIVALS), _LEAST_ARRIVALS, s.concurrency
+            )
+        wanted = max(_CONVERSATIONS // s.turns, 2 * s.concurrency if s.concurrency > 1 else 1)
+        return max(min(wanted, len(self.prompts) // s.turns), s.concurrency)
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """The cell's own fields of each request."""
+        return {name: value for name, value in self.settings.request.items() if value is not None}
+
+    @property
+    def request_comment(self) -> str:
+        """For the end of a shell command, which has no other place for them."""
+        return f"  # and in each request: {json.dumps(self.request)}" if self.request else ""
 
     @property
     def chosen_pad(self) -> str | None:
@@ -50,15 +85,26 @@ class Job:
 
     @property
     def context_needed(self) -> int:
-        """By one stream."""
+        """By one stream. For real prompts it is the least that the longest can need."""
         s = self.settings
+        if self.prompts:
+            return max(s.depth + max(prompt.words for prompt in self.prompts), s.prompt) + 2
         return max(max(s.depth, 1) + s.turns * s.generate + (s.turns - 1) * s.prompt, s.prompt + 64) + 1
 
     @property
     def context(self) -> int:
         """For one stream: enough that no pad is clipped by the end of the cache."""
         pad = variables.pad_step(self.chosen_pad or "0")
-        return variables.round_up(self.context_needed, max(pad, variables.CUDA_PAD))
+        return variables.round_up(self._context_expected, max(pad, variables.CUDA_PAD))
+
+    @property
+    def _context_expected(self) -> int:
+        """Text is counted only once a server runs. Tokenizers rarely make more than a token of two bytes."""
+        s = self.settings
+        if not self.prompts:
+            return self.context_needed + (s.turns * _TEMPLATE_TOKENS if s.clock == "client" else 0)
+        longest = max(prompt.size_bytes for prompt in self.prompts) // 2
+        return max(s.depth + s.turns * (longest + s.generate + _TEMPLATE_TOKENS), s.prompt + _TEMPLATE_TOKENS)
 
     @property
     def expects_gpu(self) -> bool:
@@ -122,7 +168,8 @@ class Job:
     @property
     def time_limit(self) -> float:
         """Generous even for a large model on a CPU, which makes a few tokens a second."""
-        return self.timeout or 300 + self.context_needed * self.settings.concurrency // 2
+        arriving = self.conversations / self.settings.rate if self.settings.rate else 0
+        return self.timeout or 300 + arriving + self._context_expected * self.conversations // 2
 
     @contextlib.contextmanager
     def start(self, command: Sequence[str], log_file: Path) -> Iterator[child.Child]:

@@ -25,6 +25,10 @@ def is_llama(name: str) -> bool:
     return name.upper().startswith(("LLAMA_", "GGML_"))
 
 
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
 def kind_of(name: str, declared: Declared) -> str | None:
     return declared[name].kind if name in declared else None
 
@@ -46,7 +50,7 @@ def axis(name: str, typed: object, declared: Declared = UNDECLARED) -> list[str 
     """The values that the variable takes. None: not set."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"`{name}` is not the name of a variable; write `NAME: value`")
-    if _SECRET.search(name):
+    if looks_secret(name):
         raise ValueError(f"{name} looks like a secret, and a matrix is stored with its results; remove it")
     numeric = (is_llama(name) or name in declared) and not holds_commas(name, declared)
     values = split_numbers(typed) if numeric else as_list(typed)

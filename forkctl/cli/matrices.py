@@ -22,15 +22,19 @@ _LEFT_OUT = (
 _AXES = {
     "driver": "server, bench or python.",
     "model": "A GGUF path, hf:OWNER/REPO[/FILE] or synth:SHAPE.",
-    "build": "A profile, PROFILE:stock, or a folder or archive of binaries.",
+    "build": "A profile, PROFILE:stock, a folder or archive of binaries, or the URL of a running server.",
     "depth": "Tokens in the context before the timed generation.",
     "generate": "Tokens to generate.",
     "prompt": "Tokens of the prompt test, and of each later turn; 0 for none.",
     "concurrency": "Streams at once.",
     "turns": "Turns on one growing context.",
+    "prompts": "Real prompts: chat, code, agent or a file. Default: filler.",
+    "rate": "Requests a second, arriving at random. Default: back to back.",
     "graphs": "CUDA graphs: on, off or on,off.",
     "args": "One set of extra flags, such as --args='-t 4'.",
     "env": "NAME=A,B; the value null means not set.",
+    "request": "FIELD=A,B: a field of each request, such as top_k=0,40.",
+    "flag": "NAME=A,B: a flag as an axis, such as ub=256,512.",
 }
 
 
@@ -59,6 +63,10 @@ matrix_options = options.combine(
         default=None,
         help="Change one setting of the baseline in each cell.",
     ),
+    click.option(
+        "--compare-models/--no-compare-models", default=None, help="Compare the models with the first."
+    ),
+    click.option("--requests", metavar="N", help="Conversations in one measurement."),
     click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 10m."),
     click.option("--seed", metavar="N", help="For the order of cells and for sampling. Default: random."),
     click.option(
@@ -75,7 +83,7 @@ def experiment_from(
     name: str | None, force: bool, slurm: bool, cuda_arch: Any, cmake: Any, jobs: Any, **keys: Any
 ) -> tuple["Experiment", str]:
     """Also gives a name for the run. `keys` are the matrix's keys, as typed on the command line."""
-    from forkctl.bench.plan import matrix
+    from forkctl.bench.plan import matrix, prompts
     from forkctl.bench.plan.experiment import Experiment
     from forkctl.declaration import UNDECLARED, DefaultMatrices
     from forkctl.host import gpu
@@ -94,6 +102,13 @@ def experiment_from(
     if base != Path.cwd():  # a path on the command line is relative to the working directory, not the file
         for key in given.keys() & {"model", "build"}:
             given[key] = [str(Path(v).absolute()) if _is_path(v, fork) else v for v in given[key]]
+        if "prompts" in given:
+            given["prompts"] = [
+                v if v in (None, *prompts.BUILT_IN) else str(Path(v).expanduser().absolute())
+                for v in given["prompts"]
+            ]
+    if "flag" in given:
+        given["flags"] = given.pop("flag")
     overrides = options.overrides(fork, cuda_arch, cmake, jobs)
     loaded = matrix.load(file, given, on_gpu, declared)
     return Experiment(loaded, fork, base, overrides, force, slurm, notes), file.stem if file else "run"
@@ -106,7 +121,7 @@ def _is_path(value: str, fork: "Fork | None") -> bool:
 def _typed(key: str, value: Any, declared: "Declared") -> Any:
     from forkctl.bench import variables
 
-    for item in value if key in _AXES and key not in ("args", "model", "build") else ():
+    for item in value if key in _AXES and key not in ("args", "model", "build", "prompts") else ():
         if re.search(r"\d,0\d\d\b", item):
             raise click.BadParameter(
                 f"commas make a list; write `{item}` without separators", param_hint=f"--{key}"
@@ -124,13 +139,31 @@ def _typed(key: str, value: Any, declared: "Declared") -> Any:
             )
             env.setdefault(name, []).extend(None if p.strip() in ("null", "~") else p.strip() for p in parts)
         return env
+    if key in ("request", "flag"):
+        return _named_axes(key, value)
     if key == "args":
         return list(value)
     if key in _AXES:
-        return [
+        parts = [
             part.strip() for item in value for part in ([item] if Path(item).exists() else item.split(","))
         ]
+        return [None if part == "null" and key in ("prompts", "rate") else part for part in parts]
     return value
+
+
+def _named_axes(key: str, items: tuple[str, ...]) -> dict[str, list[str | None]]:
+    from forkctl.bench.plan import flags, request
+
+    axes: dict[str, list[str | None]] = {}
+    for item in items:
+        name, equals, text = item.partition("=")
+        try:
+            if not equals:
+                raise ValueError(f"write {name}=VALUE, or {name}=A,B for an axis")
+            axes.setdefault(name, []).extend((request if key == "request" else flags).split(name, text))
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint=f"--{key}") from None
+    return axes
 
 
 def _find(name: str, fork: "Fork | None") -> Path:
@@ -187,6 +220,7 @@ def show_plan(experiment: "Experiment") -> None:
         workload += "".join(
             f", {key} {getattr(s, key)}" for key in ("concurrency", "turns") if getattr(s, key) > 1
         )
+        workload += "".join(f", {key} {getattr(s, key)}" for key in ("prompts", "rate") if getattr(s, key))
         click.echo(f"{cell.id}  {workload}, {plan.targets[s.build].build.label}  ({role})")
         if not cell.skipped:
             click.echo(f"    {command_line(plan, index)}")

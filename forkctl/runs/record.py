@@ -60,7 +60,7 @@ class Settings(Record):
     rate: float | None = None
     """Requests a second, arriving at random. None: back to back."""
     requests: int | None = None
-    """Conversations in one measurement. None: the driver's choice."""
+    """Conversations in one measurement. None: see `Job.conversations`."""
     compare_models: bool = False
     """Whether the model is compared, and so no part of the workload."""
     clock: Clock = "program"
@@ -79,6 +79,26 @@ class Settings(Record):
     def workload(self) -> Workload:
         own = Workload(*(getattr(self, name) for name in Workload._fields))
         return own._replace(model=ANY_MODEL) if self.compare_models else own
+
+
+class Prompt(Record):
+    """A conversation as far as the last thing said to the model, in the form of OpenAI's chat requests."""
+
+    messages: tuple[dict[str, Any], ...]
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def last_text(self) -> str:
+        return str(self.messages[-1]["content"])
+
+    @property
+    def words(self) -> int:
+        """A tokenizer makes at least about this many tokens of it."""
+        return sum(len(message["content"].split()) for message in self.messages)
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.model_dump_json().encode())
 
 
 class Cell(Record):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from forkctl.runs.record import Clock, Sample
 
 DEFAULT = "server"
+SERVED_MODEL = "served"
+"""The model of a matrix that names none, and has only running servers: whichever they serve."""
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,18 @@ def unknown_flag(job: Job, program: str) -> str | None:
         if not job.target.takes(program, flag):
             known = arguments.flags_in_help(job.target.help(program) or "")
             hint = suggest(flag, known)
-            return f"{program} of {job.settings.build} has no flag {flag}." + f" {hint}" * hint.startswith(
-                "Did"
-            )
+            cause = f"{program} of {job.settings.build} has no flag {flag}."
+            return f"{cause} {hint}" if hint.startswith("Did") else cause
     return None
 
 
 def single_stream_only(job: Job) -> str | None:
-    if job.settings.concurrency > 1 or job.settings.turns > 1:
-        return f"`concurrency` and `turns` need the server driver, not {job.settings.driver}."
+    s = job.settings
+    if s.concurrency > 1 or s.turns > 1:
+        return f"`concurrency` and `turns` need the server driver, not {s.driver}."
+    for key, value in {"prompts": s.prompts, "rate": s.rate, "request": job.request}.items():
+        if value:
+            return f"`{key}` needs the server driver, not {s.driver}."
     return None
 
 
@@ -51,9 +54,14 @@ def unservable(jobs: Sequence[Job]) -> Iterator[Problem]:
         if job.header.metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
             yield Problem(f"{model} has no vocabulary, so it cannot be served.", "Use the bench driver.")
         if trained and job.context_needed > trained[0]:
+            what = (
+                f"The longest prompt of {job.settings.prompts} needs over"
+                if job.prompts
+                else "The workload needs"
+            )
             yield Problem(
-                f"The workload needs {job.context_needed} tokens of context, and {model} has {trained[0]}.",
-                "Lower `depth`, `generate` or `turns`.",
+                f"{what} {job.context_needed} tokens of context, and {model} has {trained[0]}.",
+                "Shorten it, or lower `depth`." if job.prompts else "Lower `depth`, `generate` or `turns`.",
             )
 
 

@@ -45,7 +45,9 @@ def main() -> None:
     options = {"n_gpu_layers": -1 if request["gpu"] else 0, "flash_attn": True} | _options(
         sys.argv[2:], llama_cpp
     )
+    started = time.monotonic()
     model = llama_cpp.Llama(request["model"], n_ctx=request["context"], seed=request["seed"], **options)
+    load_time = time.monotonic() - started
     draw = random.Random(0)
 
     def generate(prompt: int, count: int) -> list[int]:
@@ -62,7 +64,12 @@ def main() -> None:
     mapped = re.findall(
         r" (/.*/lib(?:llama|ggml)[^/\n]*)$", Path("/proc/self/maps").read_text(), re.MULTILINE
     )
-    result = {"times_us": times, "prompt_rate": prompt_rate, "libraries": sorted(set(mapped))}
+    result = {
+        "times_us": times,
+        "prompt_rate": prompt_rate,
+        "load_time": load_time,
+        "libraries": sorted(set(mapped)),
+    }
     model.close()
     sys.stdout.write(f"\n{MARK}{json.dumps(result)}\n")
 

@@ -103,7 +103,11 @@ def measure(job: Job, child: Child) -> Sample:
     if job.expects_gpu and not generation[0].get("gpu_info"):
         raise CellError("this CUDA build found no GPU and ran on the CPU")
     return Sample.of(
-        {"generation": generation[0]["avg_ts"], "prompt": prompt[0]["avg_ts"] if prompt else None},
+        {
+            "generation": generation[0]["avg_ts"],
+            "prompt": prompt[0]["avg_ts"] if prompt else None,
+            "peak_ram": child.peak_ram,
+        },
         clock=CLOCK,
         pad=job.pad(PROGRAM, child.log),
         rows=tuple(rows),

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from forkctl.bench import drivers
 from forkctl.bench.execute import machine
 from forkctl.build.binaries import Build
 from forkctl.errors import InputError
@@ -19,7 +20,10 @@ def reopen(path: Path, same_machine: bool = True) -> RunFolder:
     folder = RunFolder.open(path)
     manifest, changes = folder.manifest, []
     for name, build in manifest.builds.items():
-        if not any(Path(build.bin_dir).glob("llama-*")):
+        if running := drivers.reach(name):
+            if running.facts().fingerprint != build.fingerprint:
+                changes.append(f"the server at {name} has another version or model")
+        elif not any(Path(build.bin_dir).glob("llama-*")):
             changes.append(f"the build {name} is gone from {build.bin_dir}")
         elif Build.open(Path(build.bin_dir), name).fingerprint() != build.fingerprint:
             changes.append(f"the build {name} has changed")

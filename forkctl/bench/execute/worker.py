@@ -3,12 +3,14 @@
 import logging
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from forkctl.bench import drivers
 from forkctl.bench.child import CellError
 from forkctl.bench.execute import greedy, machine
 from forkctl.bench.execute.lanes import Lane
+from forkctl.bench.execute.meter import Meter
 from forkctl.bench.job import Job
 from forkctl.bench.target import Target
 from forkctl.build.binaries import Build
@@ -22,6 +24,7 @@ class Worker:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.cancel = threading.Event()
+        self._prompts = folder.prompts()
         self._targets = {
             name: drivers.reach(name) or Target(Build.open(Path(facts.bin_dir), name))
             for name, facts in folder.manifest.builds.items()
@@ -29,16 +32,18 @@ class Worker:
 
     def job(self, cell: Cell, lane: Lane, round: int = 0) -> Job:
         manifest, settings = self.folder.manifest, cell.settings
+        model = manifest.models.get(settings.model)  # a running server's may be no file here
         return Job(
             settings,
             self._targets[settings.build],
-            Path(manifest.models[settings.model].path),
+            Path(model.path if model else settings.model),
             seed=manifest.seed,
             timeout=manifest.matrix.get("timeout"),
             env=lane.env,
             cancel=self.cancel,
             declared=manifest.variables,
             round=round,
+            prompts=self._prompts.get(settings.prompts or "", ()),
         )
 
     def measure(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
@@ -46,11 +51,14 @@ class Worker:
         driver = drivers.of(job)
         command, log_name = driver.command(job), f"logs/{round:04}-{cell.id}.log"
         sample = failure = None
-        with machine.Monitor(lane.devices) as monitor:
+        with (
+            machine.Monitor(lane.devices) as monitor,
+            Meter(lane.devices if job.expects_gpu else ()) as meter,
+        ):
             started, clock = time.time(), time.monotonic()
             try:
                 with driver.session(job, self.folder.path / log_name) as session:
-                    sample = driver.measure(job, session)
+                    sample = driver.measure(replace(job, mark=meter.mark), session)
             except CellError as error:
                 failure = error.message
                 log.warning("Cell %s failed: %s (log: %s)", cell.id, failure, self.folder.path / log_name)
@@ -64,7 +72,7 @@ class Worker:
             seconds=seconds,
             command=tuple(command),
             log=log_name,
-            sample=sample,
+            sample=sample and sample.with_metrics(meter.metrics(sample.window)),
             failure=failure,
             conditions=monitor.conditions(),
         )

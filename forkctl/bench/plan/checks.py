@@ -22,7 +22,7 @@ _SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
 
 def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
     """Returns what the run's readers should know, overridden problems included."""
-    for args in plan.matrix.args:
+    for args in plan.matrix.every_args:
         if arguments.has(args, _SECRET_FLAGS):
             raise InputError("`args` holds a key, and a matrix is stored with its results.", "Remove it.")
     if all(cell.skipped for cell in plan.cells):
@@ -94,7 +94,7 @@ def _presence(plan: Plan) -> Iterator[Problem]:
 
 
 def _own_flags(plan: Plan) -> Iterator[Problem]:
-    for driver, args in itertools.product(plan.matrix.driver, plan.matrix.args):
+    for driver, args in itertools.product(plan.matrix.driver, plan.matrix.every_args):
         for flag in set(arguments.flags(args)).intersection(drivers.get(driver).OWN_FLAGS):
             yield Problem(
                 f"`args` has {flag}, which the {driver} driver sets itself.",
@@ -104,7 +104,7 @@ def _own_flags(plan: Plan) -> Iterator[Problem]:
 
 def _unusable(plan: Plan) -> Iterator[Problem]:
     """Skipping some combinations is fine. A value that is skipped everywhere is a mistake."""
-    for axis in ("driver", "build", "args", "concurrency", "turns"):
+    for axis in ("driver", "build", "args", "concurrency", "turns", "prompts", "rate"):
         usable = {getattr(settings, axis) for settings in _measured(plan)}
         for cell in plan.cells:
             if cell.skipped and getattr(cell.settings, axis) not in usable:

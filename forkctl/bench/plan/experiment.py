@@ -1,5 +1,6 @@
 """From a matrix to a run folder that is ready to be filled."""
 
+import functools
 import logging
 import random
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from forkctl import __version__
 from forkctl.bench import arguments, drivers
 from forkctl.bench.execute import machine
-from forkctl.bench.plan import cells, checks
+from forkctl.bench.plan import cells, checks, prompts
 from forkctl.bench.plan.cells import Plan
 from forkctl.bench.plan.matrix import Matrix
 from forkctl.bench.target import Target
@@ -43,14 +44,18 @@ class Experiment:
     def plan(self) -> tuple[Plan, list[str]]:
         """The checked cells, and notes on them. Compiles and measures nothing."""
         matrix, overrides = self.matrix, self.overrides
-        models = {name: catalog.locate(name, self.base) for name in matrix.model}
-        if matrix.lean:
-            kv_types = [name for args in matrix.args for name in arguments.values(args, arguments.KV_TYPES)]
+        running = {name: drivers.reach(name) for name in matrix.build}
+        models = {name: catalog.locate(name, self.base) for name in matrix.model if not all(running.values())}
+        if matrix.lean and models:
+            kv_types = [
+                name for args in matrix.every_args for name in arguments.values(args, arguments.KV_TYPES)
+            ]
             overrides = replace(
                 overrides, lean=catalog.kernels_for(matrix.model, kv_types, self.fork, self.base)
             )
         targets = {
-            name: self._target(builder.plan(self.fork, name, overrides, self.base)) for name in matrix.build
+            name: running[name] or self._target(builder.plan(self.fork, name, overrides, self.base))
+            for name in matrix.build
         }
         return self._checked(self._expand(targets, models))
 
@@ -66,11 +71,15 @@ class Experiment:
         }
         # The binaries can answer more exactly than their source did.
         plan, notes = self._checked(self._expand(targets, models))
-        return RunFolder.create(path, _manifest(plan, notes, command))
+        return RunFolder.create(path, _manifest(plan, notes, command), plan.prompts)
 
     def _expand(self, targets: Mapping[str, Target], models: Mapping[str, catalog.Model]) -> Plan:
         declared = self.fork.variables if self.fork else UNDECLARED
-        return cells.expand(self.matrix, targets, models, self.base, declared)
+        return cells.expand(self.matrix, targets, models, self.base, declared, self._prompt_sets)
+
+    @functools.cached_property
+    def _prompt_sets(self) -> dict[str, prompts.PromptSet]:
+        return {name: prompts.load(name, self.base) for name in self.matrix.prompts if name}
 
     def _checked(self, plan: Plan) -> tuple[Plan, list[str]]:
         return plan, [*self.notes, *checks.enforce(plan, self.force, self.gpus_elsewhere)]
@@ -85,7 +94,7 @@ class Experiment:
 def command_line(plan: Plan, cell_index: int) -> str:
     """What measures the cell, as a shell would take it."""
     job = plan.job(plan.cells[cell_index])
-    return job.in_shell(drivers.of(job).command(job))
+    return job.in_shell(drivers.of(job).command(job)) + job.request_comment
 
 
 def _manifest(plan: Plan, notes: Sequence[str], command: Sequence[str]) -> Manifest:

@@ -12,6 +12,8 @@ import pydantic
 
 from forkctl import userfile
 from forkctl.bench import drivers, variables
+from forkctl.bench.plan import flags as flag_axes
+from forkctl.bench.plan import request as request_axes
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError, suggest
 from forkctl.runs.record import Settings, Workload
@@ -19,8 +21,13 @@ from forkctl.userfile import Count, Switch, as_list, parse_count, parse_switch
 
 MAX_CELLS = 10_000
 MAX_ROUNDS = 10_000
-WORKLOAD_AXES = Workload._fields[:7]
+MAX_REQUESTS = 10_000
+WORKLOAD_AXES = Workload._fields
 PLAIN_AXES = (*WORKLOAD_AXES, "build")
+
+
+# A named axis is known by one of these marks and its name.
+ENV, REQUEST, FLAGS = "$", ".", "-"
 
 
 def _axis(split: Callable[[object], list[Any]], parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
@@ -87,6 +94,40 @@ def _percent(value: object) -> float:
     return float(match[1])
 
 
+def _rates(typed: object) -> list[object]:
+    if isinstance(typed, str) and re.fullmatch(r"0,\d+|\d+,0\d\d", typed):
+        raise ValueError(f"`{typed}` could be one number or a list; write it with a point, or in brackets")
+    return variables.split_numbers(typed)
+
+
+def _rate(value: object) -> float | None:
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(/s)?", str(value).strip(), re.ASCII)
+    if not match or not 0.001 <= float(match[1]) <= 10_000:
+        raise ValueError(
+            f"`{value}` is not a number of requests a second from 0.001 to 10000; null is back to back"
+        )
+    return float(match[1])
+
+
+def _prompts(value: object) -> str | None:
+    return None if value is None else _name(value)
+
+
+def _named_axes(
+    typed: object, name_of: Callable[[str], str], axis: Callable[[str, object], list[Any]]
+) -> object:
+    if not isinstance(typed, dict):
+        return {} if typed is None else typed
+    axes: dict[str, list[Any]] = {}
+    for key, values in typed.items():
+        if (name := name_of(key)) in axes:
+            raise ValueError(f"`{name}` is given twice; a list, such as [a, b], gives several values")
+        axes[name] = axis(name, values)
+    return axes
+
+
 def _rounds(value: object) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else _within(1, MAX_ROUNDS)(value)
 
@@ -107,8 +148,12 @@ class Axes(userfile.Section):
     prompt: Tokens = []
     concurrency: Repeats = []
     turns: Repeats = []
+    prompts: Annotated[list[str | None], _axis(as_list, _prompts)] = []
+    rate: Annotated[list[float | None], _axis(_rates, _rate)] = []
     build: Names = []
     env: dict[str, list[str | None]] = {}
+    request: dict[str, list[pydantic.JsonValue]] = {}
+    flags: dict[str, list[str | None]] = {}
     graphs: Annotated[list[bool], _axis(variables.split_numbers, parse_switch)] = []
     args: list[tuple[str, ...]] = []
 
@@ -119,6 +164,16 @@ class Axes(userfile.Section):
             return {} if typed is None else typed
         declared = UNDECLARED if info.context is None else info.context
         return {name: variables.axis(name, values, declared) for name, values in typed.items()}
+
+    @pydantic.field_validator("request", mode="before")
+    @classmethod
+    def _request(cls, typed: object) -> object:
+        return _named_axes(typed, request_axes.field_name, request_axes.axis)
+
+    @pydantic.field_validator("flags", mode="before")
+    @classmethod
+    def _flags(cls, typed: object) -> object:
+        return _named_axes(typed, flag_axes.flag_name, flag_axes.axis)
 
     @pydantic.field_validator("args", mode="before")
     @classmethod
@@ -139,12 +194,16 @@ class Axes(userfile.Section):
     def matches(self, settings: Settings) -> bool:
         given = [(getattr(settings, key), getattr(self, key)) for key in (*PLAIN_AXES, "args")]
         given += [(settings.env.get(name, ""), values) for name, values in self.environment.items()]
+        given += [(settings.request.get(name, ""), values) for name, values in self.request.items()]
+        given += [(settings.flags.get(name, ""), values) for name, values in self.flags.items()]
         return all(value in values for value, values in given if values)
 
 
 class Matrix(Axes):
     description: str | None = None
     one_at_a_time: Switch = False
+    compare_models: Switch = False
+    requests: Annotated[int | None, pydantic.BeforeValidator(_within(1, MAX_REQUESTS))] = None
     exclude: list[Axes] = []
     rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(_rounds)] = 6
     budget: Seconds = None
@@ -160,23 +219,37 @@ class Matrix(Axes):
         return [typed] if isinstance(typed, dict) else typed or []
 
     @property
+    def every_args(self) -> list[tuple[str, ...]]:
+        """To search for a flag: the items of `args`, and each value of `flags` with one dash and with two."""
+        given = [
+            (name, value) for name, values in self.flags.items() for value in values if value is not None
+        ]
+        return [*self.args, *((dashes + name, value) for name, value in given for dashes in ("-", "--"))]
+
+    @property
+    def _workload_axes(self) -> list[str]:
+        return [key for key in WORKLOAD_AXES if key != "model" or not self.compare_models]
+
+    @property
     def _axes(self) -> dict[str, list[Any]]:
         """The workload's come first."""
-        axes = {key: getattr(self, key) for key in PLAIN_AXES}
-        return axes | {f"${name}": values for name, values in self.environment.items()} | {"args": self.args}
+        axes = {key: getattr(self, key) or [None] for key in (*self._workload_axes, "model", "build")}
+        for mark, named in ((ENV, self.environment), (REQUEST, self.request), (FLAGS, self.flags)):
+            axes |= {mark + name: values for name, values in named.items()}
+        return axes | {"args": self.args}
 
     @property
     def size(self) -> int:
-        lengths = [len(values) or 1 for values in self._axes.values()]
-        workload, compared = lengths[: len(WORKLOAD_AXES)], lengths[len(WORKLOAD_AXES) :]
+        lengths, split = [len(values) or 1 for values in self._axes.values()], len(self._workload_axes)
+        workload, compared = lengths[:split], lengths[split:]
         each = 1 + sum(length - 1 for length in compared) if self.one_at_a_time else math.prod(compared)
         return math.prod(workload) * each
 
     def _places(self) -> Iterable[tuple[int, ...]]:
-        ranges = [range(len(values)) for values in self._axes.values()]
+        ranges, split = [range(len(values)) for values in self._axes.values()], len(self._workload_axes)
         if not self.one_at_a_time:
             return itertools.product(*ranges)
-        workload, compared = ranges[: len(WORKLOAD_AXES)], ranges[len(WORKLOAD_AXES) :]
+        workload, compared = ranges[:split], ranges[split:]
         first = (0,) * len(compared)
         changes = [
             (*first[:i], place, *first[i + 1 :]) for i, axis in enumerate(compared) for place in axis[1:]
@@ -185,11 +258,13 @@ class Matrix(Axes):
 
     def combinations(self) -> Iterator[tuple[Settings, dict[str, int]]]:
         """Each with its place on every axis. Workloads come together, each starting with its baseline."""
-        axes = self._axes
+        axes, shared = self._axes, {"requests": self.requests, "compare_models": self.compare_models}
         for places in self._places():
             chosen = {key: values[i] for (key, values), i in zip(axes.items(), places, strict=True)}
-            env = {name: chosen.pop(f"${name}") for name in self.environment}
-            yield Settings(**chosen, env=env), dict(zip(axes, places, strict=True))
+            chosen["env"] = {name: chosen.pop(ENV + name) for name in self.environment}
+            chosen["request"] = {name: chosen.pop(REQUEST + name) for name in self.request}
+            chosen["flags"] = {name: chosen.pop(FLAGS + name) for name in self.flags}
+            yield Settings(**chosen | shared), dict(zip(axes, places, strict=True))
 
     def resolved(self) -> dict[str, Any]:
         """Saved as YAML, this reads back as the same matrix."""
@@ -199,18 +274,25 @@ class Matrix(Axes):
 def load(
     file: Path | None, overrides: Mapping[str, Any], on_gpu: bool, declared: Declared = UNDECLARED
 ) -> Matrix:
-    """`overrides` replaces the file's keys, and within `env` its variables. `declared` is `Fork.variables`."""
+    """`overrides` replaces the file's keys, and in a mapping single names. `declared` is `Fork.variables`."""
     document = userfile.read(file) if file else userfile.Document("the command line", {}, {})
     if file and not document.data:
         raise InputError(f"{file} is empty.", "A matrix has keys such as `model` and `env`; see matrices/.")
     own = document.validate(Matrix, declared)
     given = userfile.Document("the command line", dict(overrides), {}).validate(Matrix, declared)
+    builds, prompts = given.build or own.build, given.prompts or own.prompts
+    running = [build for build in builds if drivers.reach(build)]
+    if running and running != builds and not (given.model or own.model):
+        raise InputError(
+            f"{running[0]} serves a model of its own, and the builds beside it were given none.",
+            "Name the file of the same model with --model.",
+        )
     defaults = {
         "driver": [drivers.DEFAULT],
-        "model": ["synth:small" if on_gpu else "synth:tiny"],
+        "model": [drivers.SERVED_MODEL if running else "synth:small" if on_gpu else "synth:tiny"],
         "depth": [0],
         "generate": [1024],
-        "prompt": [512],
+        "prompt": [0 if prompts and all(prompts) else 512],  # real prompts are their own test
         "concurrency": [1],
         "turns": [1],
         "build": ["cuda" if on_gpu else "cpu"],
@@ -218,7 +300,9 @@ def load(
     }
     changes = {key: value for key, value in defaults.items() if not getattr(own, key)}
     changes |= {key: getattr(given, key) for key in given.model_fields_set}
-    matrix = own.model_copy(update=changes | {"env": own.environment | given.environment, "graphs": []})
+    changes |= {"env": own.environment | given.environment, "graphs": []}
+    changes |= {"request": own.request | given.request, "flags": own.flags | given.flags}
+    matrix = own.model_copy(update=changes)
     if matrix.size > MAX_CELLS:
         raise InputError(
             f"{document.name}: the matrix has {matrix.size:,} cells, and the limit is {MAX_CELLS:,}.",
