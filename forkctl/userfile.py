@@ -20,6 +20,7 @@ from forkctl.storage import check_format
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
+MAX_EXPANDED_BYTES = 10_000_000
 MAX_NESTING = 20
 
 Location = tuple[str | int, ...]
@@ -41,6 +42,8 @@ def parse_count(value: object) -> int:
     match = _COUNT.fullmatch(text)
     if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
         raise ValueError(f"`{text}` could be a fraction, a list or one number; write it without separators")
+    if match and len(text) > 100:
+        raise ValueError(f"`{text:.20}...` is too large")
     if match:
         number = Decimal(match[1]) * (1024 if match[2] else 1)
         if number == number.to_integral_value():
@@ -193,6 +196,7 @@ class _NodeReader:
         self.path = path
         self.lines: dict[Location, int] = {}
         self.values = 0
+        self.size = 0
 
     def convert(self, node: yaml.Node, location: Location) -> Any:
         self.values += 1
@@ -206,7 +210,16 @@ class _NodeReader:
             return [self.convert(item, (*location, i)) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location)
+        self._count(node.value)
         return None if node.tag.endswith(":null") else node.value
+
+    def _count(self, text: str) -> None:
+        self.size += len(text.encode(errors="replace"))
+        if self.size > MAX_EXPANDED_BYTES:
+            raise InputError(
+                f"{self.path} expands to over {MAX_EXPANDED_BYTES // 10**6} MB of text.",
+                "Write it with fewer aliases (`*name`).",
+            )
 
     def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -215,6 +228,7 @@ class _NodeReader:
             line, key = key_node.start_mark.line + 1, key_node.value
             if not isinstance(key_node, yaml.ScalarNode):
                 raise InputError(f"{self.path}:{line}: a key must be a plain name.")
+            self._count(key)
             if key in own:
                 raise InputError(
                     f"{self.path}:{line}: `{key}` is already set on line {self.lines[*location, key]}.",

@@ -18,7 +18,9 @@ class Advice:
 
 def advise(group: Group, margin: float) -> Advice:
     baseline = group.baseline
-    compared = [(cell, cell.speed.versus) for cell in group.cells if cell.speed.versus]
+    compared = [
+        (cell, cell.speed.versus) for cell in group.cells if cell.speed.versus and cell.status == "ok"
+    ]
     rivals = sorted((r for r in compared if not r[0].output.flagged), key=lambda r: -r[1].ratio)
     faster = [rival for rival in rivals if rival[1].verdict == "faster"]
     if baseline.status != "ok":
@@ -65,7 +67,8 @@ def _for_baseline(baseline: CellSummary, rivals: list[Rival], margin: float) -> 
     tally = ", ".join(f"{verdicts.count(key)} {name}" for key, name in names.items() if key in verdicts)
     sentences = ["Nothing beat the baseline" + (f" ({tally})." if tally else "."), f"Keep {baseline.label}."]
     for cell, found in rivals:
-        if found.verdict == "undecided" and (found.high is None or found.high > 1 + margin):
+        could_gain = found.verdict == "undecided" and (found.high is None or found.high > 1 + margin)
+        if could_gain and not cell.failures:
             sentences.append(
                 f"More rounds could still show a gain for {cell.label}, "
                 f"now at {words.change(found.ratio)} ({words.interval(found)})."

@@ -36,7 +36,7 @@ class CellSummary:
     cell: Cell
     label: str
     status: Status
-    """A cell with any good measurement is `ok`; one that a partial run has not reached is `skipped`."""
+    """A cell whose last two measurements failed is `failed`. One that a partial run has not reached is `skipped`."""
     reason: str | None
     measurements: tuple[Measurement, ...]
     speed: Speed
@@ -183,7 +183,7 @@ def _rates(measurements: list[Measurement], metric: Metric) -> tuple[float, ...]
 
 
 def _status(cell: Cell, measurements: list[Measurement]) -> tuple[Status, str | None]:
-    if any(map(rate_of, measurements)):
+    if any(map(rate_of, measurements[-2:])):
         return "ok", None
     if measurements:
         return "failed", measurements[-1].failure or NO_SPEED

@@ -1,17 +1,11 @@
 """Numbers and users' text, as every report shows them."""
 
 import math
-import re
 
 from forkctl.analysis.pairing import Comparison
+from forkctl.text import printable as printable
 
 UNKNOWN = "unknown"
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """One line, with control characters spelt out, so that no text steers a terminal or breaks a table."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:

@@ -12,8 +12,12 @@ from pathlib import Path
 
 from forkctl import process
 from forkctl.errors import CommandError, ForkctlError
+from forkctl.text import printable
 
 MAX_LOG_BYTES = 32 << 20
+_MAX_MESSAGE = 1000
+
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 # In the order of how well they name a cause.
 _CAUSES = [
@@ -31,6 +35,10 @@ _CAUSES = [
 class CellError(ForkctlError):
     """This measurement failed; the run goes on."""
 
+    def __init__(self, message: str, fix: str | None = None) -> None:
+        """The message is stored and shown, and may quote whatever a child said."""
+        super().__init__(printable(message[:_MAX_MESSAGE]), fix)
+
 
 class Cancelled(Exception):
     """The run is stopping, so this measurement neither succeeded nor failed."""
@@ -47,7 +55,7 @@ class Child:
         self._chunks: list[bytes] = []
         self._news = threading.Event()
         self._done = threading.Event()
-        self._stopped_for: str | None = None
+        self.stopped_for: str | None = None
         self._peak_bytes = 0
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -60,7 +68,7 @@ class Child:
 
     @property
     def time_left(self) -> float:
-        return max(0.1, self._deadline - time.monotonic())
+        return min(max(0.1, self._deadline - time.monotonic()), 1e6)  # a socket takes no longer timeout
 
     @property
     def peak_ram(self) -> float | None:
@@ -80,7 +88,7 @@ class Child:
             ended = not self._reader.is_alive()
             if match := re.search(pattern, self.log):
                 return match
-            if ended or self._stopped_for:
+            if ended or self.stopped_for:
                 raise self.failure("it ended before it was ready")
             self._news.wait(0.1)
             self._news.clear()
@@ -94,7 +102,7 @@ class Child:
                 status = self._popen.wait(0.05)
                 break
         self._reader.join(2)
-        if status != 0 or self._stopped_for:
+        if status != 0 or self.stopped_for:
             raise self.failure("it failed")
 
     def failure(self, symptom: str) -> CellError:
@@ -102,12 +110,12 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._popen.wait(0.5)
             self._reader.join(2)
-        if self._stopped_for:
-            return CellError(self._stopped_for)
+        if self.stopped_for:
+            return CellError(self.stopped_for)
         status = self._popen.returncode
         if status is None:
             return CellError(symptom)
-        tail = [line[:400] for line in self.log[-100_000:].splitlines()]
+        tail = [line[:400] for line in _COLOURS.sub("", self.log[-100_000:]).splitlines()]
         cause = next((m[0] for pattern in _CAUSES for line in tail if (m := pattern.search(line))), "")
         cause = re.sub(r"^[\d.]+ [A-Z] ", "", cause).strip()  # the log's time and level
         if status == -signal.SIGKILL:
@@ -146,7 +154,7 @@ class Child:
                 )
 
     def _stop(self, reason: str) -> None:
-        self._stopped_for = self._stopped_for or reason
+        self.stopped_for = self.stopped_for or reason
         self._popen.kill()
 
 
@@ -177,7 +185,22 @@ def start(
         finally:
             child.close(grace)
             log_file.parent.mkdir(exist_ok=True)
-            text = child.log
-            log_file.write_text(
-                text if len(text) < 2 << 20 else f"{text[: 1 << 20]}\n[cut]\n{text[-(1 << 20) :]}"
+            text = child.log.encode()
+            log_file.write_bytes(
+                text if len(text) < 2 << 20 else b"\n[cut]\n".join([text[: 1 << 20], text[-(1 << 20) :]])
             )
+
+
+def answer(command: Sequence[str], env: Mapping[str, str], timeout: float) -> str:
+    """What a program prints for a flag such as --help, whatever its status. Empty if it never ends."""
+    try:
+        with process.spawn(command, env=env) as popen:
+            child = Child(popen, timeout, threading.Event())
+            try:
+                with contextlib.suppress(CellError):
+                    child.wait()
+            finally:
+                child.close(0)
+    except CommandError:
+        return ""
+    return "" if child.stopped_for else child.log

@@ -25,12 +25,6 @@ _ARRIVAL_SECONDS = 10
 _LEAST_ARRIVALS = 16
 _MOST_ARRIVALS = 1000
 _TEMPLATE_TOKENS = 256  # for a chat template's own text, in each turn
-_PLACING_VARIABLES = (
-    "LLAMA_ARG_DEVICE",
-    "LLAMA_ARG_SPLIT_MODE",
-    "LLAMA_ARG_TENSOR_SPLIT",
-    "LLAMA_ARG_MAIN_GPU",
-)
 
 
 @dataclass(frozen=True)
@@ -139,7 +133,7 @@ class Job:
         if (
             self.expects_gpu
             and self.target.takes(program, "--device")
-            and not self.sets(arguments.DEVICES, *_PLACING_VARIABLES)
+            and not self.sets(arguments.DEVICES, *variables.PLACING)
         ):
             flags += ["--device", "CUDA0"]
         # The default counts the host's cores, whatever the affinity or the cgroup allows.

@@ -4,13 +4,11 @@ import functools
 import re
 from pathlib import Path
 
-from forkctl import process
-from forkctl.bench import arguments, environment
+from forkctl.bench import arguments, child, environment
 from forkctl.build import elf
 from forkctl.build.binaries import Build
 from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
-from forkctl.errors import CommandError
 from forkctl.runs.record import BuildFacts
 from forkctl.series.git import Git
 from forkctl.series.source import SourceTree
@@ -94,10 +92,7 @@ class Target:
 
     def _ask(self, program: str, flag: str) -> str:
         env = environment.controlled(self.library_path, {"CUDA_VISIBLE_DEVICES": ""})  # spares starting CUDA
-        try:
-            return process.run([self.program(program), flag], env=env, timeout=20, check=False).output
-        except CommandError:
-            return ""
+        return child.answer([str(self.program(program)), flag], env, timeout=20)
 
     def _variables(self, program: str) -> set[str]:
         """The LLAMA_* and GGML_* names that the program may read."""

@@ -7,6 +7,7 @@ from forkctl.declaration import UNDECLARED, Declared
 from forkctl.userfile import as_list, parse_count, parse_switch, switch_of
 
 GRAPHS = "GGML_CUDA_DISABLE_GRAPHS"
+PLACING = ("LLAMA_ARG_DEVICE", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_MAIN_GPU")
 UPSTREAM_PAD = 256
 CUDA_PAD = 4096
 """A context is a multiple of this, which leaves room for the pad that a fork chooses by itself."""

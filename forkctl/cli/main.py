@@ -15,6 +15,7 @@ import click
 from forkctl import __version__
 from forkctl.cli import commands
 from forkctl.errors import ForkctlError
+from forkctl.text import printable_lines
 
 
 class _Commands(click.Group):
@@ -33,7 +34,8 @@ class _Commands(click.Group):
         except ForkctlError as error:
             _fail(error.message, error.fix, error.exit_status)
         except KeyboardInterrupt as interrupt:
-            click.echo(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]), err=True)
+            notes = getattr(interrupt, "__notes__", ())
+            click.echo(printable_lines(" ".join(["Interrupted.", *notes])), err=True)
             sys.exit(130)
         except BrokenPipeError:
             raise  # click ends quietly
@@ -45,9 +47,9 @@ class _Commands(click.Group):
 
 
 def _fail(message: str, fix: str | None, status: int) -> NoReturn:
-    click.echo(f"{click.style('error:', fg='red', bold=True)} {message}", err=True)
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {printable_lines(message)}", err=True)
     if fix:
-        click.echo(f"{click.style('fix:', fg='cyan', bold=True)} {fix}", err=True)
+        click.echo(f"{click.style('fix:', fg='cyan', bold=True)} {printable_lines(fix)}", err=True)
     sys.exit(status)
 
 

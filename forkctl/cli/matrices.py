@@ -1,5 +1,8 @@
 """What `run` and `profile` share: from their options to an experiment and its folder."""
 
+import contextlib
+import itertools
+import os
 import re
 import sys
 import time
@@ -9,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from forkctl.cli import options
+from forkctl.text import printable
 
 if TYPE_CHECKING:
     from forkctl.bench.plan.experiment import Experiment
@@ -114,8 +118,12 @@ def experiment_from(
     return Experiment(loaded, fork, base, overrides, force, slurm, notes), file.stem if file else "run"
 
 
+def _exists(text: str) -> bool:
+    return os.access(text, os.F_OK)  # Path.exists raises for text that is too long to be a name
+
+
 def _is_path(value: str, fork: "Fork | None") -> bool:
-    return Path(value).exists() and not (fork and (fork.profiles_dir / f"{value}.yaml").exists())
+    return _exists(value) and not (fork and (fork.profiles_dir / f"{value}.yaml").exists())
 
 
 def _typed(key: str, value: Any, declared: "Declared") -> Any:
@@ -144,9 +152,7 @@ def _typed(key: str, value: Any, declared: "Declared") -> Any:
     if key == "args":
         return list(value)
     if key in _AXES:
-        parts = [
-            part.strip() for item in value for part in ([item] if Path(item).exists() else item.split(","))
-        ]
+        parts = [part.strip() for item in value for part in ([item] if _exists(item) else item.split(","))]
         return [None if part == "null" and key in ("prompts", "rate") else part for part in parts]
     return value
 
@@ -185,14 +191,31 @@ def _find(name: str, fork: "Fork | None") -> Path:
 
 
 def run_path(output: Path | None, fork: "Fork | None", name: str) -> Path:
+    """A default name is taken at once, since another run may start while this one is still building."""
     from forkctl.runs.folder import refuse_occupied
 
     if output:
         refuse_occupied(output)
         return output
     stem = (fork.results_dir if fork else Path("results")) / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
-    candidates = (Path(f"{stem}{f'-{n}' if n else ''}") for n in range(sys.maxsize))
-    return next(path for path in candidates if not path.exists())
+    made = [] if stem.parent.exists() else [stem.parent]
+    for number in itertools.count():
+        path = Path(f"{stem}-{number}" if number else stem)
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not os.path.lexists(path):  # it is results/ that is no folder
+                raise
+    if context := click.get_current_context(silent=True):
+        context.call_on_close(lambda: _remove_if_empty([path, *made]))
+    return path
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def gpu_list(text: str | None) -> list[str]:
@@ -200,7 +223,7 @@ def gpu_list(text: str | None) -> list[str]:
 
 
 def own_command() -> list[str]:
-    return ["forkctl", *sys.argv[1:]]
+    return ["forkctl", *(word.encode(errors="backslashreplace").decode() for word in sys.argv[1:])]
 
 
 def show_plan(experiment: "Experiment") -> None:
@@ -221,12 +244,12 @@ def show_plan(experiment: "Experiment") -> None:
             f", {key} {getattr(s, key)}" for key in ("concurrency", "turns") if getattr(s, key) > 1
         )
         workload += "".join(f", {key} {getattr(s, key)}" for key in ("prompts", "rate") if getattr(s, key))
-        click.echo(f"{cell.id}  {workload}, {plan.targets[s.build].build.label}  ({role})")
+        click.echo(printable(f"{cell.id}  {workload}, {plan.targets[s.build].build.label}  ({role})"))
         if not cell.skipped:
-            click.echo(f"    {command_line(plan, index)}")
+            click.echo(f"    {printable(command_line(plan, index))}")
     click.echo(f"\n{sum(not cell.skipped for cell in plan.cells)} cells, rounds: {plan.matrix.rounds}.")
     for name, target in plan.targets.items():
         if target.recipe:
-            click.echo(f"{name} has to be built first; its flags are checked then.")
+            click.echo(f"{printable(name)} has to be built first; its flags are checked then.")
     for note in notes:
-        click.echo(note)
+        click.echo(printable(note))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import click
 
 from forkctl import progress
+from forkctl.text import printable, printable_lines
 
 _PLAIN_INTERVAL = 30.0
 
@@ -17,7 +18,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = click.style("warning: ", fg="yellow") if record.levelno >= logging.WARNING else ""
         # Through sys.stderr as it is now, which a live progress bar replaces to keep lines above itself.
-        click.echo(prefix + record.getMessage(), file=sys.stderr)
+        click.echo(prefix + printable_lines(self.format(record)), file=sys.stderr)
 
 
 def install(verbose: bool) -> None:
@@ -43,9 +44,9 @@ def _lines(description: str) -> Iterator[progress.Update]:
         nonlocal shown
         if time.monotonic() - shown >= _PLAIN_INTERVAL:
             shown = time.monotonic()
-            click.echo(f"  {_state(done, total, started)}  {detail}", err=True)
+            click.echo(f"  {_state(done, total, started)}  {printable(detail)}", err=True)
 
-    click.echo(f"{description} ...", err=True)
+    click.echo(f"{printable(description)} ...", err=True)
     yield update
 
 
@@ -65,7 +66,10 @@ def _bar(description: str) -> Iterator[progress.Update]:
     with Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=2
     ) as bar:
-        task = bar.add_task(description, total=None, detail="")
+        task = bar.add_task(printable(description), total=None, detail="")
         yield lambda done, total, detail: bar.update(
-            task, completed=done, total=total, detail=f"{_state(done, total, started)}  {detail[:40]}"
+            task,
+            completed=done,
+            total=total,
+            detail=f"{_state(done, total, started)}  {printable(detail)[:40]}",
         )

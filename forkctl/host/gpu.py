@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,19 @@ class Device:
     bandwidth: float | None
     """Peak bytes a second."""
     handle: Any
+
+    def runs(self, architectures: Sequence[str]) -> bool:
+        """Whether a build for these of CMake's CUDA architectures has code for this card. True if unknown."""
+        parsed = [re.fullmatch(r"(\d+)(\d)([af]?)(-real|-virtual)?", name) for name in architectures]
+        return not parsed or any(match is None or self._runs(*match.groups()) for match in parsed)
+
+    def _runs(self, major: str, minor: str, variant: str, form: str | None) -> bool:
+        built = (int(major), int(minor))
+        if variant == "a":
+            return built == self.capability
+        # Machine code serves the later cards of its generation, and plain PTX every later card.
+        one_generation = form == "-real" or variant == "f"
+        return built <= self.capability and (built[0] == self.capability[0] or not one_generation)
 
 
 def ask(query: Callable[..., Any], *args: object) -> Any:
@@ -50,14 +64,35 @@ def driver_cuda_version() -> tuple[int, int] | None:
 
 
 def devices() -> list[Device]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, in its order."""
+    """Those that CUDA_VISIBLE_DEVICES leaves, in its order. Its numbers are taken to be nvidia-smi's."""
     count = ask(pynvml.nvmlDeviceGetCount) if _has_driver() else 0
     found = [device for index in range(count or 0) if (device := _describe(index))]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None or "MIG-" in visible:
         return found
-    names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [d for name in names for d in found if name == str(d.index) or d.uuid.startswith(name)]
+    chosen: list[Device] = []
+    for name in map(str.strip, visible.split(",")):
+        matches = [
+            d for d in found if name == str(d.index) or (name[:4] == "GPU-" and d.uuid.startswith(name))
+        ]
+        if len(matches) != 1:  # CUDA reads the list only as far as this
+            break
+        chosen += [] if matches[0] in chosen else matches
+    return chosen
+
+
+def environment(architectures: Sequence[str]) -> dict[str, str]:
+    """Variables with which a program sees the cards that `devices` lists, but for those it has no code for.
+
+    By itself CUDA numbers the fastest card first, and nvidia-smi goes by their places on the bus.
+    """
+    visible = devices()
+    usable = [device for device in visible if device.runs(architectures)]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    env = {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")}
+    if usable and "MIG-" not in (chosen or "") and (chosen or usable != visible):
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(device.uuid for device in usable)
+    return env
 
 
 def _describe(index: int) -> Device | None:

@@ -166,6 +166,8 @@ class Manifest(Record):
     builds: dict[str, BuildFacts]
     """By the name that `Settings.build` uses."""
     models: dict[str, ModelFacts]
+    files: dict[str, str] = {}
+    """The fingerprint of each file that a cell's flags or variables name, such as a draft model, by its path."""
     machine: Machine
     variables: dict[str, Variable] = UNDECLARED
     """As the fork declared them."""
@@ -313,6 +315,8 @@ class Output(Record):
     cell: str
     unchecked: str | None = None
     """Why there is no output."""
+    failed: bool = False
+    """Whether the cell's own program failed, although nothing in its settings rules the check out."""
     tokens: tuple[int, ...] = ()
     """Decoded as a user's request would be, so through any fast path."""
     text: str = ""

@@ -9,6 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 FAULT = os.environ.get("FAULT")
+# JSON that replaces fields of each token's event, of the timings, or the whole of an answer that is not streamed.
+EVENT, TIMINGS = (json.loads(os.environ.get(name, "{}")) for name in ("EVENT", "TIMINGS"))
+ANSWER = os.environ.get("ANSWER", '{"tokens": [1, 2], "content": "ab"}')
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -35,9 +38,12 @@ class Handler(BaseHTTPRequestHandler):
         if FAULT == "http-error":
             self.wfile.write(b'{"error": {"message": "no slot"}}')
             return
+        if not body.get("stream"):
+            self.wfile.write(ANSWER.encode())
+            return
         count = body["n_predict"] - (FAULT == "short")
         for number in range(1, count + 1):
-            self.event({"tokens": [number], "tokens_predicted": number})
+            self.event({"tokens": [number], "tokens_predicted": number} | EVENT)
             time.sleep(float(os.environ.get("PAUSE", 0)))
             if number == 3 and self.misbehave():
                 return
@@ -45,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             "predicted_n": count,
             "predicted_ms": count * float(os.environ.get("MS", 1)),
             "prompt_ms": 1,
-        }
+        } | TIMINGS
         self.event(
             {"stop": True, "timings": timings | {"prompt_n": len(body["prompt"]) - (FAULT == "cached")}}
         )
@@ -70,6 +76,10 @@ class Handler(BaseHTTPRequestHandler):
 if "--help" in sys.argv:
     sys.exit()
 print("environment:", dict(os.environ), "home:", list(Path.home().iterdir()), flush=True)
+if FAULT == "once":
+    if Path(os.environ["MARK"]).exists():
+        sys.exit("GGML_ASSERT(first) failed")
+    Path(os.environ["MARK"]).touch()
 if FAULT == "no-memory":
     sys.exit("loading\ncudaMalloc failed: out of memory\nerror loading model")
 while FAULT == "flood":

@@ -6,11 +6,11 @@ import logging
 import os
 import platform
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkctl.bench import arguments
+from forkctl.bench import arguments, variables
 from forkctl.bench.child import Cancelled
 from forkctl.errors import InputError
 from forkctl.host import gpu
@@ -60,16 +60,30 @@ def choose(manifest: Manifest, wanted: Sequence[str] = ()) -> list[Lane]:
     """`wanted` names GPUs by nvidia-smi's numbers or by UUID, or is `all`."""
     visible = gpu.devices() if any(build.backend == "cuda" for build in manifest.builds.values()) else []
     placed = any(
-        arguments.has(cell.settings.args, arguments.DEVICES) or cell.settings.env.get("CUDA_VISIBLE_DEVICES")
+        arguments.has(cell.settings.args, arguments.DEVICES)
+        or any(cell.settings.env.get(name) for name in ("CUDA_VISIBLE_DEVICES", *variables.PLACING))
         for cell in manifest.cells
     )
+    usable = [d for d in visible if all(d.runs(architectures(b.options)) for b in manifest.builds.values())]
     if not wanted:
-        return [Lane(tuple(visible if placed else visible[:1]))]
+        # With no usable card, the first one's own error says what is missing.
+        return [Lane(tuple(visible if placed else (usable or visible)[:1]))]
     if placed:
         raise InputError(
             "--gpus gives each round one GPU, and the matrix places its own work.", "Use one of them."
         )
-    return [Lane((device,)) for device in select(wanted, visible)]
+    chosen = select(wanted, (usable or visible) if "all" in wanted else visible)
+    if lacking := [device for device in chosen if device not in usable]:
+        raise InputError(
+            f"--gpus: a build of this run has no code for GPU {lacking[0].index} ({lacking[0].name}).",
+            "Leave that GPU out, or build for it with `--cuda-arch {}{}`.".format(*lacking[0].capability),
+        )
+    return [Lane((device,)) for device in chosen]
+
+
+def architectures(options: Mapping[str, str]) -> list[str]:
+    """From a build's CMake options. Empty for one that was made elsewhere, or has no CUDA."""
+    return [name for name in options.get("CMAKE_CUDA_ARCHITECTURES", "").split(";") if name]
 
 
 def select(wanted: Sequence[str], visible: Sequence[gpu.Device]) -> list[gpu.Device]:

@@ -1,6 +1,8 @@
 """Opens a run in order to go on measuring it."""
 
 import contextlib
+import logging
+import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,30 +10,43 @@ from pathlib import Path
 import filelock
 
 from forkctl.bench import drivers
-from forkctl.bench.execute import machine
+from forkctl.bench.execute import machine, moved
 from forkctl.build.binaries import Build
 from forkctl.errors import InputError
 from forkctl.models.header import fingerprint, split_files
 from forkctl.runs.folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 
 def reopen(path: Path, same_machine: bool = True) -> RunFolder:
     """A run that can go on: new measurements would be of the same things as the old ones."""
     folder = RunFolder.open(path)
-    manifest, changes = folder.manifest, []
-    for name, build in manifest.builds.items():
-        if running := drivers.reach(name):
-            if running.facts().fingerprint != build.fingerprint:
-                changes.append(f"the server at {name} has another version or model")
-        elif not any(Path(build.bin_dir).glob("llama-*")):
-            changes.append(f"the build {name} is gone from {build.bin_dir}")
-        elif Build.open(Path(build.bin_dir), name).fingerprint() != build.fingerprint:
-            changes.append(f"the build {name} has changed")
-    for name, model in manifest.models.items():
-        if not all(file.is_file() for file in split_files(Path(model.path))):
-            changes.append(f"the model {name} is gone from {model.path}")
-        elif fingerprint(Path(model.path)) != model.fingerprint:
-            changes.append(f"the model {name} has changed")
+    manifest, changes, places = folder.manifest, [], {}
+    running = {name: target for name in manifest.builds if (target := drivers.reach(name))}
+    for name, target in running.items():
+        if target.facts().fingerprint != manifest.builds[name].fingerprint:
+            changes.append(f"the server at {name} has another version or model")
+    needed = [
+        *(
+            (f"the build {n}", b.bin_dir, b.fingerprint, _of_build)
+            for n, b in manifest.builds.items()
+            if n not in running
+        ),
+        *((f"the model {n}", m.path, m.fingerprint, _of_model) for n, m in manifest.models.items()),
+        *(
+            (f"the file {Path(file).name}", file, digest, _of_model)
+            for file, digest in manifest.files.items()
+        ),
+    ]
+    for what, stored, digest, fingerprint_of in needed:
+        found = moved.find(stored, path, digest, fingerprint_of)
+        if found is None:
+            there = fingerprint_of(Path(stored))
+            changes.append(f"{what} has changed" if there else f"{what} is gone from {stored}")
+        elif found != stored:
+            log.info("Found %s at %s.", what, found)
+            places[stored] = found
     if same_machine:
         now = machine.describe()
         for key in ("host", "system", "cpu", "cpus", "gpus", "driver"):
@@ -42,7 +57,16 @@ def reopen(path: Path, same_machine: bool = True) -> RunFolder:
             f"Cannot resume {path}: {'; '.join(changes)}.",
             "Start a new run. `forkctl report` still reads this one, and `forkctl compare` sets two side by side.",
         )
-    return folder
+    return RunFolder(folder.path, moved.followed(manifest, places))
+
+
+def _of_build(folder: Path) -> str | None:
+    programs = [file for file in folder.glob("llama-*") if file.is_file() and os.access(file, os.X_OK)]
+    return Build.open(folder, str(folder)).fingerprint() if programs else None
+
+
+def _of_model(path: Path) -> str | None:
+    return fingerprint(path) if all(file.is_file() for file in split_files(path)) else None
 
 
 @contextlib.contextmanager

@@ -17,7 +17,10 @@ _TOKENS = 32
 def generate(unpacked: Unpacked, model_name: str) -> str:
     """Returns what was shown, in words."""
     build = unpacked.build
-    devices = gpu.devices()[:1] if build.backend == "cuda" else []
+    built_for = lanes.architectures(build.record.options if build.record else {})
+    devices = (
+        sorted(gpu.devices(), key=lambda d: not d.runs(built_for))[:1] if build.backend == "cuda" else []
+    )
     if build.backend == "cuda" and not devices and not build.libraries("libggml-cpu-*"):
         return "No tokens were generated: there is no NVIDIA GPU here, and this build cannot start without a driver."
     lane = lanes.Lane(tuple(devices))

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from forkctl.bench import drivers
 from forkctl.bench.child import CellError
-from forkctl.bench.execute import greedy, machine
+from forkctl.bench.drivers import server
+from forkctl.bench.execute import greedy, machine, pauses, vetting
 from forkctl.bench.execute.lanes import Lane
 from forkctl.bench.execute.meter import Meter
 from forkctl.bench.job import Job
 from forkctl.bench.target import Target
 from forkctl.build.binaries import Build
 from forkctl.runs.folder import RunFolder
-from forkctl.runs.record import Cell, Measurement
+from forkctl.runs.record import Cell, Measurement, Output
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,20 @@ class Worker:
         )
 
     def measure(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
+        measurement, whole = pauses.unbroken(
+            lambda: self._attempt(cell, round, lane, sitting), f"the measurement of cell {cell.id}"
+        )
+        if not whole:
+            disturbances = (*measurement.conditions.disturbances, "forkctl was paused")
+            conditions = measurement.conditions.model_copy(update={"disturbances": disturbances})
+            measurement = measurement.model_copy(update={"conditions": conditions})
+        if measurement.failure:
+            log_file = self.folder.path / measurement.log
+            log.warning("Cell %s failed: %s (log: %s)", cell.id, measurement.failure, log_file)
+        self.folder.save(measurement)
+        return measurement
+
+    def _attempt(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
         job = self.job(cell, lane, round)
         driver = drivers.of(job)
         command, log_name = driver.command(job), f"logs/{round:04}-{cell.id}.log"
@@ -57,28 +72,49 @@ class Worker:
         ):
             started, clock = time.time(), time.monotonic()
             try:
-                with driver.session(job, self.folder.path / log_name) as session:
-                    sample = driver.measure(replace(job, mark=meter.mark), session)
+                with driver.session(job, self.folder.path / log_name) as session, vetting.reading():
+                    found = driver.measure(replace(job, mark=meter.mark), session)
+                    sample = vetting.vetted(found, job.settings, time.monotonic() - clock)
             except CellError as error:
-                failure = error.message
-                log.warning("Cell %s failed: %s (log: %s)", cell.id, failure, self.folder.path / log_name)
+                sample, failure = None, error.message
             seconds = time.monotonic() - clock
-        measurement = Measurement(
+        return Measurement(
             cell=cell.id,
             round=round,
             sitting=sitting,
             device=lane.name,
             started=started,
             seconds=seconds,
-            command=tuple(command),
+            command=tuple(word.encode(errors="backslashreplace").decode() for word in command),
             log=log_name,
             sample=sample and sample.with_metrics(meter.metrics(sample.window)),
             failure=failure,
             conditions=monitor.conditions(),
         )
-        self.folder.save(measurement)
-        return measurement
 
     def check_output(self, cell: Cell, lane: Lane) -> None:
-        log_file = self.folder.path / "logs" / f"output-{cell.id}.log"
-        self.folder.save(greedy.decode(cell.id, self.job(cell, lane), log_file))
+        job, log_file = self.job(cell, lane), self.folder.path / "logs" / f"output-{cell.id}.log"
+        output, _ = pauses.unbroken(lambda: _decode(cell, job, log_file), f"the output of cell {cell.id}")
+        if output.failed:
+            log.warning("Cell %s has no output to check: %s (log: %s)", cell.id, output.unchecked, log_file)
+        self.folder.save(output)
+
+
+def _decode(cell: Cell, job: Job, log_file: Path) -> Output:
+    try:
+        with vetting.reading():
+            output = greedy.decode(cell.id, job, log_file)
+            Output.model_validate_json(output.model_dump_json())
+    except CellError as error:
+        output = Output(cell=cell.id, unchecked=error.message)
+    return output.model_copy(update={"failed": bool(output.unchecked) and _must_pass_check(job)})
+
+
+def _must_pass_check(job: Job) -> bool:
+    """False where the check stands in for another program, or asks what the cell's settings rule out."""
+    return (
+        drivers.of(job).PROGRAM == server.PROGRAM
+        and not (job.target.driver or job.target.is_ik)
+        and server.ignores_eos(job)
+        and not job.sets(server.CONTEXT, "LLAMA_ARG_CTX_SIZE")
+    )

@@ -11,6 +11,7 @@ from forkctl.errors import InputError, suggest
 from forkctl.host import gpu
 from forkctl.runs.record import Settings
 from forkctl.series.source import read_file
+from forkctl.text import printable
 
 _COMPILE_OPTIONS = (
     *("GGML_CUDA", "GGML_CUDA_GRAPHS", "GGML_CUDA_FORCE_MMQ", "GGML_CUDA_FORCE_CUBLAS", "GGML_CUDA_F16"),
@@ -25,6 +26,7 @@ def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
     for args in plan.matrix.every_args:
         if arguments.has(args, _SECRET_FLAGS):
             raise InputError("`args` holds a key, and a matrix is stored with its results.", "Remove it.")
+    _require_storable(plan)
     if all(cell.skipped for cell in plan.cells):
         raise InputError(f"No cell can be measured. {plan.cells[0].skipped}")
     finders = [_unread, _presence, _own_flags, _unusable, _pads]
@@ -38,8 +40,22 @@ def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
         )
     notes = [f"Run with --force: {problem.cause}" for problem in problems]
     if left_out := environment.left_out():
-        notes.append(f"Cells do not inherit {', '.join(left_out)}; put what you want in the matrix.")
+        notes.append(
+            f"Cells do not inherit {printable(', '.join(left_out))}; put what you want in the matrix."
+        )
     return [*notes, *plan.notes, *(note for note in found if isinstance(note, str))]
+
+
+def _require_storable(plan: Plan) -> None:
+    texts = [str(model.path) for model in plan.models.values()]
+    texts += [str(target.build.bin_dir) for target in plan.targets.values()]
+    texts += [plan.matrix.description or "", *{word for cell in plan.cells for word in cell.settings.args}]
+    for text in texts:
+        if text != text.encode(errors="replace").decode():
+            raise InputError(
+                f"`{text}` is not UTF-8, so it cannot be stored with the results.",
+                "If it is a path, rename the file or its folder.",
+            )
 
 
 def _measured(plan: Plan) -> list[Settings]:

@@ -13,6 +13,7 @@ import pydantic
 from forkctl import userfile
 from forkctl.bench import drivers, variables
 from forkctl.bench.plan import flags as flag_axes
+from forkctl.bench.plan import limits
 from forkctl.bench.plan import request as request_axes
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError, suggest
@@ -81,7 +82,7 @@ def _arguments(value: object) -> tuple[str, ...]:
 
 
 def parse_seconds(value: object) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h)?", str(value).strip().lower())
     if not match or float(match[1]) == 0:
         raise ValueError(f"`{value}` is not a time, such as 90s, 20m or 2h")
     return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
@@ -303,11 +304,7 @@ def load(
     changes |= {"env": own.environment | given.environment, "graphs": []}
     changes |= {"request": own.request | given.request, "flags": own.flags | given.flags}
     matrix = own.model_copy(update=changes)
-    if matrix.size > MAX_CELLS:
-        raise InputError(
-            f"{document.name}: the matrix has {matrix.size:,} cells, and the limit is {MAX_CELLS:,}.",
-            "Shorten its axes, or split it into several runs.",
-        )
+    limits.enforce(document.name, matrix._axes, matrix.size, len(matrix.exclude), MAX_CELLS)
     for index, rule in enumerate(own.exclude if not overrides.keys() & Axes.model_fields.keys() else ()):
         if not any(rule.matches(settings) for settings, _ in matrix.combinations()):
             raise InputError(

@@ -15,14 +15,21 @@ from forkctl.cli import options
 def command(name: str, program: str, args: tuple[str, ...], **choices: Any) -> None:
     """Run PROGRAM of BUILD in your own environment, building it first if need be.
 
+    GPUs are numbered as nvidia-smi numbers them, and those that the build has no code for are hidden.
+
     \b
     Example:
       forkctl exec cuda -- llama-server -m "$(forkctl model synth:small)"
     """
+    from forkctl.bench.execute import lanes
     from forkctl.build import builder
+    from forkctl.host import gpu
 
     fork = options.optional_fork()
     build = builder.obtain(fork, name, options.overrides(fork, **choices))
     path = build.program(program)
+    env = os.environ | {"LD_LIBRARY_PATH": build.library_path()}
+    if build.backend == "cuda":
+        env |= gpu.environment(lanes.architectures(build.record.options if build.record else {}))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execve(path, [str(path), *args], os.environ | {"LD_LIBRARY_PATH": build.library_path()})
+    os.execve(path, [str(path), *args], env)

@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from forkctl.cli import matrices
+from forkctl.cli.cluster import slurm_options, take_cluster
 
 
 @click.command("run", short_help="Measure a matrix, building whatever is missing.")
@@ -23,13 +24,7 @@ from forkctl.cli import matrices
     flag_value=1.0,
     help="Exit 1 if a cell is shown to be slower than its baseline by more than this; alone, 1.",
 )
-@click.option("--slurm", is_flag=True, help="Send each round to a Slurm cluster as a job.")
-@click.option("--slurm-partition", metavar="NAME", help="Default: the cluster's.")
-@click.option(
-    "--slurm-gpus", type=click.IntRange(0), metavar="N", help="For a job. Default: 1 for a CUDA build."
-)
-@click.option("--slurm-cpus", type=click.IntRange(1), metavar="N", help="For a job. Default: the cluster's.")
-@click.option("--slurm-time", metavar="TIME", default="1h", help="For a job, such as 90m. Default: 1h.")
+@slurm_options
 def command(
     matrix: str | None,
     output: Path | None,
@@ -38,10 +33,6 @@ def command(
     resume: Path | None,
     fail_if_slower: float | None,
     slurm: bool,
-    slurm_partition: str | None,
-    slurm_gpus: int | None,
-    slurm_cpus: int | None,
-    slurm_time: str,
     **choices: Any,
 ) -> None:
     """Measure every cell of MATRIX in shuffled rounds, and say what is really faster.
@@ -60,20 +51,15 @@ def command(
 
     from forkctl.analysis import reports, verdicts
     from forkctl.analysis.summary import summarize
-    from forkctl.bench.execute import lanes, resuming, schedule
+    from forkctl.bench.execute import lanes, outcome, resuming, schedule
     from forkctl.bench.execute import slurm as cluster
-    from forkctl.bench.plan.matrix import parse_seconds
     from forkctl.errors import ForkctlError, InputError
     from forkctl.host import gpu
+    from forkctl.text import printable
 
     if slurm and gpus:
         raise click.UsageError("--gpus is for this machine; with --slurm use --slurm-gpus.")
-    if not slurm and (slurm_partition or slurm_gpus is not None or slurm_cpus):
-        raise click.UsageError("The --slurm-* options need --slurm.")
-    try:
-        job = cluster.Cluster(slurm_partition, slurm_gpus, slurm_cpus, parse_seconds(slurm_time))
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--slurm-time") from None
+    job = take_cluster(choices, slurm)
     if slurm and not dry_run:
         cluster.require()
     lanes.select(matrices.gpu_list(gpus), gpu.devices())
@@ -94,10 +80,13 @@ def command(
         if dry_run:
             matrices.show_plan(planned)
             return
-        folder = planned.create(matrices.run_path(output, planned.fork, name), matrices.own_command())
+        path = matrices.run_path(output, planned.fork, name)
+        if slurm:
+            cluster.require_usable(path)
+        folder = planned.create(path, matrices.own_command())
 
-    click.echo(f"The run is in {folder.path}", err=True)
-    with resuming.filling(folder):
+    click.echo(printable(f"The run is in {folder.path}"), err=True)
+    with resuming.filling(folder, "run --slurm --resume" if slurm else "run --resume"):
         if slurm:
             cluster.fill(folder, job, verdicts.unsettled_cells)
         else:
@@ -107,7 +96,6 @@ def command(
     summary = summarize(folder.read())
     click.echo(reports.render(summary, "table").rstrip("\n"))
     problems = [] if fail_if_slower is None else verdicts.gate(summary, fail_if_slower)
-    if failed := [cell.cell.id for cell in summary.cells if cell.status == "failed"]:
-        problems.append(f"These cells failed: {', '.join(failed)}. Their logs are in {folder.path / 'logs'}.")
+    problems += outcome.failures(summary.run)
     if problems:
         raise ForkctlError("\n".join(problems))

@@ -58,5 +58,35 @@ def test_a_lost_job_is_resumed(forkctl, words, tmp_path):
     assert "Slurm" in result.stdout
 
 
+def test_a_job_asks_for_what_was_given_and_for_cpus_to_spare(forkctl, words, tmp_path):
+    run = tmp_path / "it's a #run"
+    given = [
+        "--slurm-account",
+        "lab",
+        "--slurm-qos",
+        "normal",
+        "--slurm-mem",
+        "1 GB",
+        "--slurm-option",
+        "comment=a b",
+    ]
+    # A filter of the user's own must not make the jobs look finished.
+    forkctl(*words, *given, "--budget", "0.001s", "-o", run, cwd=tmp_path, env={"SQUEUE_STATES": "FAILED"})
+    script = min(run.glob("slurm/*_submission.sh"))
+    assert "wckey" not in script.read_text() and "--qos=normal" in script.read_text()
+    job = subprocess.run(
+        ["scontrol", "show", "job", script.name.partition("_")[0]], capture_output=True, text=True, check=True
+    ).stdout
+    assert [
+        word for word in ("Account=lab", "CPUs/Task=4", "MinMemoryNode=1G", "Comment=a b") if word not in job
+    ] == []
+    assert len(load_run(run).outputs) == 2
+
+
+def test_a_job_that_can_never_start_is_not_waited_for(forkctl, words, tmp_path):
+    assert "PartitionTimeLimit" in forkctl(*words, "--slurm-time", "2h", cwd=tmp_path, status=1).stderr
+    assert subprocess.run(["squeue", "--noheader", "--states=PENDING"], capture_output=True).stdout == b""
+
+
 def test_a_refused_job_says_why(forkctl, words, tmp_path):
     assert "partition" in forkctl(*words, "--slurm-partition", "nowhere", cwd=tmp_path, status=1).stderr
