@@ -2,13 +2,14 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forkctl import progress
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
 from forkctl.series import commits, journal, move, patches, stack, store, upstream
 from forkctl.series.checkout import Checkout
+from forkctl.series.git import Git
 from forkctl.series.hidden import Hidden
 from forkctl.series.patches import PatchFile
 from forkctl.series.state import State
@@ -28,7 +29,8 @@ def apply(fork: Fork, *, origin: upstream.Origin | None = None, force: bool = Fa
         checkout = Checkout(fork.checkout)
         before = checkout.state()
         state = synchronize(fork, patches.load(fork), origin=origin, force=force)
-        return Applied(state, state != before or force, describe_work(checkout, state) is not None)
+        changed = force or not before or replace(before, reader=state.reader) != state
+        return Applied(state, changed, describe_work(checkout, state) is not None)
 
 
 def synchronize(
@@ -40,23 +42,29 @@ def synchronize(
     fingerprint = patches.fingerprint(fork.upstream.commit, series)
     if old:
         require_no_rebase(old)
-        if old.fingerprint == fingerprint and not force:
+        if old.fingerprint == fingerprint and old.reader == stack.READER and not force:
             return old
     elif fork.checkout.exists() and (not fork.checkout.is_dir() or any(fork.checkout.iterdir())):
         raise ForkctlError(
             f"{fork.checkout} is not a checkout that forkctl made.", "Move it elsewhere and try again."
         )
     base = upstream.fetch_pin(fork, origin)
-    state = State(base, stack.build(base, series), fingerprint)
+    state = State(base, stack.build(base, series, fork=fork), fingerprint)
     if not old:
         _create(fork, state)
         return state
 
+    reread = old.fingerprint == fingerprint and not force
+    if reread and _trees(checkout.git, old) == _trees(store.repository(), state):
+        state = replace(old, reader=stack.READER)
+        checkout.remember(state)
+        return state
     checkout.require_idle()
     work = describe_work(checkout, old)
     if work and not force:
+        cause = "An earlier forkctl misread a patch" if reread else "fork.yaml or patches/ has changed"
         raise ForkctlError(
-            f"fork.yaml or patches/ has changed, and llama.cpp/ has {work}.",
+            f"{cause}, and llama.cpp/ has {work}.",
             "`forkctl apply --force` saves that work under a git ref, from which you can cherry-pick it.",
         )
     _copy_commits(checkout, state)
@@ -84,6 +92,12 @@ def describe_work(checkout: Checkout, state: State) -> str | None:
         if hidden := sorted(Hidden.find(checkout.git).names.intersection(files)):
             found[-1] += f", of which `git status` hides {hidden[0]}: it is skip-worktree or assume-unchanged"
     return " and ".join(found) or None
+
+
+def _trees(git: Git, state: State) -> str:
+    return git.text(
+        "rev-parse", *(f"{commit}^{{tree}}" for commit in (state.base, *dict(state.entries).values()))
+    )
 
 
 def _copy_commits(checkout: Checkout, state: State) -> None:

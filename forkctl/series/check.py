@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forkctl.fork import Fork
-from forkctl.series import journal, mail, merge, patches, stack, store, upstream
+from forkctl.series import journal, merge, patches, stack, store, upstream
 from forkctl.series.git import Git, scratch
 from forkctl.series.patches import PatchFile
 from forkctl.series.source import SourceTree, source_at
@@ -45,7 +45,7 @@ class PinnedSeries:
     def load(cls, fork: Fork) -> "PinnedSeries":
         with journal.exclusive(fork) as fork:
             series = patches.load(fork)
-        return cls(fork, series, stack.build(upstream.fetch_pin(fork), series))
+        return cls(fork, series, stack.build(upstream.fetch_pin(fork), series, fork=fork))
 
     def try_on(self, commit: str) -> Trial:
         """`commit` must be in the store."""
@@ -69,8 +69,4 @@ def check(fork: Fork, refs: Sequence[str]) -> dict[str, Trial]:
 def _fit(git: Git, patch: PatchFile, step: merge.Step) -> Fit:
     if not step.commit:
         return "conflict" if step.merge.conflicts else "upstream"
-    try:
-        tree = stack.apply_diff(git, step.onto, mail.parse(patch.content, patch.name).diff)
-    except stack.DoesNotApplyError:
-        return "merged"
-    return "clean" if tree == step.merge.tree else "merged"
+    return "clean" if stack.gives(git, patch, step.onto, step.merge.tree) else "merged"

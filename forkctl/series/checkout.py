@@ -88,6 +88,9 @@ class Checkout:
                 self.rescue(tip, UPSTREAM_BRANCH)
             self.git.run("update-ref", UPSTREAM_BRANCH, state.marked_base)
         self.git.run("update-ref", _EXPORTED, state.head)  # keeps it from `git gc`
+        self.remember(state)
+
+    def remember(self, state: State) -> None:
         storage.write_atomically(self._private / "state.json", json.dumps(asdict(state)))
 
     def require_ready(self, state: State, head: str | None) -> None:

@@ -1,7 +1,8 @@
 """Writes the checkout's commits back to patches/."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forkctl.errors import ForkctlError
@@ -36,17 +37,19 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
                 "fork.yaml or patches/ has changed since it was applied, and an export would undo that.",
                 "Run `forkctl apply` first.",
             )
+        state = apply.synchronize(fork, series)
         history = _history(checkout, state.base)
         with scratch(checkout.git.objects) as git:
             old = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
             taken = [*old, *(path.name for path in fork.patches_dir.glob("*"))]
             names = naming.assign(git, old, history, taken)
             _require_whole(checkout, [name for name in old if name not in names])
-            contents = {patch.name: patch.content for patch in series}
+            files_of = {patch.name: patch for patch in series}
             new = []
             for name, commit in zip(names, history, strict=True):
-                kept = name in old and (old[name] == commit or _reproduces(git, contents[name], name, commit))
-                new.append(PatchFile.of(fork, name, contents[name] if kept else render(git, commit, name)))
+                patch = files_of.get(name) or PatchFile.of(fork, name, b"")
+                kept = name in old and _reproduces(git, patch, commit, old[name])
+                new.append(patch if kept else rewrite(git, commit, patch))
         files = changed_files(fork, series, new)
         changes = {
             path.relative_to(fork.patches_dir).as_posix(): (
@@ -66,30 +69,40 @@ def changed_files(fork: Fork, old: Sequence[PatchFile], new: Sequence[PatchFile]
     """What to write, or delete, to turn one series into the other."""
     files: dict[Path, bytes | None] = {patch.path: patch.content for patch in new if patch not in old}
     names = [patch.name for patch in new]
-    if names != [patch.name for patch in old]:
-        files[patches.series_file(fork)] = patches.relist(fork, names)
+    before = {patch.name: patch.options for patch in old}
+    options = {patch.name: patch.options for patch in new if patch.options != before.get(patch.name, "")}
+    if options or names != list(before):
+        files[patches.series_file(fork)] = patches.relist(fork, names, options)
     return files | {patch.path: None for patch in old if patch.name not in names}
 
 
+def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
+    """The patch file for a commit, proven to give that commit back. It keeps what it can of the old one's text."""
+    text = mail.parse(old.content, old.name) if old.content else None
+    if text and old.reverse:
+        text = replace(text, notes=f"{text.notes}This is the reverse of the patch described above.\n\n")
+    contents = [mail.refresh(git, commit, text)] if text and text.description == commit.description else []
+    for content in (*contents, mail.render(git, commit, text)):
+        for strip in (None, 1):  # a new folder named llama.cpp would otherwise read as a prefix
+            patch = PatchFile(old.name, old.path, hashlib.sha256(content).hexdigest(), content, strip)
+            if _reproduces(git, patch, commit):
+                return patch
+    raise ForkctlError(
+        f"Commit {commit} would not come back the same from a patch file: its message or author reads "
+        "as part of a mail, such as a quoted patch or a first line that starts with `From:`.",
+        "Reword it with `git rebase -i`; indenting the quoted lines is enough.",
+    )
+
+
 def render(git: Git, commit: Commit, name: str) -> bytes:
-    """The patch file for a commit, proven to give that commit back."""
-    content = mail.render(git, commit)
-    if not _reproduces(git, content, name, commit):
-        raise ForkctlError(
-            f"Commit {commit} would not come back the same from a patch file: its message or author reads "
-            "as part of a mail, such as a quoted patch or a first line that starts with `From:`.",
-            "Reword it with `git rebase -i`; indenting the quoted lines is enough.",
-        )
-    return content
+    """The content of a new patch file for a commit."""
+    return rewrite(git, commit, PatchFile(name, Path(name), "")).content
 
 
-def _reproduces(git: Git, content: bytes, name: str, commit: Commit) -> bool:
-    patch = mail.parse(content, name)
-    try:
-        same_text = patch.description == commit.description
-        return same_text and stack.apply_diff(git, commit.parents[0], patch.diff) == commit.tree
-    except stack.DoesNotApplyError:
-        return False
+def _reproduces(git: Git, patch: PatchFile, commit: Commit, applied: Commit | None = None) -> bool:
+    """`applied` is the commit that was made from the file, perhaps by a forkctl that read its header otherwise."""
+    described = mail.parse(patch.content, patch.name).description, applied and applied.description
+    return commit.description in described and stack.gives(git, patch, commit.parents[0], commit.tree)
 
 
 def _require_whole(checkout: Checkout, removed: Sequence[str]) -> None:

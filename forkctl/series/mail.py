@@ -1,32 +1,53 @@
 """The text of a patch file. `git am` would lose a `[tag]` in the subject and all that follows a `---`."""
 
+import contextlib
 import email
-import email.errors
-import email.header
 import email.utils
 import re
+import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import PurePath
 
 from forkctl import userfile
-from forkctl.series.commits import Commit, Description, decode, encode, split_message
+from forkctl.series import diffs, headers
+from forkctl.series.commits import Commit, Description, decode, encode
+from forkctl.series.diffs import FileDiff, PatchError
 from forkctl.series.git import Git
 
-_UNKNOWN_AUTHOR = ("Unknown", "unknown@localhost")
-_UNKNOWN_DATE = (946684800, "+0000")  # fixed, so that commit ids repeat
+_OWN_FIRST_LINE = f"From {'0' * 40} Mon Sep 17 00:00:00 2001"
 
-_MAIL = re.compile(r"(From \S+ .*\n)?(?=(?:[\w-]+:.*\n(?:[ \t].*\n)*)*?(?i:Subject):)")
-_DIFFSTAT = re.compile(r"^---\n(?: .*\n)*? \d+ files? changed.*\n(?: .*\n)*\n(?=diff --git )", re.MULTILINE)
-_DIFF = re.compile(r"^(diff -|Index: |--- \S.*\n\+\+\+ )", re.MULTILINE)
-_PREFIX = re.compile(r"^\[[^\]]*\bPATCH[^\]]*\]\s*")
+_FIELDS = r"(?:(?!Index: )[\w-]+:.*\n(?:[ \t]+\S.*\n)*)"
+_HEAD = re.compile(rf"(?:From \S+ .*\n)?(?={_FIELDS}*?(?i:Subject):){_FIELDS}+")
+_NEXT_MAIL = re.compile(r"^From \S+ .*\d\d:\d\d.*\n(?=[\w-]+:)", re.MULTILINE)
+_NEXT_CHANGE = re.compile(
+    rf"^(?:commit [0-9a-f]{{7}}.*\n(?:Author|Merge):|# HG changeset patch|From: .*\n{_FIELDS}{{0,9}}?Subject:)",
+    re.M,
+)
+_ANY_DIFF = re.compile(r"^(?:diff -|Index: |--- \S|---\r?$)", re.MULTILINE)
+_STAT = re.compile(r"^ \d+ files? changed.*\n(?: (?:create|delete|rename|copy|mode|rewrite) .*\n)*", re.M)
+_STAT_BEFORE_DIFF = re.compile(rf"{_STAT.pattern}\r?\n(?=diff --git )", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Mail:
     description: Description
     diff: bytes
-    """Empty if the file holds none."""
+    """The text from the first diff on. Empty if the file holds none."""
+    parts: tuple[tuple[FileDiff, ...], ...] = ()
+    """The diffs of each mail or commit in the file."""
+    is_mail: bool = True
+    fault: PatchError | None = None
+    """Why the diffs cannot be trusted."""
+    preface: str = ""
+    """A cover letter, or any other text above the first mail that has a diff."""
+    head: str = ""
+    """That mail's header lines."""
+    message: str = ""
+    """The text from there to the notes, or all of it above a plain diff."""
+    notes: str = ""
+    """What is below the `---` line, between the diffs and after them, and the messages of later mails."""
 
     @property
     def upstream_status(self) -> str | None:
@@ -34,83 +55,146 @@ class Mail:
         return " ".join(match[1].split()) if match else None
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """One mail or commit."""
+
+    head: str
+    above: str
+    diff: str
+    reading: diffs.Reading
+    fault: PatchError | None
+
+    @property
+    def remarks(self) -> str:
+        return "\n".join(self.reading.remarks).strip("\n")
+
+
 def parse(content: bytes, name: str) -> Mail:
-    """Read a mail-format patch or a plain diff, as any editor may have saved it."""
-    text = _as_text(content)
-    mail = _MAIL.match(text)
-    if not mail:
-        message, diff = _split_diff(text)
-        subject, body = split_message(message)
-        if not subject or re.match(r"commit [0-9a-f]{7}|Only in ", subject):
-            subject, body = PurePath(name).stem, message.strip("\n")
-        return Mail(Description(*_UNKNOWN_AUTHOR, *_UNKNOWN_DATE, subject, body), encode(diff))
-
-    head, _, rest = text[mail.end() :].partition("\n\n")
-    headers = email.message_from_string(head.encode(errors="replace").decode())
-    if str(headers["Content-Transfer-Encoding"]).lower() in ("quoted-printable", "base64"):
-        payload = email.message_from_bytes(encode(text[mail.end() :])).get_payload(decode=True)
-        rest = decode(payload) if isinstance(payload, bytes) else ""
-    message, diff = _split_diff(rest)
-    sender = _header(headers["From"])
-    if forwarded := re.match(r"From: (.*<.*>)\n\n", message):  # sent by someone other than its author
-        sender, message = forwarded[1], message[forwarded.end() :]
-    subject = _PREFIX.sub("", _header(headers["Subject"])) or PurePath(name).stem
-    subject, body = split_message(f"{subject}\n\n{message}")
-    return Mail(Description(*_author(sender), *_date(_header(headers["Date"])), subject, body), encode(diff))
-
-
-def _as_text(content: bytes) -> str:
+    """Read mails or plain diffs, as any editor may have saved them."""
     text, _ = userfile.decode(content)
-    # A patch to a CRLF file has CRLF in its hunks, but never on the diff's own lines.
-    if re.search(r"^(diff --git |@@ -\d).*\r\n", text, re.MULTILINE):
-        text = text.replace("\r\n", "\n")
-    return text if text.endswith("\n") else text + "\n"
+    pieces = [_read(piece, line) for piece, line in _split(text if text.endswith("\n") else f"{text}\n")]
+    first = next((i for i, piece in enumerate(pieces) if piece.diff), 0)
+    main = pieces[first]
+    message, separator, notes = f"\n{_without_stat(main.above)}".rpartition("\n---\n")
+    message, notes = (message[1:] + "\n" if message else "", notes) if separator else (notes[1:], "")
+    later = [f"{p.head}{_without_stat(p.above)}\n{p.remarks}" for p in pieces[first + 1 :]]
+    stem = PurePath(name).stem
+    return Mail(
+        headers.of_mail(main.head, message.removeprefix("\n"), stem)
+        if main.head
+        else headers.of_plain(message, stem),
+        encode("".join(piece.diff for piece in pieces)),
+        tuple(piece.reading.files for piece in pieces if piece.reading.files),
+        bool(re.search(r"(?im)^From:", main.head)),
+        next((piece.fault for piece in pieces if piece.fault), None),
+        "".join(piece.head + piece.above for piece in pieces[:first]),
+        main.head,
+        message,
+        (notes if notes.strip() else "") + _set_off(main.remarks, *later),
+    )
 
 
-def _split_diff(text: str) -> tuple[str, str]:
-    if stat := _DIFFSTAT.search(text):
-        return text[: stat.start()], text[stat.end() :]
-    start = _DIFF.search(text)
-    if not start:
-        return text, ""
-    message, separator, notes = f"\n{text[: start.start()]}".rpartition("\n---\n")
-    return (message if separator else notes)[1:], text[start.start() :]
+def _split(text: str) -> Iterator[tuple[str, int]]:
+    """Each mail or commit, and the number of its first line. No line of a hunk can start one."""
+    starts = sorted({0, *(match.start() for match in _NEXT_MAIL.finditer(text))})
+    line = 1
+    for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
+        rest = text[start:end]
+        while rest:
+            # Only what follows a diff can be another change: a message may quote one.
+            diff = _own_stat(rest) or re.search(r"^(@@ -|diff --git )", rest, re.MULTILINE)
+            following = diff and _NEXT_CHANGE.search(rest, diff.end())
+            piece = rest[: following.start()] if following else rest
+            yield piece, line
+            rest, line = rest[len(piece) :], line + piece.count("\n")
 
 
-def _header(value: object) -> str:
-    text = re.sub(r"\n[ \t]+", " ", str(value or "")).strip()
-    try:
-        text = str(email.header.make_header(email.header.decode_header(text))) if "=?" in text else text
-    except (LookupError, UnicodeError, email.errors.HeaderParseError):
+def _own_stat(text: str) -> re.Match[str] | None:
+    """In an export, the diffstat shows where the diff starts, so the message is free to quote another."""
+    if not (text.startswith(_OWN_FIRST_LINE) and (separator := re.search(r"^---\r?$", text, re.MULTILINE))):
+        return None
+    return _STAT_BEFORE_DIFF.search(text, separator.end())
+
+
+def _read(text: str, line: int) -> _Piece:
+    match = _HEAD.match(text)
+    head = match[0] if match else ""
+    head, body = _decoded(head, text[len(head) :])
+    stat = _own_stat(head + body)
+    if stat:
+        skipped = body[: stat.end() - len(head)]
+    else:  # as in `git am`, a mail's message is only text
+        start = _ANY_DIFF.search(body) if head else None
+        skipped = body[: start.start()] if start else "" if not head or "\n@@ -" in body else body
+    lines = body[len(skipped) :].removesuffix("\n").split("\n")
+    first = line + (match[0] if match else "").count("\n") + skipped.count("\n")
+    reading = diffs.read(lines, first, indented=not head)
+    above = skipped + "".join(f"{text}\n" for text in lines[: reading.start])
+    diff = "".join(f"{text}\n" for text in lines[reading.start :])
+    fault = reading.fault
+    if head and not fault and "---" in reading.remarks and _STAT.search("\n".join([*reading.remarks, ""])):
+        fault = PatchError(
+            reading.files[0].line,
+            "this diff stands above the mail's diffstat, so it may be a quotation, which `git am` would apply.",
+            "Indent it if it is one. Otherwise delete the diffstat.",
+        )
+    return _Piece(
+        head.replace("\r\n", "\n"), _in_utf8(head, above.replace("\r\n", "\n")), diff, reading, fault
+    )
+
+
+def _decoded(head: str, body: str) -> tuple[str, str]:
+    """Undoes quoted-printable, base64 and attachments, and takes the fields that announce them from the head."""
+    if not re.search(r"(?im)^Content-(Type: *multipart|Transfer-Encoding: *(quoted|base64))", head):
+        return head, body
+    parts = email.message_from_bytes(encode(head + body)).walk()
+    payloads = [part.get_payload(decode=True) for part in parts if part.get_content_type() != "text/html"]
+    texts = [decode(payload) for payload in payloads if isinstance(payload, bytes) and payload]
+    head = re.sub(r"(?im)^Content-(Type: *multipart|Transfer-Encoding:).*\n([ \t].*\n)*", "", head)
+    return head, "\n" + "".join(text if text.endswith("\n") else f"{text}\n" for text in texts)
+
+
+def _in_utf8(head: str, text: str) -> str:
+    """Like git, this converts the message and leaves the diff alone. Text that is UTF-8 stays as it is."""
+    if (charset := re.search(r'(?i)charset="?([\w-]+)', head)) and re.search("[\udc80-\udcff]", text):
+        with contextlib.suppress(LookupError, UnicodeError):
+            return encode(text).decode(charset[1])
+    return text
+
+
+def _without_stat(text: str) -> str:
+    stats = list(_STAT.finditer(text))
+    if (
+        not stats
+        or "\n---\n" not in f"\n{text[: stats[-1].start()]}"
+        or "\n---\n" in text[stats[-1].end() - 1 :]
+    ):
         return text
-    return text.replace("\n", " ")
+    above = text[: stats[-1].start()].split("\n")[:-1]
+    while re.match(r" \S.*\| +(\d|Bin)", above[-1]):
+        above.pop()
+    return "".join(f"{line}\n" for line in above) + text[stats[-1].end() :].removeprefix("\n")
 
 
-def _author(sender: str) -> tuple[str, str]:
-    match = re.fullmatch(r"(.*?)\s*<([^<>]*)>", sender)
-    name, address = (email.utils.unquote(match[1]), match[2]) if match else email.utils.parseaddr(sender)
-    name, address = re.sub("[<>]", "", name).strip(), re.sub("[<>]", "", address)
-    return (name or address, address) if name or address else _UNKNOWN_AUTHOR
+def _set_off(*texts: str) -> str:
+    """Text that moves into the notes is indented, so that it is not read as a mail or a diff again."""
+    texts = tuple(re.sub(r"(?m)^---\n", "\n", f"{text}\n").strip("\n") for text in texts)
+    return "".join(textwrap.indent(f"{text}\n\n", "    ") for text in texts if text.strip())
 
 
-def _date(text: str) -> tuple[int, str]:
-    try:
-        date = email.utils.parsedate_to_datetime(text)
-    except ValueError:
-        return _UNKNOWN_DATE
-    date = date.replace(tzinfo=date.tzinfo or timezone(timedelta()))
-    return max(0, int(date.timestamp())), date.strftime("%z")
+def render(git: Git, commit: Commit, old: Mail | None = None) -> bytes:
+    """A commit in the format of `git format-patch`, less what varies between machines and git versions.
 
-
-def render(git: Git, commit: Commit) -> bytes:
-    """A commit in the format of `git format-patch`, less what varies between machines and git versions."""
+    The notes of the `old` file stay, and are joined by what it said of its origin if the message lacks that now.
+    """
     about = commit.description
     name = (
         f'"{email.utils.quote(about.author)}"' if re.search(r'[][()@,;:\\"]', about.author) else about.author
     )
     offset = timedelta(hours=int(about.zone[:-2]), minutes=int(about.zone[0] + about.zone[-2:]))
     lines = [
-        f"From {'0' * 40} Mon Sep 17 00:00:00 2001",
+        _OWN_FIRST_LINE,
         f"From: {name} <{about.email}>",
         f"Date: {email.utils.format_datetime(datetime.fromtimestamp(about.time, timezone(offset)))}",
         f"Subject: [PATCH] {about.subject}",
@@ -122,6 +206,23 @@ def render(git: Git, commit: Commit) -> bytes:
             "Content-Transfer-Encoding: 8bit",
         ]
     lines += ["", *([about.body] if about.body else []), "---", ""]
+    return encode("\n".join(lines) + (_origin(old, about.message) + old.notes if old else "")) + _diff(
+        git, commit
+    )
+
+
+def refresh(git: Git, commit: Commit, old: Mail) -> bytes:
+    """The `old` file with the diff of the commit in place of its own."""
+    return encode(f"{old.preface}{old.head}{old.message}---\n{old.notes}") + _diff(git, commit)
+
+
+def _origin(old: Mail, new_message: str) -> str:
+    own = old.head.startswith(_OWN_FIRST_LINE)
+    commit = "".join(re.findall(r"\AFrom (?!0{40})[0-9a-f]{40} .*\n", old.head))
+    fields = headers.left_behind(old.head, "" if own else f"{old.description.body}\n", new_message)
+    return _set_off(old.preface, commit + fields)
+
+
+def _diff(git: Git, commit: Commit) -> bytes:
     options = ("--patch", "--stat=80", "--summary", "--full-index", "--binary", "--find-renames", "-l0")
-    diff = git.run("diff-tree", "-r", *options, commit.parents[0], commit.tree).stdout
-    return encode("\n".join(lines)) + diff
+    return git.run("diff-tree", "-r", *options, commit.parents[0], commit.tree).stdout

@@ -2,19 +2,22 @@
 
 import hashlib
 import logging
+import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from forkctl import userfile
 from forkctl.errors import InputError, suggest
 from forkctl.fork import Fork
+from forkctl.series.commits import encode
 from forkctl.storage import digest
 
 log = logging.getLogger(__name__)
 
 _SUFFIXES = (".patch", ".diff")
+_OPTION = re.compile(r"-(?P<reverse>R|-reverse)?(?:(?:p *|-strip[= ])(?P<strip>[0-9]{1,2}|ab))?")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,15 @@ class PatchFile:
     path: Path
     sha256: str
     content: bytes = field(default=b"", repr=False, compare=False)
+    strip: int | None = None
+    """quilt's -pN. Without it, the level follows from the names in the patch."""
+    reverse: bool = False
+    """quilt's -R."""
+
+    @property
+    def options(self) -> str:
+        """What follows its name in `series`."""
+        return ("" if self.strip is None else f" -p{self.strip}") + (" -R" if self.reverse else "")
 
     @classmethod
     def of(cls, fork: Fork, name: str, content: bytes) -> "PatchFile":
@@ -49,8 +61,25 @@ def _lines(fork: Fork) -> list[str]:
     return userfile.decode(content)[0].splitlines()
 
 
-def _name_on(line: str) -> str:
-    return re.sub(r"(^|\s)#.*", "", line).strip().removeprefix("./")
+def _entry_on(fork: Fork, line: str) -> tuple[str, str]:
+    """The name, which may hold spaces, and the options after it."""
+    entry = re.sub(r"(^|\s)#.*", "", line).strip().removeprefix("./")
+    for end in (len(entry), *(dash.start() for dash in re.finditer(r"\s+-", entry))):
+        if os.path.isfile(fork.patches_dir / entry[:end]):  # noqa: PTH113 (Path's raises on a long name)
+            return entry[:end], entry[end:]
+    name = re.split(r"\s+-\S", entry)[0]
+    return name, entry[len(name) :]
+
+
+def _with_options(patch: PatchFile, options: str) -> PatchFile:
+    for option in re.split(r"\s+(?=-)", options)[1:]:
+        if not (known := _OPTION.fullmatch(option)) or not (known["reverse"] or known["strip"]):
+            raise ValueError(f"the option `{option}` is not supported; -pN and -R are, as in quilt")
+        if known["strip"]:
+            patch = replace(patch, strip=int(known["strip"].replace("ab", "1")))
+        if known["reverse"]:
+            patch = replace(patch, reverse=True)
+    return patch
 
 
 def scan(fork: Fork) -> Listing:
@@ -59,7 +88,8 @@ def scan(fork: Fork) -> Listing:
     present = sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.suffix in _SUFFIXES)
     patches, errors = [], []
     seen: dict[str, int] = {}
-    for number, name in enumerate(map(_name_on, _lines(fork)), 1):
+    for number, line in enumerate(_lines(fork), 1):
+        name, options = _entry_on(fork, line)
         if not name:
             continue
         where = f"patches/series:{number}"
@@ -70,7 +100,10 @@ def scan(fork: Fork) -> Listing:
         elif not (folder / name).is_file():
             errors.append(f"{where}: {name} is missing from patches/.")
         else:
-            patches.append(PatchFile.of(fork, name, (folder / name).read_bytes()))
+            try:
+                patches.append(_with_options(PatchFile.of(fork, name, (folder / name).read_bytes()), options))
+            except ValueError as error:
+                errors.append(f"{where}: {error}.")
         seen.setdefault(name, number)
     if present and not series_file(fork).exists():
         errors.append("patches/series is missing.")
@@ -106,23 +139,29 @@ def select(patches: Sequence[PatchFile], names: Sequence[str]) -> tuple[PatchFil
 
 def fingerprint(base: str, patches: Sequence[PatchFile]) -> str:
     """Changes whenever the commits that the series makes could."""
-    return digest(base, [(patch.name, patch.sha256) for patch in patches])
+    return digest(base, [(patch.name + patch.options, patch.sha256) for patch in patches])
 
 
-def relist(fork: Fork, names: Sequence[str]) -> bytes:
-    """`series` with these names. A comment moves with the entry below it; the opening one stays on top."""
-    lines = _lines(fork)
-    if lines and [name for name in map(_name_on, lines) if name] == list(names):
+def relist(fork: Fork, names: Sequence[str], options: Mapping[str, str] | None = None) -> bytes:
+    """`series` with these names, and new `options` for some of them.
+
+    A comment moves with the entry below it; the opening one stays on top.
+    """
+    lines = [(line, *_entry_on(fork, line)) for line in _lines(fork)]
+    if lines and not options and [name for _, name, _ in lines if name] == list(names):
         return series_file(fork).read_bytes()
-    first = next((i for i, line in enumerate(lines) if _name_on(line)), len(lines))
+    options = options or {}
+    first = next((i for i, (_, name, _) in enumerate(lines) if name), len(lines))
     blocks: dict[str, list[str]] = {}
     comments: list[str] = []
-    for line in lines[first:]:
-        if not _name_on(line):
+    for line, name, old in lines[first:]:
+        if not name:
             comments.append(line)
-        elif _name_on(line) in names:
-            blocks[_name_on(line)], comments = [*comments, line], []
-    entries = [line for name in names for line in blocks.get(name, [name])]
-    return "".join(f"{line}\n" for line in (*lines[:first], *entries, *comments)).encode(
-        errors="surrogateescape"
-    )
+        elif name in names:
+            blocks[name], comments = (
+                [*comments, line.replace(name + old, name + options.get(name, old), 1)],
+                [],
+            )
+    entries = [line for name in names for line in blocks.get(name, [name + options.get(name, "")])]
+    opening = [line for line, _, _ in lines[:first]]
+    return encode("".join(f"{line}\n" for line in (*opening, *entries, *comments)))

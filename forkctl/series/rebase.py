@@ -17,6 +17,7 @@ from forkctl.series import (
     patches,
     pin,
     resolution,
+    stack,
     store,
     upstream,
 )
@@ -153,19 +154,19 @@ def _advance(fork: Fork, state: State, rebase: Rebase, seen: Seen) -> Rebased:
 def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> Rebased:
     target = Upstream.model_validate(rebase.pin | {"url": fork.upstream.url})
     old = patches.load(fork, warn=False)
-    contents = {patch.name: patch.content for patch in old}
+    files_of = {patch.name: patch for patch in old}
     before = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
     new = []
     for name, id in rebase.done:
-        commit = commits.read(git, id)
+        commit, patch = commits.read(git, id), files_of.get(name)
         unchanged = name in before and mail.render(git, commit) == mail.render(git, before[name])
-        new.append(
-            PatchFile.of(fork, name, contents[name] if unchanged else export.render(git, commit, name))
-        )
+        if not (patch and unchanged and stack.gives(git, patch, commit.parents[0], commit.tree)):
+            patch = export.rewrite(git, commit, patch or PatchFile.of(fork, name, b""))
+        new.append(patch)
     files = export.changed_files(fork, old, new)
     if target != fork.upstream:
         files[fork.file] = pin.rewrite(fork.file.read_bytes(), target)
     state = State(target.commit, rebase.done, patches.fingerprint(target.commit, new))
     journal.commit(fork, state, files, _plan(Checkout(fork.checkout), seen, state.head))
     names = tuple(patch.name for patch in new)
-    return Rebased(target, names, tuple(name for name in contents if name not in names))
+    return Rebased(target, names, tuple(name for name in files_of if name not in names))

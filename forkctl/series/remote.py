@@ -1,6 +1,7 @@
 """Fetches commits from a git URL or a local repository into the store, with as little history as will do."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -90,6 +91,12 @@ def history(url: str, good: str, bad: str) -> list[str]:
     )
 
 
+def deepen(url: str, refs: Sequence[str], depth: int) -> None:
+    """Fetch the last `depth` commits up to each ref."""
+    with progress.task(f"Fetching history from {_public(url)}"), store.receiving() as git:
+        _fetch(git, url, depth, *refs)
+
+
 def _line(git: Git, old: str, new: str) -> list[str]:
     rows = [
         row.split()
@@ -104,9 +111,9 @@ def _line(git: Git, old: str, new: str) -> list[str]:
     return line[::-1]
 
 
-def _fetch(git: Git, url: str, depth: int, refspec: str) -> None:
+def _fetch(git: Git, url: str, depth: int, *refspecs: str) -> None:
     options = ("--quiet", "--no-tags", "--no-recurse-submodules", "--prune", "--keep", f"--depth={depth}")
-    _contact(git, url, "fetch", *options, "--", url, refspec)
+    _contact(git, url, "fetch", *options, "--", url, *refspecs)
 
 
 def _contact(git: Git, url: str, *args: str) -> str:

@@ -40,7 +40,9 @@ def source_tree(fork: Fork, patches: Sequence[str] | None = None) -> SourceTree:
             return replace(exported, tree=tree, unexported=tree != exported.tree)
         chosen = patch_files.select(patch_files.load(fork, warn=False), patches) if patches else ()
         base = upstream.fetch_pin(fork)
-        entries = stack.build(base, chosen, fix="If it builds on an earlier patch, name that one too.")
+        entries = stack.build(
+            base, chosen, fork=fork, fix="If it builds on an earlier patch, name that one too."
+        )
         return source_at(store.repository(), base, stack.tip(base, entries), chosen)
 
 

@@ -1,14 +1,27 @@
 """Turns patch files into commits on the pin, in the store, where a failure leaves nothing to clean up."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from forkctl.errors import CommandError, ForkctlError, InputError
-from forkctl.series import commits, mail, store
-from forkctl.series.git import Git, is_disk_full, scratch
-from forkctl.series.patches import PatchFile, fingerprint
+from forkctl.errors import ForkctlError, InputError
+from forkctl.fork import Fork
+from forkctl.series import commits, mail, origins, patching, paths, store, three_way
+from forkctl.series.diffs import PatchError
+from forkctl.series.git import Git, scratch
+from forkctl.series.hunks import MisfitError
+from forkctl.series.mail import Mail
+from forkctl.series.patches import PatchFile, fingerprint, scan
+from forkctl.series.patching import Change, MissingFileError
 from forkctl.storage import write_atomically
+
+log = logging.getLogger(__name__)
+
+READER = 2
+"""Raise it when the same patch files can give other commits than before."""
 
 
 class Entry(NamedTuple):
@@ -19,7 +32,7 @@ class Entry(NamedTuple):
 
 
 class DoesNotApplyError(ForkctlError):
-    """The message is git's."""
+    """The message gives the line and the cause."""
 
 
 def tip(base: str, entries: Sequence[Entry]) -> str:
@@ -28,52 +41,153 @@ def tip(base: str, entries: Sequence[Entry]) -> str:
 
 def apply_diff(git: Git, parent: str, diff: bytes) -> str:
     """The tree that a diff makes of `parent`. Uses the index, so `git` is a scratch repository."""
-    git.run("read-tree", parent)
-    complaints = []
-    for strip in ("-p1", "-p0"):  # a plain diff may lack a/ and b/
-        try:
-            git.run("apply", "--cached", "--whitespace=nowarn", strip, input=diff)
-        except CommandError as error:
-            if error.returncode not in (1, 128) or is_disk_full(error.output):
-                raise
-            complaints.append(error.output.strip().replace("error: ", "  "))
-            if b"\n+++ b/" in diff or diff.startswith(b"diff --git a/"):
-                break
-        else:
-            return git.text("write-tree")
-    raise DoesNotApplyError(complaints[0])
+    content = mail.parse(diff, "diff")
+    try:
+        if not (content.parts or content.fault):
+            raise PatchError(1, "there is no diff.")
+        return Change.of(git, parent, content).apply(git, parent).tree
+    except PatchError as error:
+        raise DoesNotApplyError(str(error), error.fix) from None
 
 
-def build(base: str, patches: Sequence[PatchFile], *, fix: str | None = None) -> tuple[Entry, ...]:
-    """One commit for each patch, on top of `base`, which the store must hold."""
-    memo = store.repository().git_dir / "stacks-1" / fingerprint(base, patches)
+def gives(git: Git, patch: PatchFile, parent: str, tree: str) -> bool:
+    """Whether the patch makes `tree` of `parent` as it is, with no merge."""
+    try:
+        return change_of(git, parent, patch).apply(git, parent).tree == tree
+    except PatchError:
+        return False
+
+
+def change_of(git: Git, parent: str, patch: PatchFile) -> Change:
+    return Change.of(git, parent, mail.parse(patch.content, patch.name), patch.strip, patch.reverse)
+
+
+def build(
+    base: str, patches: Sequence[PatchFile], *, fix: str | None = None, fork: Fork | None = None
+) -> tuple[Entry, ...]:
+    """One commit for each patch, on top of `base`, which the store must hold.
+
+    A patch that does not fit is merged if the files that it was made from can be had. With `fork`, they are
+    also sought in its series, its checkout and its upstream.
+    """
+    memo = store.repository().git_dir / f"stacks-{READER}" / fingerprint(base, patches)
     if memo.exists():
         return tuple(Entry(*item) for item in json.loads(memo.read_text()))
     entries: list[Entry] = []
     with scratch(store.repository().objects) as git:
+        builder = _Builder(git, base, patches, fork, fix)
         for patch in patches:
-            entries.append(Entry(patch.name, _commit(git, base, tip(base, entries), patch, fix)))
+            entries.append(Entry(patch.name, builder.commit(tip(base, entries), patch)))
     memo.parent.mkdir(exist_ok=True)
     write_atomically(memo, json.dumps(entries))
     return tuple(entries)
 
 
-def _commit(git: Git, base: str, parent: str, patch: PatchFile, fix: str | None) -> str:
-    content = mail.parse(patch.content, patch.name)
-    if not content.diff:
-        raise InputError(
-            f"patches/{patch.name} holds no diff.",
-            "Write it with `git format-patch` or `git diff`, or take it out of patches/series.",
-        )
-    try:
-        tree = apply_diff(git, parent, content.diff)
-    except DoesNotApplyError as error:
-        raise ForkctlError(
-            f"patches/{patch.name} does not apply to upstream {base[:9]}:\n{error.message}",
-            fix
-            or "To move the pin, restore fork.yaml and run `forkctl rebase REF`. For a patch made elsewhere, "
-            "unlist it, apply it in llama.cpp/ with `git apply --reject`, commit and `forkctl export`.",
-        ) from None
-    if tree == git.resolve(f"{parent}^{{tree}}"):
-        raise InputError(f"patches/{patch.name} changes nothing.", "Take it out of patches/series.")
-    return commits.write(git, tree, parent, content.description)
+def explain(git: Git, parent: str, patch: PatchFile, error: PatchError, where: str) -> tuple[str, str | None]:
+    """The cause with its file and line, and the fix if the fault lies in the patch itself."""
+    cause, fix = f"{where}:{error.line}: {error.cause}", error.fix
+    if isinstance(error, MissingFileError):
+        parts = patching.parts_of(mail.parse(patch.content, patch.name), patch.reverse)
+        files = patching.listing(git, parent)
+        if (level := paths.better_level(parts, files)) is not None:
+            first = next(diff for diff in parts[0] if diff.kind != "create")
+            meant = paths.locate([[first]], files, level)[0][0].old
+            fix = f"If it means {meant}, give the strip level: `{patch.name} -p{level}` in patches/series."
+            fix = None if first.line != error.line else fix
+    return cause, fix
+
+
+@dataclass(frozen=True)
+class _Builder:
+    git: Git
+    base: str
+    patches: Sequence[PatchFile]
+    fork: Fork | None
+    fix: str | None
+
+    def commit(self, parent: str, patch: PatchFile) -> str:
+        content = mail.parse(patch.content, patch.name)
+        if not (content.parts or content.fault):
+            raise InputError(
+                f"patches/{patch.name} holds no diff.",
+                "Write it with `git format-patch` or `git diff`, or take it out of patches/series.",
+            )
+        try:
+            tree = self._tree(parent, patch, content)
+        except PatchError as error:
+            cause, fix = explain(self.git, parent, patch, error, f"patches/{patch.name}")
+            if not isinstance(error, MisfitError):
+                raise ForkctlError(cause, fix) from None
+            raise ForkctlError(
+                f"patches/{patch.name} does not apply to upstream {self.base[:9]}:\n  {cause}",
+                fix or self.fix or _advice(patch),
+            ) from None
+        if tree == self.git.resolve(f"{parent}^{{tree}}"):
+            raise InputError(
+                f"patches/{patch.name} changes nothing, or upstream has it already.",
+                "Take it out of patches/series.",
+            )
+        return commits.write(self.git, tree, parent, content.description)
+
+    def _tree(self, parent: str, patch: PatchFile, content: Mail) -> str:
+        change = Change.of(self.git, parent, content, patch.strip, patch.reverse)
+        try:
+            result = change.apply(self.git, parent)
+        except MisfitError as error:
+            merge = self._merge(parent, patch, change, self._search(patch, content, change))
+            if not merge:
+                raise
+            if merge.conflicts:
+                cause = f"{error.cause} A three-way merge conflicts in {', '.join(merge.conflicts)}."
+                raise MisfitError(error.line, cause) from None
+            if not self.fix and merge.tree != self.git.resolve(f"{parent}^{{tree}}"):
+                log.warning(
+                    "patches/%s was made for other code, and is merged three-way. Run `forkctl export` to store "
+                    "the result: another machine may lack the files that it was made from.",
+                    patch.name,
+                )
+            return merge.tree
+        for hunk in result.guessed[:1]:
+            doubt = "this hunk is not at its line and fits in several places"
+            merge = (
+                None
+                if origins.lacks_blobs(self.git, change)
+                else self._merge(parent, patch, change, iter(()))
+            )
+            if not merge or merge.conflicts or not all(blob.id for blob in origins.wanted(change).values()):
+                log.warning(
+                    "patches/%s:%d: %s. Check that the nearest is right.", patch.name, hunk.line, doubt
+                )
+            elif merge.tree != result.tree:
+                raise MisfitError(hunk.line, f"{doubt}, and the nearest is not the one that it was made for.")
+        return result.tree
+
+    def _merge(
+        self, parent: str, patch: PatchFile, change: Change, search: Iterator[None]
+    ) -> three_way.Merge | None:
+        original = origins.find(self.git, parent, change, search)
+        if not original:
+            return None
+        return three_way.merge(self.git, original.before, parent, original.after, patch.name)
+
+    def _search(self, patch: PatchFile, content: Mail, change: Change) -> Iterator[None]:
+        """An earlier patch makes the files that a later one starts from, once its own are there."""
+        series = scan(self.fork).patches if self.fork else ()
+        series = series if patch in series else tuple(self.patches)
+        earlier = []
+        for other in series[: series.index(patch)]:
+            with contextlib.suppress(PatchError):
+                earlier.append(change_of(self.git, self.base, other))
+        # Whoever pins through PyPI may have no way to reach the git server.
+        fetch = bool(self.fork and not self.fork.upstream.pypi and not self.fix)
+        for _ in origins.gather(self.fork, content, change, fetch=fetch) if self.fork else [None]:
+            for other_change in earlier:
+                origins.recover(self.git, self.base, other_change)
+            yield
+
+
+def _advice(patch: PatchFile) -> str:
+    return (
+        "To move the pin, restore fork.yaml and run `forkctl rebase REF`. For a patch made elsewhere, unlist it, "
+        f"apply it in llama.cpp/ with `patch --merge{patch.options or ' -p1'}`, commit and `forkctl export`."
+    )

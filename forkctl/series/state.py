@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from forkctl.series.stack import Entry, tip
+from forkctl.series.stack import READER, Entry, tip
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class State:
     fingerprint: str
     rebase: Rebase | None = None
     format: int = 1
+    reader: int = READER
+    """The version of the code that made the commits from the patch files."""
 
     @property
     def head(self) -> str:
@@ -51,7 +53,9 @@ class State:
         if rebase:
             done, todo = _entries(rebase["done"]), _entries(rebase["todo"])
             rebase = Rebase(**rebase | {"done": done, "todo": todo, "marked": tuple(rebase["marked"])})
-        return cls(data["base"], _entries(data["entries"]), data["fingerprint"], rebase)
+        return cls(
+            data["base"], _entries(data["entries"]), data["fingerprint"], rebase, reader=data.get("reader", 1)
+        )
 
 
 def _entries(items: list[list[str]]) -> tuple[Entry, ...]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from forkctl.fork import Fork
 from forkctl.series import journal, mail, patches
 from forkctl.series.checkout import Checkout
-from forkctl.series.git import Git, scratch
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,15 @@ class SeriesStatus:
 
 def series_status(fork: Fork) -> SeriesStatus:
     listing = patches.scan(fork)
-    with scratch() as git:
-        rows = tuple(_describe(git, patch) for patch in listing.patches)
-    unreadable = tuple(f"patches/{row.name} holds no readable diff." for row in rows if not row.files)
+    contents = {patch.name: mail.parse(patch.content, patch.name) for patch in listing.patches}
+    rows = tuple(_describe(patch, contents[patch.name]) for patch in listing.patches)
+    unreadable = tuple(
+        f"patches/{name}:{c.fault.line}: {c.fault.cause}"
+        if c.fault
+        else f"patches/{name} holds no readable diff."
+        for name, c in contents.items()
+        if c.fault or not c.parts
+    )
     problems = listing.errors + unreadable + listing.unlisted
 
     checkout = Checkout(fork.checkout)
@@ -64,12 +69,11 @@ def series_status(fork: Fork) -> SeriesStatus:
     return SeriesStatus(rows, words, tuple(commits or ()), tuple(files), problems)
 
 
-def _describe(git: Git, patch: patches.PatchFile) -> PatchStatus:
-    content = mail.parse(patch.content, patch.name)
-    numstat = git.run("apply", "--numstat", input=content.diff, check=False).text
-    rows = [line.split("\t") for line in numstat.splitlines()]
-    added, removed = (sum(int(row[i]) for row in rows if row[i] != "-") for i in (0, 1))
-    files = len({row[2] for row in rows})
+def _describe(patch: patches.PatchFile, content: mail.Mail) -> PatchStatus:
+    diffs = [diff for part in content.parts for diff in part]
+    marks = [line[0] for diff in diffs for hunk in diff.hunks for line in hunk.lines]
+    added, removed = map(marks.count, "-+" if patch.reverse else "+-")
+    files = len({diff.new or diff.old for diff in diffs})
     return PatchStatus(
         patch.name, content.description.subject, files, added, removed, content.upstream_status
     )
