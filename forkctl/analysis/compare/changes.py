@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl.analysis import intervals, words
-from forkctl.analysis.compare import llama_bench, runs
+from forkctl.analysis.compare import identity, llama_bench, runs
 from forkctl.analysis.compare.matching import Match, match
 from forkctl.analysis.compare.results import Result, Side
 from forkctl.analysis.pairing import Comparison
@@ -44,8 +44,11 @@ class Changes:
         return {name: (old[name], new[name]) for name in shared if old[name] != new[name]} if shared else None
 
 
-def compare(old: Path, new: Path, noise: float = PROCESS_NOISE) -> Changes:
-    """Each path is a run's folder, or each is a file of llama-bench output."""
+def compare(old: Path, new: Path, noise: float = PROCESS_NOISE, same_model: bool = False) -> Changes:
+    """Each path is a run's folder, or each is a file of llama-bench output.
+
+    With `same_model`, the models of two files are paired although their rows describe them differently.
+    """
     paths = [path.parent if path.name == MANIFEST else path for path in (old, new)]
     for path in paths:
         if not path.exists():
@@ -57,21 +60,39 @@ def compare(old: Path, new: Path, noise: float = PROCESS_NOISE) -> Changes:
             f"`forkctl report {folders[0]} --format llama-bench` makes a file of a run.",
         )
     if not folders:
-        return compare_sides(llama_bench.read(old), llama_bench.read(new), noise)
+        return compare_sides(llama_bench.read(old), llama_bench.read(new), noise, same_model)
+    if same_model:
+        raise InputError("--same-model is for files of llama-bench output.", "A run names its models itself.")
     before, after = (summarize(load_run(folder)) for folder in folders)
     names = runs.variables(before, after)
     return compare_sides(runs.side_of(before, names), runs.side_of(after, names), noise)
 
 
-def compare_sides(old: Side, new: Side, noise: float = PROCESS_NOISE) -> Changes:
+def compare_sides(old: Side, new: Side, noise: float = PROCESS_NOISE, same_model: bool = False) -> Changes:
+    old, new = identity.aligned(old, new, same_model)
     matches = match(old.results, new.results)
     if not matches:
+        notes = [f"  {words.printable(note)}" for note in old.notes + new.notes]
         raise InputError(
-            f"The two have no test in common.\n{_contents(old)}\n{_contents(new)}",
-            "Measure the same model, workload and settings on both sides.",
+            "\n".join(["The two have no test in common.", _contents(old), _contents(new), *notes]),
+            _remedy(old, new),
         )
     alpha = intervals.error_rate(len(matches))
     return Changes(old, new, tuple(_change(found, alpha, noise) for found in matches), noise)
+
+
+def _remedy(old: Side, new: Side) -> str:
+    if {result.test for result in old.results} & {result.test for result in new.results}:
+        if any(result.sparse for result in (*old.results, *new.results)):
+            return (
+                "Their settings differ, or a Markdown row could stand for several rows of the other side, "
+                "since it omits defaults and file names. Measure the same settings, with `-o json`."
+            )
+        return "Their settings or model files differ. Measure the same ones on both sides."
+    workloads = [{r.test.rpartition(", ")[2] for r in side.results if r.model} for side in (old, new)]
+    if workloads[0] & workloads[1]:
+        return "The models differ in type or size. If two builds describe one file so, add --same-model."
+    return "Measure the same model, workload and settings on both sides."
 
 
 def _contents(side: Side) -> str:
@@ -89,6 +110,8 @@ def _log_speed(result: Result, noise: float) -> tuple[float, list[tuple[float, f
     """The mean, and the parts of its variance with their degrees of freedom."""
     logs = [math.log(process.tokens_per_second) for process in result.processes]
     if len(logs) > 1:
-        return statistics.fmean(logs), [(statistics.variance(logs) / len(logs), len(logs) - 1)]
+        # Rounded figures can be equal by chance, but processes differ at least as their repetitions imply.
+        least = statistics.fmean(process.spread**2 / process.repetitions for process in result.processes)
+        return statistics.fmean(logs), [(max(statistics.variance(logs), least) / len(logs), len(logs) - 1)]
     only = result.processes[0]
     return logs[0], [(noise**2, math.inf), (only.spread**2 / only.repetitions, max(only.repetitions - 1, 1))]

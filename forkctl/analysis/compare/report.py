@@ -1,5 +1,6 @@
 """Shows the changes from OLD to NEW."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 
@@ -9,6 +10,8 @@ from forkctl.analysis.compare.results import Result, Side
 from forkctl.analysis.document import Block, Bullets, Paragraph, Picture, Table
 from forkctl.analysis.writers import data, markdown, text
 from forkctl.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 
@@ -30,6 +33,11 @@ def caveats(changes: Changes) -> list[str]:
             "once, and its repetitions do not show how processes differ. "
             f"The intervals assume {changes.noise * 100:g}% for that (--noise)."
         )
+    return found + _on_the_input(changes)
+
+
+def _on_the_input(changes: Changes) -> list[str]:
+    found = []
     matches = [change.match for change in changes.changes]
     for side, matched in ((changes.old, [m.old for m in matches]), (changes.new, [m.new for m in matches])):
         if left := _left_over(side, matched):
@@ -40,7 +48,8 @@ def caveats(changes: Changes) -> list[str]:
 def _left_over(side: Side, matched: list[Result]) -> list[str]:
     tests, taken = {result.test for result in matched}, set(map(id, matched))
     left = (result for result in side.results if id(result) not in taken)
-    return list(dict.fromkeys(f"[{r.test}{', with other settings' * (r.test in tests)}]" for r in left))
+    names = (f"[{r.test}, with other settings]" if r.test in tests else f"[{r.test}]" for r in left)
+    return list(dict.fromkeys(names))
 
 
 def _arrows(differences: dict[str, tuple[str, str]]) -> str:
@@ -110,6 +119,13 @@ def _json(changes: Changes) -> str:
     return data.write_json({"format": FORMAT, **names, "caveats": caveats(changes), "tests": tests})
 
 
+def _csv(changes: Changes) -> str:
+    """The other caveats have columns. These have no row to stand in."""
+    for caveat in _on_the_input(changes):
+        log.warning("%s", words.printable(caveat))
+    return data.write_csv([_record(changes, change) for change in changes.changes])
+
+
 def _html(changes: Changes) -> str:
     from forkctl.analysis.charts import ratios
     from forkctl.analysis.writers import html
@@ -125,7 +141,7 @@ def _html(changes: Changes) -> str:
 FORMATS: dict[str, Callable[[Changes], str]] = {
     "table": lambda changes: text.write(_blocks(changes)),
     "md": lambda changes: markdown.write(_blocks(changes)),
-    "csv": lambda changes: data.write_csv([_record(changes, change) for change in changes.changes]),
+    "csv": _csv,
     "json": _json,
     "html": _html,
 }

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,37 @@ class Process:
     repetitions: int = 1
 
 
+class Amount(NamedTuple):
+    """A figure that may have been rounded, by up to `error` either way."""
+
+    value: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a row of llama-bench says of its model."""
+
+    label: str
+    file: str = ""
+    size: Amount | None = None
+    parameters: Amount | None = None
+    ik: bool = False
+    """Whether the row shows that ik_llama.cpp wrote it."""
+    driver: str = ""
+    """For a row that forkctl made of another driver's measurement: that driver and its workload."""
+
+
 @dataclass(frozen=True)
 class Result:
     test: str
     """The model and workload. Only results of the same test are compared."""
     settings: dict[str, str]
     processes: tuple[Process, ...]
+    model: Model | None = None
+    """None for a run's, whose `test` names the model beyond doubt."""
+    sparse: bool = False
+    """Whether it omits the settings that have their defaults, as Markdown does."""
 
     @property
     def tokens_per_second(self) -> float:

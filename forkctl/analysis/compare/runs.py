@@ -16,14 +16,13 @@ def variables(*summaries: Summary) -> list[str]:
 def side_of(summary: Summary, names: list[str]) -> Side:
     """`names` are the variables of both runs: one that only the other run sets is a difference too."""
     name, facts = str(summary.run.path), summary.manifest.machine
+    models = labels.model_names(summary.manifest)
     results, notes = [], [f"{name}: {note}" for note in provenance.notes(summary)]
     for group in summary.groups:
         for cell in group.cells:
             settings = _settings(summary, cell, names)
-            for test, speed in (
-                (group.title, cell.speed),
-                (f"{group.title}, prompt speed", cell.prompt_speed),
-            ):
+            title = labels.workload_title(group.workload, models[cell.cell.settings.model])
+            for test, speed in ((title, cell.speed), (f"{title}, prompt speed", cell.prompt_speed)):
                 if speed.samples:
                     results.append(Result(test, settings, tuple(map(Process, speed.samples))))
     for remark, found in (
@@ -47,12 +46,7 @@ def _settings(summary: Summary, cell: CellSummary, names: list[str]) -> dict[str
     build, model = manifest.builds.get(settings.build), manifest.models.get(settings.model)
     found = {"build": settings.build, "args": shlex.join(settings.args) or UNSET}
     found |= {name: UNSET if (value := settings.env.get(name)) is None else value for name in names}
-    if request := labels.request_fields(settings.request):
-        found["request"] = " ".join(request)
-    if settings.compare_models:
-        found["model"] = settings.model
-    if settings.clock == "client":
-        found["clock"] = settings.clock
+    found |= {"request": " ".join(labels.request_fields(settings.request)) or UNSET, "clock": settings.clock}
     if build:
         found |= {
             "upstream": (build.upstream_commit or words.UNKNOWN)[:9],

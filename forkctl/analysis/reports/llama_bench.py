@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from datetime import UTC, datetime
+from pathlib import PurePath
 from typing import Any
 
 from forkctl.analysis import labels
@@ -41,7 +42,9 @@ def render(summary: Summary) -> str:
 
 def _with_true_rate(row: Row) -> Row:
     """llama-bench's `avg_ts` is a mean of rates, which hides a slow repetition."""
-    times, tokens = row.get("samples_ns"), row.get("n_prompt", 0) + row.get("n_gen", 0)
+    times, tokens = row.get("samples_ns"), row.get("n_gen", 0)
+    if "@pp" not in row.get("test", ""):  # there ik_llama.cpp does not time the prompt
+        tokens += row.get("n_prompt", 0)
     return row | {"avg_ts": tokens * len(times) * 1e9 / sum(times)} if times and sum(times) else row
 
 
@@ -50,6 +53,8 @@ def _rows(manifest: Manifest, cell: CellSummary, measurement: Measurement, sampl
     settings, machine = cell.cell.settings, manifest.machine
     build, model = manifest.builds.get(settings.build), manifest.models.get(settings.model)
     kind = [settings.driver]
+    kind += [f"{PurePath(settings.prompts).name} prompts"] if settings.prompts else []
+    kind += [f"{settings.rate:g} requests/s"] if settings.rate else []
     kind += [f"{settings.concurrency} streams"] if settings.concurrency > 1 else []
     kind += [f"{settings.turns} turns"] if settings.turns > 1 else []
     kind += [f"prompt {settings.prompt}"] if settings.prompt else []

@@ -18,16 +18,23 @@ import click
     help="How much processes differ (standard deviation), for tests that ran only once. Default: 2.",
 )
 @click.option(
+    "--same-model",
+    is_flag=True,
+    help="The two files are about one model, although its label or size differs between them.",
+)
+@click.option(
     "-o",
     "--output",
     metavar="FILE",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write to FILE instead of standard output.",
 )
-def command(old: Path, new: Path, format: str | None, noise: float | None, output: Path | None) -> None:
+def command(
+    old: Path, new: Path, format: str | None, noise: float | None, same_model: bool, output: Path | None
+) -> None:
     """Compare two runs, or two files of llama-bench output.
 
-    The files may be json, jsonl, csv or md, with log lines mixed in. The two sides are not paired, so
+    The files may be json, jsonl, csv, md or sql, with log lines mixed in. The two sides are not paired, so
     for changes of a few percent put both in one `forkctl run`.
 
     \b
@@ -39,5 +46,5 @@ def command(old: Path, new: Path, format: str | None, noise: float | None, outpu
     from forkctl.cli.results import choose_format, emit
 
     format = choose_format(format, output, report.FORMATS)
-    found = changes.compare(old, new, changes.PROCESS_NOISE if noise is None else noise / 100)
+    found = changes.compare(old, new, changes.PROCESS_NOISE if noise is None else noise / 100, same_model)
     emit(report.render(found, format), output)
