@@ -32,6 +32,20 @@ MOVED = {
     "forkctl.cli.matrices:GPU_MATRIX": "forkctl.declaration:RELEASED_GPU_MATRIX",
     "forkctl.build.gpu": "forkctl.host.gpu",
     "forkctl.build.resources": "forkctl.host.resources",
+    "forkctl.series.checkout": "forkctl.series.checkout.repository",
+    "forkctl.series.journal": "forkctl.series.checkout.journal",
+    "forkctl.series.mail": "forkctl.series.patches.mail",
+    "forkctl.series.merge": "forkctl.series.patches.merge",
+    "forkctl.series.move": "forkctl.series.checkout.move",
+    "forkctl.series.naming": "forkctl.series.patches.naming",
+    "forkctl.series.patches": "forkctl.series.patches.quilt",
+    "forkctl.series.pin": "forkctl.series.upstream.pin",
+    "forkctl.series.pypi": "forkctl.series.upstream.pypi",
+    "forkctl.series.remote": "forkctl.series.upstream.remote",
+    "forkctl.series.stack": "forkctl.series.patches.stack",
+    "forkctl.series.state": "forkctl.series.checkout.state",
+    "forkctl.series.store": "forkctl.series.upstream.store",
+    "forkctl.series.upstream": "forkctl.series.upstream.fetching",
 }
 
 

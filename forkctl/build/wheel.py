@@ -15,7 +15,7 @@ from forkctl.build.recipe import Recipe
 from forkctl.build.tar import tarfile
 from forkctl.errors import InputError
 from forkctl.fork import PypiPin
-from forkctl.series import pypi
+from forkctl.series.upstream import pypi
 
 _LOADED_BY_NAME = ("libllama.so", "libggml.so", "libmtmd.so")
 

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from forkctl import progress
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
-from forkctl.series import commits, journal, move, patches, stack, store, upstream
-from forkctl.series.checkout import Checkout
+from forkctl.series import commits
+from forkctl.series.checkout import journal, move
+from forkctl.series.checkout.hidden import Hidden
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.checkout.state import State
 from forkctl.series.git import Git
-from forkctl.series.hidden import Hidden
-from forkctl.series.patches import PatchFile
-from forkctl.series.state import State
+from forkctl.series.patches import quilt, stack
+from forkctl.series.patches.quilt import PatchFile
+from forkctl.series.upstream import fetching, store
 
 
 @dataclass(frozen=True)
@@ -23,23 +26,23 @@ class Applied:
     """Whether the checkout also holds work of the developer's."""
 
 
-def apply(fork: Fork, *, origin: upstream.Origin | None = None, force: bool = False) -> Applied:
+def apply(fork: Fork, *, origin: fetching.Origin | None = None, force: bool = False) -> Applied:
     """All or nothing. With `force`, unexported work is saved under a ref and taken out of the checkout."""
     with journal.exclusive(fork) as fork:
         checkout = Checkout(fork.checkout)
         before = checkout.state()
-        state = synchronize(fork, patches.load(fork), origin=origin, force=force)
+        state = synchronize(fork, quilt.load(fork), origin=origin, force=force)
         changed = force or not before or replace(before, reader=state.reader) != state
         return Applied(state, changed, describe_work(checkout, state) is not None)
 
 
 def synchronize(
-    fork: Fork, series: Sequence[PatchFile], *, origin: upstream.Origin | None = None, force: bool = False
+    fork: Fork, series: Sequence[PatchFile], *, origin: fetching.Origin | None = None, force: bool = False
 ) -> State:
     """`apply`, for a caller that holds `journal.exclusive`."""
     checkout = Checkout(fork.checkout)
     old = checkout.state()
-    fingerprint = patches.fingerprint(fork.upstream.commit, series)
+    fingerprint = quilt.fingerprint(fork.upstream.commit, series)
     if old:
         require_no_rebase(old)
         if old.fingerprint == fingerprint and old.reader == stack.READER and not force:
@@ -48,7 +51,7 @@ def synchronize(
         raise ForkctlError(
             f"{fork.checkout} is not a checkout that forkctl made.", "Move it elsewhere and try again."
         )
-    base = upstream.fetch_pin(fork, origin)
+    base = fetching.fetch_pin(fork, origin)
     state = State(base, stack.build(base, series, fork=fork), fingerprint)
     if not old:
         _create(fork, state)

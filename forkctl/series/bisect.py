@@ -9,10 +9,11 @@ from typing import Literal
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
-from forkctl.series import commits, remote, store, upstream
+from forkctl.series import commits
 from forkctl.series.check import PatchFit, PinnedSeries, Trial
 from forkctl.series.commits import Commit
 from forkctl.series.sandbox import Sandbox, sandbox
+from forkctl.series.upstream import fetching, remote, store
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ def bisect(fork: Fork, good: str, bad: str, command: Sequence[str] | None = None
     """With a command, its exit status decides as in `git bisect run`, and a conflict skips the commit."""
     series = PinnedSeries.load(fork)
     fork = series.fork
-    first, last = (upstream.fetch_ref(fork, ref).commit for ref in (good, bad))
+    first, last = (fetching.fetch_ref(fork, ref).commit for ref in (good, bad))
     if first == last:
         raise InputError(f"{good} and {bad} are the same commit.", "Name an older and a newer one.")
     line = remote.history(remote.locate(fork.upstream.url, fork.root), first, last)

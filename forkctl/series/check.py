@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forkctl.fork import Fork
-from forkctl.series import journal, merge, patches, stack, store, upstream
+from forkctl.series.checkout import journal
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import PatchFile
+from forkctl.series.patches import merge, quilt, stack
+from forkctl.series.patches.quilt import PatchFile
+from forkctl.series.patches.stack import Entry
 from forkctl.series.source import SourceTree, source_at
-from forkctl.series.stack import Entry
+from forkctl.series.upstream import fetching, store
 
 Fit = Literal["clean", "merged", "upstream", "conflict"]
 
@@ -44,8 +46,8 @@ class PinnedSeries:
     @classmethod
     def load(cls, fork: Fork) -> "PinnedSeries":
         with journal.exclusive(fork) as fork:
-            series = patches.load(fork)
-        return cls(fork, series, stack.build(upstream.fetch_pin(fork), series, fork=fork))
+            series = quilt.load(fork)
+        return cls(fork, series, stack.build(fetching.fetch_pin(fork), series, fork=fork))
 
     def try_on(self, commit: str) -> Trial:
         """`commit` must be in the store."""
@@ -63,7 +65,7 @@ class PinnedSeries:
 
 def check(fork: Fork, refs: Sequence[str]) -> dict[str, Trial]:
     series = PinnedSeries.load(fork)
-    return {ref: series.try_on(upstream.fetch_ref(series.fork, ref).commit) for ref in dict.fromkeys(refs)}
+    return {ref: series.try_on(fetching.fetch_ref(series.fork, ref).commit) for ref in dict.fromkeys(refs)}
 
 
 def _fit(git: Git, patch: PatchFile, step: merge.Step) -> Fit:

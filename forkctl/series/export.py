@@ -7,13 +7,15 @@ from pathlib import Path
 
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
-from forkctl.series import apply, commits, journal, mail, naming, patches, stack
-from forkctl.series.branches import BRANCH, UPSTREAM_BRANCH
-from forkctl.series.checkout import Checkout
+from forkctl.series import apply, commits
+from forkctl.series.checkout import journal
+from forkctl.series.checkout.branches import BRANCH, UPSTREAM_BRANCH
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.checkout.state import State
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import PatchFile
-from forkctl.series.state import State
+from forkctl.series.patches import mail, naming, quilt, stack
+from forkctl.series.patches.quilt import PatchFile
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,12 @@ class Exported:
 def export(fork: Fork, *, check: bool = False) -> Exported:
     """With `check`, only tell what would change."""
     with journal.exclusive(fork) as fork:
-        series = patches.load(fork)
+        series = quilt.load(fork)
         checkout = Checkout(fork.checkout)
         state = checkout.state() or apply.synchronize(fork, series)
         apply.require_no_rebase(state)
         checkout.require_idle()
-        if state.fingerprint != patches.fingerprint(fork.upstream.commit, series):
+        if state.fingerprint != quilt.fingerprint(fork.upstream.commit, series):
             raise ForkctlError(
                 "fork.yaml or patches/ has changed since it was applied, and an export would undo that.",
                 "Run `forkctl apply` first.",
@@ -61,7 +63,7 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
         if not check and (files or entries != state.entries):
             if not checkout.branch():
                 checkout.rescue(checkout.head())
-            journal.commit(fork, State(state.base, entries, patches.fingerprint(state.base, new)), files)
+            journal.commit(fork, State(state.base, entries, quilt.fingerprint(state.base, new)), files)
         return Exported(changes, tuple(checkout.uncommitted(untracked=True)))
 
 
@@ -72,7 +74,7 @@ def changed_files(fork: Fork, old: Sequence[PatchFile], new: Sequence[PatchFile]
     before = {patch.name: patch.options for patch in old}
     options = {patch.name: patch.options for patch in new if patch.options != before.get(patch.name, "")}
     if options or names != list(before):
-        files[patches.series_file(fork)] = patches.relist(fork, names, options)
+        files[quilt.series_file(fork)] = quilt.relist(fork, names, options)
     return files | {patch.path: None for patch in old if patch.name not in names}
 
 

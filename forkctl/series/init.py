@@ -5,7 +5,7 @@ from pathlib import Path
 from forkctl import storage
 from forkctl.errors import InputError
 from forkctl.fork import FILE_NAME, Fork
-from forkctl.series import pin, remote, upstream
+from forkctl.series.upstream import fetching, pin, remote
 
 _COPIED = (
     "builds/*.yaml",
@@ -38,7 +38,7 @@ def start_empty(folder: Path, url: str | None = None, ref: str | None = None) ->
     _require_no_fork(folder)
     target = bundled_fork().upstream
     if url or ref:
-        target = upstream.resolve(remote.locate(url or target.url, Path.cwd()), ref or "HEAD", folder)
+        target = fetching.resolve(remote.locate(url or target.url, Path.cwd()), ref or "HEAD", folder)
     # A matrix that sets one of the bundled patches' variables would be refused here.
     theirs = [name.encode() for name in bundled_fork().variables]
     files = {

@@ -6,27 +6,16 @@ from dataclasses import dataclass, replace
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork, Upstream
-from forkctl.series import (
-    apply,
-    commits,
-    export,
-    journal,
-    mail,
-    merge,
-    move,
-    patches,
-    pin,
-    resolution,
-    stack,
-    store,
-    upstream,
-)
-from forkctl.series.branches import BRANCH
-from forkctl.series.checkout import Checkout
+from forkctl.series import apply, commits, export, resolution
+from forkctl.series.checkout import journal, move
+from forkctl.series.checkout.branches import BRANCH
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.checkout.state import Rebase, State
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import PatchFile
-from forkctl.series.stack import Entry
-from forkctl.series.state import Rebase, State
+from forkctl.series.patches import mail, merge, quilt, stack
+from forkctl.series.patches.quilt import PatchFile
+from forkctl.series.patches.stack import Entry
+from forkctl.series.upstream import fetching, pin, store
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +46,7 @@ class Rebased:
 def start(fork: Fork, ref: str) -> Rebased:
     with journal.exclusive(fork) as fork:
         checkout = Checkout(fork.checkout)
-        state = apply.synchronize(fork, patches.load(fork))
+        state = apply.synchronize(fork, quilt.load(fork))
         checkout.require_idle()
         seen = _look(checkout)
         if work := apply.describe_work(checkout, state):
@@ -65,7 +54,7 @@ def start(fork: Fork, ref: str) -> Rebased:
                 f"llama.cpp/ has {work}.",
                 "Commit and `forkctl export` first, or set that work aside with `forkctl apply --force`.",
             )
-        target = upstream.fetch_ref(fork, ref)
+        target = fetching.fetch_ref(fork, ref)
         if target.commit == state.base and not target.pypi:
             target = fork.upstream
         if target.commit != state.base:
@@ -80,7 +69,7 @@ def resume(fork: Fork, *, skip: bool = False) -> Rebased:
     with journal.exclusive(fork) as fork:
         checkout = Checkout(fork.checkout)
         state, rebase = _stopped(checkout)
-        if state.fingerprint != patches.fingerprint(fork.upstream.commit, patches.load(fork)):
+        if state.fingerprint != quilt.fingerprint(fork.upstream.commit, quilt.load(fork)):
             raise ForkctlError(
                 "fork.yaml or patches/ has changed during the rebase.",
                 "Undo that change, or run `forkctl rebase --abort` and start again.",
@@ -153,7 +142,7 @@ def _advance(fork: Fork, state: State, rebase: Rebase, seen: Seen) -> Rebased:
 
 def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> Rebased:
     target = Upstream.model_validate(rebase.pin | {"url": fork.upstream.url})
-    old = patches.load(fork, warn=False)
+    old = quilt.load(fork, warn=False)
     files_of = {patch.name: patch for patch in old}
     before = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
     new = []
@@ -166,7 +155,7 @@ def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> R
     files = export.changed_files(fork, old, new)
     if target != fork.upstream:
         files[fork.file] = pin.rewrite(fork.file.read_bytes(), target)
-    state = State(target.commit, rebase.done, patches.fingerprint(target.commit, new))
+    state = State(target.commit, rebase.done, quilt.fingerprint(target.commit, new))
     journal.commit(fork, state, files, _plan(Checkout(fork.checkout), seen, state.head))
     names = tuple(patch.name for patch in new)
     return Rebased(target, names, tuple(name for name in files_of if name not in names))

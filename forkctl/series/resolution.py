@@ -5,11 +5,12 @@ import re
 from collections.abc import Collection, Sequence
 
 from forkctl.errors import ForkctlError
-from forkctl.series import commits, export, naming
-from forkctl.series.checkout import Checkout
+from forkctl.series import commits, export
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.checkout.state import Rebase
 from forkctl.series.git import Git
-from forkctl.series.stack import Entry, tip
-from forkctl.series.state import Rebase
+from forkctl.series.patches import naming
+from forkctl.series.patches.stack import Entry, tip
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,11 @@ from pathlib import Path
 
 from forkctl import process, storage
 from forkctl.fork import Fork, Upstream
-from forkctl.series import apply, commits, mail, patches, pin, remote, store
+from forkctl.series import apply, commits
 from forkctl.series.check import Trial
 from forkctl.series.git import scratch
+from forkctl.series.patches import mail, quilt
+from forkctl.series.upstream import pin, remote, store
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class Sandbox:
             for name, commit in trial.entries:
                 (fork.patches_dir / name).parent.mkdir(parents=True, exist_ok=True)
                 (fork.patches_dir / name).write_bytes(mail.render(git, commits.read(git, commit)))
-        patches.series_file(fork).write_bytes(patches.relist(fork, [entry.name for entry in trial.entries]))
+        quilt.series_file(fork).write_bytes(quilt.relist(fork, [entry.name for entry in trial.entries]))
         apply.apply(fork, force=True)
 
 

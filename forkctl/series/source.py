@@ -7,11 +7,13 @@ from pathlib import Path
 
 from forkctl.errors import CommandError
 from forkctl.fork import Fork
-from forkctl.series import apply, commits, journal, stack, store, upstream
-from forkctl.series import patches as patch_files
-from forkctl.series.checkout import Checkout
+from forkctl.series import apply, commits
+from forkctl.series.checkout import journal
+from forkctl.series.checkout.repository import Checkout
 from forkctl.series.git import Git, create_bare
-from forkctl.series.patches import PatchFile
+from forkctl.series.patches import quilt, stack
+from forkctl.series.patches.quilt import PatchFile
+from forkctl.series.upstream import fetching, store
 
 __all__ = ["PatchFile", "SourceTree", "materialize", "read_file", "source_tree"]
 
@@ -32,14 +34,14 @@ def source_tree(fork: Fork, patches: Sequence[str] | None = None) -> SourceTree:
     """The fork as the developer has it, or else upstream with only the named patches."""
     with journal.exclusive(fork) as fork:
         if patches is None:
-            series = patch_files.load(fork)
+            series = quilt.load(fork)
             state = apply.synchronize(fork, series)
             checkout = Checkout(fork.checkout)
             exported = source_at(checkout.git, state.base, state.head, series)
             tree = checkout.snapshot()
             return replace(exported, tree=tree, unexported=tree != exported.tree)
-        chosen = patch_files.select(patch_files.load(fork, warn=False), patches) if patches else ()
-        base = upstream.fetch_pin(fork)
+        chosen = quilt.select(quilt.load(fork, warn=False), patches) if patches else ()
+        base = fetching.fetch_pin(fork)
         entries = stack.build(
             base, chosen, fork=fork, fix="If it builds on an earlier patch, name that one too."
         )

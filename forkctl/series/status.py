@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from forkctl.fork import Fork
-from forkctl.series import journal, mail, patches
-from forkctl.series.checkout import Checkout
+from forkctl.series.checkout import journal
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.patches import mail, quilt
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class SeriesStatus:
 
 
 def series_status(fork: Fork) -> SeriesStatus:
-    listing = patches.scan(fork)
+    listing = quilt.scan(fork)
     contents = {patch.name: mail.parse(patch.content, patch.name) for patch in listing.patches}
     rows = tuple(_describe(patch, contents[patch.name]) for patch in listing.patches)
     unreadable = tuple(
@@ -60,7 +61,7 @@ def series_status(fork: Fork) -> SeriesStatus:
         )
     elif operation := checkout.operation():
         words = f"a `git {operation}` is in progress"
-    elif state.fingerprint != patches.fingerprint(fork.upstream.commit, listing.patches):
+    elif state.fingerprint != quilt.fingerprint(fork.upstream.commit, listing.patches):
         words = "out of date; run `forkctl apply`"
     elif commits is not None:
         words = "its commits differ from patches/; run `forkctl export`"
@@ -69,7 +70,7 @@ def series_status(fork: Fork) -> SeriesStatus:
     return SeriesStatus(rows, words, tuple(commits or ()), tuple(files), problems)
 
 
-def _describe(patch: patches.PatchFile, content: mail.Mail) -> PatchStatus:
+def _describe(patch: quilt.PatchFile, content: mail.Mail) -> PatchStatus:
     diffs = [diff for part in content.parts for diff in part]
     marks = [line[0] for diff in diffs for hunk in diff.hunks for line in hunk.lines]
     added, removed = map(marks.count, "-+" if patch.reverse else "+-")

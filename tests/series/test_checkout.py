@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from forkctl.errors import ForkctlError
-from forkctl.series import journal, move, rebase
+from forkctl.series import rebase
 from forkctl.series.apply import apply
+from forkctl.series.checkout import journal, move
 from forkctl.series.export import export
 from forkctl.series.source import read_file, source_tree
 from tests.series.world import commit, files_of, git, source

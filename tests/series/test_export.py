@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from forkctl.errors import ForkctlError
-from forkctl.series import mail
 from forkctl.series.apply import apply
 from forkctl.series.export import export
+from forkctl.series.patches import mail
 from tests.series.world import age, commit, files_of, git, source, written
 
 HOSTILE = """

@@ -14,8 +14,9 @@ import pytest
 
 from forkctl import storage
 from forkctl.errors import ForkctlError
-from forkctl.series import journal, move, rebase
+from forkctl.series import rebase
 from forkctl.series.apply import apply
+from forkctl.series.checkout import journal, move
 from forkctl.series.export import export
 from forkctl.series.source import materialize, source_tree
 from forkctl.series.status import series_status

@@ -11,9 +11,10 @@ import pytest
 from forkctl import storage
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork, PypiPin
-from forkctl.series import init, pypi, rebase, upstream
+from forkctl.series import init, rebase
 from forkctl.series.apply import apply
 from forkctl.series.check import check
+from forkctl.series.upstream import fetching, pypi
 from tests.series.world import git
 
 BACKEND = """
@@ -58,9 +59,9 @@ def test_every_kind_of_ref(fresh):
     git(fresh.upstream, "tag", "-a", "-m", "Release", "b100", tagged)
     git(fresh.upstream, "update-ref", "refs/pull/7/head", full)
     refs = {"b100": tagged, full: full, "master": tip, abbreviated[:8]: abbreviated, "pull/7/head": full}
-    assert {ref: upstream.fetch_ref(fresh.fork, ref).commit for ref in refs} == refs
+    assert {ref: fetching.fetch_ref(fresh.fork, ref).commit for ref in refs} == refs
     moved = fresh.advance(l21="x")
-    assert upstream.fetch_ref(fresh.fork, "HEAD").commit == moved
+    assert fetching.fetch_ref(fresh.fork, "HEAD").commit == moved
 
 
 @pytest.mark.parametrize(
@@ -68,13 +69,13 @@ def test_every_kind_of_ref(fresh):
 )
 def test_bad_refs(fresh, ref):
     with pytest.raises(InputError, match=r"is not a|has no commit"):
-        upstream.fetch_ref(fresh.fork, ref)
+        fetching.fetch_ref(fresh.fork, ref)
 
 
 @pytest.mark.parametrize("ref", ["b9999", "B9999", "b12345", "9999", "12345"])
 def test_a_missing_build_tag_or_a_number_is_not_taken_for_a_commit(fresh, ref):
     with pytest.raises(InputError, match=f"has no tag or branch `{ref}`"):
-        upstream.fetch_ref(fresh.fork, ref)
+        fetching.fetch_ref(fresh.fork, ref)
     assert not list(storage.cache_dir().rglob("*.pack"))
 
 
@@ -84,7 +85,7 @@ def test_fetching_keeps_the_users_git_settings(fresh):
     )
     old = fresh.fork.upstream.commit
     fresh.advance(l20="x")  # protocol 0 serves only the tips of refs
-    assert upstream.resolve("mirror:llama", old, fresh.root).commit == old
+    assert fetching.resolve("mirror:llama", old, fresh.root).commit == old
 
 
 @pytest.mark.parametrize("credentials", ["", "me:secret@"])
@@ -99,7 +100,7 @@ def test_a_server_that_wants_a_password_gets_no_prompt(tmp_path, monkeypatch, cr
     with http.server.HTTPServer(("127.0.0.1", 0), Refuse) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         with pytest.raises(ForkctlError, match="Cannot fetch") as error:
-            upstream.resolve(f"http://{credentials}127.0.0.1:{server.server_port}/x", "master", tmp_path)
+            fetching.resolve(f"http://{credentials}127.0.0.1:{server.server_port}/x", "master", tmp_path)
         server.shutdown()
     assert "secret" not in str(error.value)
 

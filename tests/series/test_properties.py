@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
-from forkctl.series import mail
-from forkctl.series.diffs import PatchError
 from forkctl.series.git import scratch
-from forkctl.series.patching import Change
+from forkctl.series.patches import mail
+from forkctl.series.patches.diffs import PatchError
+from forkctl.series.patches.patching import Change
 from tests.series.world import git
 
 SEEDS = range(int(os.environ.get("TEST_SEEDS", 3)))

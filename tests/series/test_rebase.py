@@ -6,11 +6,12 @@ import yaml
 from forkctl import storage
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import PypiPin, Upstream
-from forkctl.series import pin, rebase, upstream
+from forkctl.series import rebase
 from forkctl.series.apply import apply
 from forkctl.series.export import export
 from forkctl.series.source import source_tree
 from forkctl.series.status import series_status
+from forkctl.series.upstream import fetching, pin
 from tests.series.world import age, commit, files_of, source, written
 
 
@@ -155,12 +156,12 @@ def test_patches_edited_during_a_rebase_are_not_overwritten(stopped):
 
 
 def test_an_edit_made_during_the_fetch_is_saved(world, monkeypatch):
-    def fetch_and_edit(fork, ref, fetch=upstream.fetch_ref):
+    def fetch_and_edit(fork, ref, fetch=fetching.fetch_ref):
         (world.checkout / "README").write_text("mine")
         return fetch(fork, ref)
 
     world.advance(l20="x")
-    monkeypatch.setattr(upstream, "fetch_ref", fetch_and_edit)
+    monkeypatch.setattr(fetching, "fetch_ref", fetch_and_edit)
     rebase.start(world.fork, "master")
     assert world.git("show", f"{world.saved()[0]}:README") == "mine"
 

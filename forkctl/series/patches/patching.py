@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from forkctl.errors import CommandError
-from forkctl.series import hunks, paths
 from forkctl.series.commits import decode, encode
-from forkctl.series.diffs import FileDiff, Hunk, PatchError, quote
 from forkctl.series.git import Git, is_disk_full
-from forkctl.series.hunks import MisfitError
-from forkctl.series.mail import Mail
+from forkctl.series.patches import hunks, paths
+from forkctl.series.patches.diffs import FileDiff, Hunk, PatchError, quote
+from forkctl.series.patches.hunks import MisfitError
+from forkctl.series.patches.mail import Mail
 
 _SUBMODULE = "160000"
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from forkctl.series.stack import READER, Entry, tip
+from forkctl.series.patches.stack import READER, Entry, tip
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from datetime import datetime, timedelta, timezone
 from pathlib import PurePath
 
 from forkctl import userfile
-from forkctl.series import diffs, headers
 from forkctl.series.commits import Commit, Description, decode, encode
-from forkctl.series.diffs import FileDiff, PatchError
 from forkctl.series.git import Git
+from forkctl.series.patches import diffs, headers
+from forkctl.series.patches.diffs import FileDiff, PatchError
 
 _OWN_FIRST_LINE = f"From {'0' * 40} Mon Sep 17 00:00:00 2001"
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
-from forkctl.series import remote, store
 from forkctl.series.commits import encode
-from forkctl.series.diffs import PatchError
 from forkctl.series.git import Git
-from forkctl.series.mail import Mail
-from forkctl.series.patching import Blob, Change, listing
+from forkctl.series.patches.diffs import PatchError
+from forkctl.series.patches.mail import Mail
+from forkctl.series.patches.patching import Blob, Change, listing
+from forkctl.series.upstream import remote, store
 
 log = logging.getLogger(__name__)
 

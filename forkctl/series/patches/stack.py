@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
-from forkctl.series import commits, mail, origins, patching, paths, store, three_way
-from forkctl.series.diffs import PatchError
+from forkctl.series import commits, three_way
 from forkctl.series.git import Git, scratch
-from forkctl.series.hunks import MisfitError
-from forkctl.series.mail import Mail
-from forkctl.series.patches import PatchFile, fingerprint, scan
-from forkctl.series.patching import Change, MissingFileError
+from forkctl.series.patches import mail, origins, patching, paths
+from forkctl.series.patches.diffs import PatchError
+from forkctl.series.patches.hunks import MisfitError
+from forkctl.series.patches.mail import Mail
+from forkctl.series.patches.patching import Change, MissingFileError
+from forkctl.series.patches.quilt import PatchFile, fingerprint, scan
+from forkctl.series.upstream import store
 from forkctl.storage import write_atomically
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from forkctl import progress
 from forkctl.errors import CommandError, ForkctlError, InputError
-from forkctl.series import store
 from forkctl.series.git import Git, is_disk_full
+from forkctl.series.upstream import store
 from forkctl.userfile import resolve_path
 
 _ALL_HISTORY = 2**31 - 1

@@ -10,8 +10,9 @@ from pathlib import Path
 from forkctl import process, progress, storage
 from forkctl.errors import CommandError, ForkctlError, InputError
 from forkctl.fork import PypiPin
-from forkctl.series import commits, store
+from forkctl.series import commits
 from forkctl.series.git import Git, is_disk_full, scratch
+from forkctl.series.upstream import store
 
 PACKAGE = "llama-cpp-python"
 

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from forkctl import storage
 from forkctl.errors import ForkctlError
-from forkctl.series import branches, commits
-from forkctl.series.branches import BRANCH, UPSTREAM_BRANCH
+from forkctl.series import commits
+from forkctl.series.checkout import branches
+from forkctl.series.checkout.branches import BRANCH, UPSTREAM_BRANCH
+from forkctl.series.checkout.hidden import Hidden
+from forkctl.series.checkout.state import State
 from forkctl.series.git import Git, create_bare
-from forkctl.series.hidden import Hidden
-from forkctl.series.state import State
 
 __all__ = ["BRANCH", "UPSTREAM_BRANCH", "Checkout"]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from forkctl.errors import ForkctlError
-from forkctl.series.branches import BRANCH
-from forkctl.series.checkout import Checkout
+from forkctl.series.checkout.branches import BRANCH
+from forkctl.series.checkout.hidden import Hidden
+from forkctl.series.checkout.repository import Checkout
 from forkctl.series.git import Git
-from forkctl.series.hidden import Hidden
 
 
 @dataclass(frozen=True)

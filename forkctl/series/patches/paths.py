@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from forkctl.series.diffs import FileDiff, PatchError
+from forkctl.series.patches.diffs import FileDiff, PatchError
 
 _OWN_FOLDER = re.compile(r"llama[._-]cpp([._-].*)?", re.IGNORECASE)
 _GIT_PREFIXES = frozenset("abciow12")

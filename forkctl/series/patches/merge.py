@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from forkctl.series import commits, three_way
 from forkctl.series.git import Git
-from forkctl.series.stack import Entry
+from forkctl.series.patches.stack import Entry
 from forkctl.series.three_way import OURS, Merge
 
 __all__ = ["OURS", "Merge", "Step", "replay"]

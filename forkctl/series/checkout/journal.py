@@ -18,9 +18,9 @@ from pathlib import Path
 from forkctl import storage
 from forkctl.errors import CommandError, ForkctlError
 from forkctl.fork import Fork
-from forkctl.series import move
-from forkctl.series.checkout import Checkout
-from forkctl.series.state import State
+from forkctl.series.checkout import move
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.checkout.state import State
 
 log = logging.getLogger(__name__)
 

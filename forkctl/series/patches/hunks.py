@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from forkctl.series.diffs import Hunk, PatchError
+from forkctl.series.patches.diffs import Hunk, PatchError
 
 _MAX_FUZZ = 2  # GNU patch's default
 

@@ -5,8 +5,9 @@ from typing import Literal
 
 from forkctl.errors import InputError
 from forkctl.fork import Fork, Upstream
-from forkctl.series import commits, remote, store
-from forkctl.series.checkout import Checkout
+from forkctl.series import commits
+from forkctl.series.checkout.repository import Checkout
+from forkctl.series.upstream import remote, store
 
 Origin = Literal["git", "pypi"]
 
@@ -46,7 +47,7 @@ def fetch_ref(fork: Fork, ref: str) -> Upstream:
 
 def resolve(url: str, ref: str, base: Path) -> Upstream:
     """Fetch a commit, tag or branch of `url`, or `pypi:VERSION`. Returns the pin that names it."""
-    from forkctl.series import pypi
+    from forkctl.series.upstream import pypi
 
     if ref.startswith("pypi:"):
         release = pypi.pin_of(ref.removeprefix("pypi:"))

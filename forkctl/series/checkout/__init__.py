@@ -1,0 +1,1 @@
+"""The llama.cpp/ folder, and changes to it that lose no work."""

@@ -1,0 +1,1 @@
+"""Patch files: reading them, writing them and turning them into commits."""

@@ -1,0 +1,1 @@
+"""Upstream's commits: naming them, fetching them and keeping them."""
