@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from forkctl.analysis import words
 from forkctl.analysis.pairing import Comparison
-from forkctl.analysis.summary import CellSummary, Group
+from forkctl.analysis.summary import CellSummary, Group, Measure
+from forkctl.runs.metrics import METRICS, SPEEDS
 
 Rival = tuple[CellSummary, Comparison]
 
@@ -13,7 +14,7 @@ Rival = tuple[CellSummary, Comparison]
 class Advice:
     text: str
     cell: CellSummary | None = None
-    """The one to use; never one whose output was flagged."""
+    """The one to use; never one whose output was flagged, or whose speed came from a loop."""
 
 
 def advise(group: Group, margin: float) -> Advice:
@@ -21,7 +22,8 @@ def advise(group: Group, margin: float) -> Advice:
     compared = [
         (cell, cell.speed.versus) for cell in group.cells if cell.speed.versus and cell.status == "ok"
     ]
-    rivals = sorted((r for r in compared if not r[0].output.flagged), key=lambda r: -r[1].ratio)
+    sound = (rival for rival in compared if not (rival[0].output.flagged or rival[0].speed_misleads))
+    rivals = sorted(sound, key=lambda rival: -rival[1].ratio)
     faster = [rival for rival in rivals if rival[1].verdict == "faster"]
     if baseline.status != "ok":
         state = "failed" if baseline.status == "failed" else "was not measured"
@@ -30,15 +32,24 @@ def advise(group: Group, margin: float) -> Advice:
         return Advice(
             f"The output of the baseline ({baseline.label}) is garbage. Fix that, then measure again."
         )
+    if baseline.speed_misleads and not faster:
+        return Advice(
+            f"The output of the baseline ({baseline.label}) loops, and its drafts profit from that, "
+            f"so nothing is recommended. {_against_loops(group)}"
+        )
     if faster:
-        choice, sentences = faster[0][0], _for_winner(faster)
+        choice, sentences = faster[0][0], _for_winner(faster) + trade_offs(faster[0][0], margin)
     elif compared:
         choice, sentences = baseline, _for_baseline(baseline, rivals, margin)
     else:
         choice, sentences = baseline, [f"Nothing was compared with the baseline ({baseline.label})."]
-    sentences += _on_prompts(choice, rivals)
+    sentences += _on_prompts(choice, rivals) + _on_other_metrics(choice, rivals, margin)
     if flagged := [cell.label for cell in group.cells if cell.output.flagged]:
         sentences.append(f"Ruled out for wrong output: {words.some(flagged)}.")
+    if looping := [cell.label for cell in group.cells if cell.speed_misleads and not cell.output.flagged]:
+        sentences.append(f"Ruled out for output that loops: {words.some(looping)}. {_against_loops(group)}")
+    elif choice.drafts and not group.workload.prompts:
+        sentences.append("It drafted from filler, so confirm that with `prompts`.")
     return Advice(" ".join(sentences + _on_stalls(choice, rivals)), choice)
 
 
@@ -59,6 +70,35 @@ def _for_winner(faster: list[Rival]) -> list[str]:
     if cell.failures:
         sentences.append(f"It failed {len(cell.failures)} of {words.count(len(cell.measurements), 'time')}.")
     return sentences
+
+
+def trade_offs(cell: CellSummary, margin: float) -> list[str]:
+    """What the cell costs and saves besides speed.
+
+    A cost is named as soon as it is shown. A saving must clear the margin, since one metric of several will
+    often differ by chance.
+    """
+    others = [measure for name, measure in cell.metrics.items() if name not in SPEEDS]
+    costs = [_amount(measure) for measure in others if measure.verdict == "worse"]
+    savings = [_amount(measure) for measure in others if _clearly_better(measure, margin)]
+    kinds = (("It is worse in", costs), ("It is better in", savings))
+    return [f"{start} {words.listed(found)}." for start, found in kinds if found]
+
+
+def _clearly_better(measure: Measure, margin: float) -> bool:
+    return bool(measure.versus and measure.versus.beyond(margin, measure.metric.better))
+
+
+def _amount(measure: Measure) -> str:
+    assert measure.versus
+    metric = measure.metric
+    return f"{metric.title} ({words.change(measure.versus.ratio)}, at {metric.show(measure.value)})"
+
+
+def _against_loops(group: Group) -> str:
+    if group.workload.prompts:
+        return "Use a model, prompts or sampling with which the text does not repeat itself."
+    return "Measure real weights with `prompts`."
 
 
 def _for_baseline(baseline: CellSummary, rivals: list[Rival], margin: float) -> list[str]:
@@ -92,6 +132,28 @@ def _on_prompts(choice: CellSummary, rivals: list[Rival]) -> list[str]:
     return [
         f"For long prompts there is {label}, which reads them {ratio - 1:.1%} faster than the baseline "
         f"(generation {words.change(found.ratio)}, {found.verdict})."
+    ]
+
+
+def _on_other_metrics(choice: CellSummary, rivals: list[Rival], margin: float) -> list[str]:
+    """Names the cell that is best in each other metric, where it clearly beats the baseline and the choice."""
+    ahead: dict[str, tuple[Comparison, list[str]]] = {}
+    for name, metric in METRICS.items():
+        sign = 1 if metric.better == "higher" else -1
+        own = choice.metrics[name].versus if name in choice.metrics else None
+        bar = max(sign * (ratio or 1) for ratio in (1, own and own.low, own and own.high))
+        better = [
+            (sign * measure.versus.ratio, cell, found)
+            for cell, found in rivals
+            if name not in SPEEDS and (measure := cell.metrics.get(name)) and measure.versus
+            if _clearly_better(measure, margin) and sign * measure.versus.ratio > bar and cell is not choice
+        ]
+        if better:
+            _, cell, found = max(better, key=lambda item: item[0])
+            ahead.setdefault(cell.label, (found, []))[1].append(_amount(cell.metrics[name]))
+    return [
+        f"For {words.listed(amounts)} there is {label} (generation {words.change(found.ratio)}, {found.verdict})."
+        for label, (found, amounts) in ahead.items()
     ]
 
 

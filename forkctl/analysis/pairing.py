@@ -9,15 +9,21 @@ import numpy as np
 
 from forkctl.analysis import intervals
 from forkctl.analysis.intervals import Verdict
+from forkctl.runs import metrics
 from forkctl.runs.folder import Run
 from forkctl.runs.record import Cell, Manifest, Measurement
 
-Metric = Literal["tokens_per_second", "prompt_tokens_per_second"]
+Metric = str
+"""A name in the table of metrics, or a speed's field in `Sample`."""
+MetricVerdict = Literal["better", "worse", "same", "undecided"]
+
+_FIELDS = {"generation": "tokens_per_second", "prompt": "prompt_tokens_per_second"}
+_LEAST_SHARE = 0.005  # a share of 0 has no logarithm
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A speed over another. There is no interval without two values."""
+    """A value over another; `faster` is the verdict for a larger one. There is no interval without two values."""
 
     ratio: float
     low: float | None = None
@@ -31,10 +37,27 @@ class Comparison:
         verdict = cast(Verdict, intervals.verdicts(centre, width, margin).item())
         return cls(math.exp(centre), math.exp(centre - width), math.exp(centre + width), verdict, pairs)
 
+    def judged(self, metric: metrics.Metric) -> MetricVerdict:
+        if self.verdict in ("same", "undecided"):
+            return self.verdict
+        return "better" if (self.verdict == "faster") == (metric.better == "higher") else "worse"
+
+    def beyond(self, share: float, side: Literal["higher", "lower"]) -> bool:
+        """Whether the whole interval lies more than `share` to that side of no change."""
+        if self.low is None or self.high is None:
+            return False
+        return self.low > 1 + share if side == "higher" else self.high < 1 - share
+
 
 def rate_of(measurement: Measurement, metric: Metric = "tokens_per_second") -> float | None:
-    rate: float | None = getattr(measurement.sample, metric, None)
-    return rate if rate is not None and 0 < rate < math.inf else None
+    """None if the measurement has no usable value for it."""
+    field = _FIELDS.get(metric, metric)
+    if field in _FIELDS.values():
+        rate: float | None = getattr(measurement.sample, field, None)
+        return rate if rate is not None and 0 < rate < math.inf else None
+    value = measurement.metrics.get(metric)
+    usable = value is not None and metrics.METRICS[metric].accepts(value) and rate_of(measurement)
+    return value if usable else None
 
 
 def by_cell(run: Run) -> dict[str, list[Measurement]]:
@@ -61,14 +84,18 @@ class Pairs:
     def __init__(self, run: Run, metric: Metric = "tokens_per_second") -> None:
         manifest = run.manifest
         logs = {
-            cell: {(m.round, m.sitting): math.log(rate) for m in found if (rate := rate_of(m, metric))}
+            cell: {
+                (m.round, m.sitting): math.log(value or _LEAST_SHARE)
+                for m in found
+                if (value := rate_of(m, metric)) is not None
+            }
             for cell, found in by_cell(run).items()
         }
         self._margin = manifest.margin
         self._groups: dict[str, dict[str, list[float]]] = defaultdict(dict)
         for cell, baseline in planned(manifest):
             own, base = logs[cell.id], logs[baseline]
-            if base or metric == "tokens_per_second":  # not every workload has a prompt speed
+            if base or metric in ("generation", "tokens_per_second"):  # not every workload has the others
                 self._groups[baseline][cell.id] = [own[key] - base[key] for key in own if key in base]
         self.size = sum(map(len, self._groups.values()))
         self._looks = intervals.looks(manifest.rounds) if manifest.auto else [manifest.rounds]

@@ -23,7 +23,7 @@ def facts(summary: Summary) -> list[str]:
     manifest = summary.manifest
     models = labels.model_names(manifest)
     items = [f"Machine: {_machine(manifest.machine)}"]
-    items += [f"Build {_build(build)}" for build in manifest.builds.values()]
+    items += [f"Build {_build(build, _used(summary, name))}" for name, build in manifest.builds.items()]
     items += [f"Model {models.get(name, name)}: {_model(model)}" for name, model in manifest.models.items()]
     if shared := labels.shared_settings([cell.settings for cell in manifest.cells]):
         items.append(f"Every cell has: {shared}")
@@ -35,6 +35,26 @@ def facts(summary: Summary) -> list[str]:
 
 
 def notes(summary: Summary) -> list[str]:
+    return [*summary.manifest.notes, *_on_filler(summary), *_on_progress(summary)]
+
+
+def _on_filler(summary: Summary) -> list[str]:
+    models = labels.model_names(summary.manifest)
+    timed = [cell.cell.settings for cell in summary.cells if cell.speed.samples]
+    real = dict.fromkeys(
+        models[settings.model]
+        for settings in timed
+        if not getattr(summary.manifest.models.get(settings.model), "synthetic", False)
+    )
+    if not real or any(settings.prompts for settings in timed):
+        return []
+    return [
+        f"{words.some(list(real), 2)} got filler tokens. For a real model `prompts` is the better test, above "
+        "all of sampling and speculation: add `--prompts chat`, `code`, `agent` or a file of your own."
+    ]
+
+
+def _on_progress(summary: Summary) -> list[str]:
     manifest, measurements = summary.manifest, summary.run.measurements
     wanted = unsettled_cells(summary.run) if manifest.auto else None
     short = [
@@ -46,12 +66,11 @@ def notes(summary: Summary) -> list[str]:
         and (wanted is None or cell.cell.id in wanted)
     ]
     if not measurements or not short:
-        return list(manifest.notes)
+        return []
     lacking = f"{words.count(len(short), 'cell')} still short of rounds"
     if manifest.budget_seconds and sum(m.seconds for m in measurements) >= manifest.budget_seconds:
-        return [*manifest.notes, f"The time budget ended the run with {lacking}."]
+        return [f"The time budget ended the run with {lacking}."]
     return [
-        *manifest.notes,
         f"The run is unfinished, with {lacking}. `forkctl run --resume` goes on with it.",
     ]
 
@@ -79,8 +98,18 @@ def _machine(facts: Machine) -> str:
     return ", ".join(parts)
 
 
-def _build(facts: BuildFacts) -> str:
-    parts = [f"{facts.backend} back end"]
+def _used(summary: Summary, build: str) -> list[str]:
+    """The back ends on which the build's programs said that they ran."""
+    own = (m for cell in summary.cells if cell.cell.settings.build == build for m in cell.measurements)
+    return sorted({m.sample.backend for m in own if m.sample and m.sample.backend})
+
+
+def _build(facts: BuildFacts, used: list[str]) -> str:
+    parts = ["a running server" if facts.backend == "remote" else f"{facts.backend} back end"]
+    if used and used != [facts.backend]:
+        parts.append(f"ran on {' and '.join(used)}")
+    if facts.version:
+        parts.append(facts.version)
     if facts.upstream_commit:
         patches = f"{len(facts.patches) or 'no'} patch{'' if len(facts.patches) == 1 else 'es'}"
         parts.append(f"llama.cpp {facts.upstream_commit[:9]} with {patches}")
@@ -124,10 +153,13 @@ def _span(values: list[int]) -> str:
 def _method(summary: Summary) -> str:
     manifest = summary.manifest
     rounds = words.count(len({m.round for m in summary.run.measurements}), "round")
-    text = f"{rounds}{' (auto)' if manifest.auto else ''}, a new process for each measurement (n)."
+    text = f"{rounds}{' (auto)' if manifest.auto else ''}, a new process for each measurement (n)"
+    running = any(build.backend == "remote" for build in manifest.builds.values())
+    text += " but those of a running server." if running else "."
+    if any(cell.settings.clock == "client" for cell in manifest.cells):
+        text += " What is compared with a running server is timed on the client's clock, as that server is."
     if summary.comparisons:
-        together = f" and hold for all {summary.comparisons:,} comparisons together" * (
-            summary.comparisons > 1
-        )
-        text += f" Intervals come from ratios paired within rounds{together}."
+        text += " Intervals come from ratios paired within rounds"
+        several = summary.comparisons > 1
+        text += f" and hold for a metric's {summary.comparisons:,} comparisons together." if several else "."
     return text

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from forkctl.analysis import quality, stalls, words
 from forkctl.analysis.advice import advise
 from forkctl.analysis.document import Block, Bullets, Command, Heading, Paragraph, Table
-from forkctl.analysis.summary import NO_SPEED, CellSummary, Group, Speed, Summary
+from forkctl.analysis.summary import NO_SPEED, CellSummary, Group, Measure, Speed, Summary
+from forkctl.runs.metrics import METRICS, SPEEDS
 
 _KERNELS_SHOWN = 5
 
@@ -16,7 +17,7 @@ def results(summary: Summary) -> list[Block]:
     for group in summary.groups:
         blocks.append(Heading(group.title))
         if summary.run.measurements or not (summary.run.profiles or summary.run.divergences):
-            blocks += _speeds(group) + _latency(group)
+            blocks += _speeds(group) + _metrics(group) + _latency(group)
         blocks += _profiles(group)
         blocks += quality.blocks([(cell.label, cell.quality) for cell in group.cells])
         blocks += _remarks_on(group)
@@ -53,13 +54,33 @@ def _speeds(group: Group) -> list[Block]:
 def _speed_row(cell: CellSummary, speed: Speed) -> list[str]:
     if not speed.samples:
         return [cell.label, "0", "", "", "", cell.status]
-    label = cell.label + (
-        " [WRONG OUTPUT]" if cell.output.flagged else " [disturbed]" if cell.disturbed else ""
-    )
-    row = [label, str(len(speed.samples)), words.figure(speed.mean, 4)]
+    row = [_marked(cell), str(len(speed.samples)), words.figure(speed.mean, 4)]
     if speed.versus is None:
         return [*row, "", "", "baseline" if cell.is_baseline else "unpaired"]
     return [*row, words.change(speed.versus.ratio), words.interval(speed.versus), speed.versus.verdict]
+
+
+def _marked(cell: CellSummary) -> str:
+    if cell.disturbed and cell.marked_label == cell.label:
+        return f"{cell.label} [disturbed]"
+    return cell.marked_label
+
+
+def _metrics(group: Group) -> list[Block]:
+    blocks: list[Block] = []
+    for name, metric in METRICS.items():
+        rows = [_metric_row(cell, cell.metrics[name]) for cell in group.cells if name in cell.metrics]
+        if rows and name not in SPEEDS:
+            header = [words.capital(metric.title), "n", metric.unit or "share"]
+            blocks.append(Table([*header, "change", "95% interval", "verdict"], rows))
+    return blocks
+
+
+def _metric_row(cell: CellSummary, measure: Measure) -> list[str]:
+    row = [_marked(cell), str(len(measure.samples)), f"{measure.value:,{measure.metric.format}}"]
+    if found := measure.versus:
+        return [*row, words.change(found.ratio), words.interval(found), found.judged(measure.metric)]
+    return [*row, "", "", "baseline" if cell.is_baseline else "unpaired"]
 
 
 def _latency(group: Group) -> list[Block]:
@@ -139,6 +160,9 @@ def _remarks(cell: CellSummary) -> list[str]:
         remarks.append(f"{len(cell.disturbed)} of {total} disturbed: {words.some(reasons, 2)}")
     if cell.output.flagged:
         remarks.append(f"wrong output ({cell.output.status}): {cell.output.detail}")
+    if cell.loops:
+        remarks.append(cell.loops.describe(len(cell.speed.samples)))
+    remarks += cell.caveats
     if cell.profile and cell.profile.failure:
         remarks.append(f"no profile: {' '.join(cell.profile.failure.split())}")
     if cell.profile and cell.profile.timeline:

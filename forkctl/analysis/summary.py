@@ -3,16 +3,18 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from forkctl.analysis import labels, outputs, stalls
+from forkctl.analysis import labels, loops, outputs, stalls
+from forkctl.analysis.loops import Loops
 from forkctl.analysis.outputs import OutputCheck
-from forkctl.analysis.pairing import Comparison, Metric, Pairs, by_cell, rate_of
+from forkctl.analysis.pairing import Comparison, MetricVerdict, Pairs, by_cell, rate_of
 from forkctl.analysis.quality import Quality
 from forkctl.analysis.stalls import Latency
 from forkctl.errors import InputError
 from forkctl.runs.folder import Run
+from forkctl.runs.metrics import METRICS, Metric
 from forkctl.runs.record import Cell, Manifest, Measurement, Profile, Workload
 
 Status = Literal["ok", "failed", "skipped"]
@@ -32,6 +34,25 @@ class Speed:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """One metric of a cell that has it."""
+
+    metric: Metric
+    samples: tuple[float, ...]
+    """One value for each process."""
+    versus: Comparison | None
+
+    @property
+    def value(self) -> float:
+        """A share can be 0, so its mean is the plain one."""
+        return (statistics.geometric_mean if self.metric.unit else statistics.fmean)(self.samples)
+
+    @property
+    def verdict(self) -> MetricVerdict | None:
+        return self.versus.judged(self.metric) if self.versus else None
+
+
+@dataclass(frozen=True)
 class CellSummary:
     cell: Cell
     label: str
@@ -45,6 +66,29 @@ class CellSummary:
     output: OutputCheck
     profile: Profile | None
     quality: Quality | None = None
+    metrics: dict[str, Measure] = field(default_factory=dict)
+    """By name, in the order of the table. One that the cell does not have is absent."""
+    loops: Loops | None = None
+
+    @property
+    def speed_misleads(self) -> bool:
+        return bool(self.loops and self.loops.misleading)
+
+    @property
+    def marked_label(self) -> str:
+        """With the gravest reason, if any, not to trust its figures."""
+        if self.output.flagged:
+            return f"{self.label} [WRONG OUTPUT]"
+        return f"{self.label} [LOOPS]" if self.speed_misleads else self.label
+
+    @property
+    def caveats(self) -> list[str]:
+        """The driver's own, from any measurement."""
+        return list(dict.fromkeys(text for m in self.measurements if m.sample for text in m.sample.caveats))
+
+    @property
+    def drafts(self) -> bool:
+        return any(m.sample.speculative for m in self.measurements if m.sample)
 
     @property
     def is_baseline(self) -> bool:
@@ -97,8 +141,8 @@ class Summary:
 def summarize(run: Run) -> Summary:
     manifest, measurements = run.manifest, by_cell(run)
     names, models = labels.cell_labels(manifest), labels.model_names(manifest)
-    pairs = Pairs(run)
-    versus, prompt_versus = pairs.compare(), Pairs(run, "prompt_tokens_per_second").compare()
+    versus = {name: Pairs(run, name).compare() for name in METRICS}
+    samples = {cell: [m.sample for m in found if m.sample] for cell, found in measurements.items()}
     model_of = {cell.id: cell.settings.model for cell in manifest.cells}
     cells = []
     by_workload: dict[Workload, list[CellSummary]] = defaultdict(list)
@@ -109,15 +153,16 @@ def summarize(run: Run) -> Summary:
         # Another model has every right to another output.
         same_model = cell.baseline is not None and model_of.get(cell.baseline) == cell.settings.model
         quality = Quality(run.divergences[cell.id]) if cell.id in run.divergences else None
+        values = {name: _values(own, name) for name in METRICS}
         summary = CellSummary(
             cell=cell,
             label=names[cell.id],
             status=status,
             reason=reason,
             measurements=tuple(own),
-            speed=Speed(_rates(own, "tokens_per_second"), versus.get(cell.id)),
-            prompt_speed=Speed(_rates(own, "prompt_tokens_per_second"), prompt_versus.get(cell.id)),
-            latency=stalls.analyse([m.sample for m in own if m.sample], cell.settings.concurrency),
+            speed=Speed(values["generation"], versus["generation"].get(cell.id)),
+            prompt_speed=Speed(values["prompt"], versus["prompt"].get(cell.id)),
+            latency=stalls.analyse(samples[cell.id], cell.settings.concurrency),
             output=outputs.judge(
                 run.outputs.get(cell.id),
                 run.outputs.get(cell.baseline or cell.id),
@@ -128,6 +173,14 @@ def summarize(run: Run) -> Summary:
             ),
             profile=run.profiles.get(cell.id),
             quality=quality,
+            metrics={
+                name: Measure(METRICS[name], found, versus[name].get(cell.id))
+                for name, found in values.items()
+                if found
+            },
+            loops=loops.judge(
+                samples[cell.id], samples.get(cell.baseline or "", []), bool(model and model.synthetic)
+            ),
         )
         cells.append(summary)
         by_workload[cell.settings.workload].append(summary)
@@ -135,7 +188,7 @@ def summarize(run: Run) -> Summary:
         Group(workload, labels.workload_title(workload, models[workload.model]), tuple(members))
         for workload, members in by_workload.items()
     )
-    return Summary(run, tuple(cells), groups, pairs.size)
+    return Summary(run, tuple(cells), groups, Pairs(run).size)
 
 
 def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:
@@ -178,8 +231,8 @@ def cells_named(manifest: Manifest, ids: Sequence[str]) -> list[Cell]:
     return [known[name] for name in ids]
 
 
-def _rates(measurements: list[Measurement], metric: Metric) -> tuple[float, ...]:
-    return tuple(rate for m in measurements if (rate := rate_of(m, metric)))
+def _values(measurements: list[Measurement], metric: str) -> tuple[float, ...]:
+    return tuple(value for m in measurements if (value := rate_of(m, metric)) is not None)
 
 
 def _status(cell: Cell, measurements: list[Measurement]) -> tuple[Status, str | None]:

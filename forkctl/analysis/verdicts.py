@@ -1,9 +1,10 @@
-"""The decisions taken on verdicts: when `rounds: auto` stops, and when `--fail-if-slower` fails."""
+"""The decisions taken on verdicts: when `rounds: auto` stops, and when a gate fails."""
 
 from forkctl.analysis import intervals, words
 from forkctl.analysis.pairing import Pairs, by_cell, planned, rate_of
 from forkctl.analysis.summary import Summary
 from forkctl.runs.folder import Run
+from forkctl.runs.metrics import METRICS
 
 
 def unsettled_cells(run: Run) -> set[str]:
@@ -30,16 +31,25 @@ def unsettled_cells(run: Run) -> set[str]:
     return wanted
 
 
-def gate(summary: Summary, percent: float) -> list[str]:
-    """A sentence for each cell whose whole interval lies more than `percent` below its baseline's speed.
+def gate(summary: Summary, percent: float, metric: str = "generation") -> list[str]:
+    """A sentence for each cell whose whole interval is more than `percent` worse than its baseline.
 
-    A cell whose interval reaches above that line passes, and so does one with no interval. Noise therefore
+    A cell whose interval reaches across that line passes, and so does one with no interval. Noise therefore
     fails the gate in at most 5% of runs, but a run with too few rounds can miss a real slowdown.
     """
-    return [
-        f"{cell.label} ({group.title}) is more than {percent:g}% slower than its baseline: "
-        f"{words.change(found.ratio)} ({words.interval(found)})."
-        for group in summary.groups
-        for cell in group.cells
-        if (found := cell.speed.versus) and found.high is not None and found.high < 1 - percent / 100
-    ]
+    row = METRICS[metric]
+    worse = "slower" if metric == "generation" else f"worse in {row.title}"
+    problems = []
+    compared = False
+    for group in summary.groups:
+        for cell in group.cells:
+            if (measure := cell.metrics.get(metric)) and (found := measure.versus):
+                compared = True
+                if found.beyond(percent / 100, row.worse):
+                    problems.append(
+                        f"{cell.label} ({group.title}) is more than {percent:g}% {worse} than its baseline: "
+                        f"{words.change(found.ratio)} ({words.interval(found)})."
+                    )
+    if not compared and metric != "generation":
+        return [f"The gate on `{metric}` had nothing to judge: no cell and its baseline both measured it."]
+    return problems

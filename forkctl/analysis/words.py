@@ -12,6 +12,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 
+def capital(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def figure(value: float | None, digits: int = 3) -> str:
     """At least `digits` significant digits, and no exponent."""
     if value is None or not math.isfinite(value):
@@ -46,3 +50,8 @@ def size(byte_count: float) -> str:
 def some(items: list[str], most: int = 4) -> str:
     """The first few, and how many more there are."""
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def listed(items: list[str]) -> str:
+    """As in `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -19,6 +19,10 @@ class Metric:
     title: str
     """What a sentence calls it."""
 
+    @property
+    def worse(self) -> Literal["higher", "lower"]:
+        return "lower" if self.better == "higher" else "higher"
+
     def show(self, value: float) -> str:
         return f"{value:{self.format}} {self.unit}".rstrip()
 
@@ -41,6 +45,10 @@ METRICS = {
         Metric("acceptance", "", "higher", ".0%", "acceptance of drafts"),
     )
 }
+
+
+SPEEDS = ("generation", "prompt")
+"""Tables put these first, and call them `faster` and `slower`."""
 
 
 def named(name: str) -> Metric:

@@ -226,3 +226,12 @@ def test_every_format_warns_of_rows_left_out(format, caplog):
     said = caplog.text if format == "csv" else json.dumps(" ".join(text.split()))
     assert "new: left out as cut off or garbled: line 2" in said
     assert "Only in old" in said
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_uneven_repetitions_make_no_difference_between_formats(write):
+    times = [10**9, 10**9, 4 * 10**9]
+    row = result() | {"samples_ns": times, "avg_ns": 2 * 10**9, "avg_ts": 96.0, "stddev_ts": 55.4}
+    (change,) = changes(as_json([row]), write([row])).changes
+    assert change.found.ratio == 1
+    assert change.match.old.tokens_per_second == (96 if write is as_markdown else 64)

@@ -17,6 +17,7 @@ WIDTH_INCHES = 7.0
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 SERIES = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
+MARKERS = "osD^vPX*"
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,

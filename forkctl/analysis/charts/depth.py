@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from forkctl.analysis import labels
-from forkctl.analysis.charts.canvas import SERIES, canvas, fit, svg_of
+from forkctl.analysis.charts.canvas import MARKERS, SERIES, canvas, fit, svg_of
 from forkctl.analysis.summary import Speed, Summary
 
 _MOST_PICTURES = 4
-_MARKERS = "osD^vPX*"
 
 
 def draw(summary: Summary) -> Iterator[tuple[str, str]]:
@@ -36,7 +35,7 @@ def _picture(lines: dict[str, dict[int, Speed]]) -> str:
     with canvas(2.9 + legend_inches, left=0.75, top=legend_inches) as figure:
         axes = figure.subplots()
         handles = []
-        for by_depth, colour, marker in zip(lines.values(), SERIES, _MARKERS, strict=False):
+        for by_depth, colour, marker in zip(lines.values(), SERIES, MARKERS, strict=False):
             depths = sorted(by_depth)
             speeds = [by_depth[depth] for depth in depths]
             axes.vlines(depths, [min(s.samples) for s in speeds], [max(s.samples) for s in speeds], colour)

@@ -13,7 +13,7 @@ from forkctl.analysis import stalls, words
 from forkctl.analysis.charts.canvas import BLUE, GREY, RED, canvas, fit, svg_of
 from forkctl.analysis.periods import UPSTREAM_PAD
 from forkctl.analysis.stalls import Latency, Points
-from forkctl.analysis.steps import steps_of
+from forkctl.analysis.steps import Steps, steps_of
 from forkctl.analysis.summary import Group
 
 MOST_PANELS = 16
@@ -74,7 +74,7 @@ def _panels(by_group: list[list[_Cell]]) -> list[list[_Cell]]:
 
 def _panel(axes: Axes, cells: list[_Cell], peers: list[Latency], name_workload: bool) -> None:
     """The cells of a workload get the same scale, so that they can be compared by eye."""
-    traces = [_trace(cell.latency) for cell in (cells[0], *cells[1:][-1:])]
+    traces = [trace for cell in (cells[0], *cells[1:][-1:]) for trace in _traces(cell.latency)]
     left = min(cell.latency.span[0] for cell in cells) - 1
     right = max(cell.latency.span[1] for cell in cells) + 1
     usual, longest = min(peer.p50_ms for peer in peers), max(peer.max_ms for peer in peers)
@@ -123,18 +123,27 @@ def _mark_boundaries(axes: Axes, latencies: list[Latency], left: int, right: int
         axes.plot(x, y, ":", transform=axes.get_xaxis_transform(), color=GREY, linewidth=0.8)
 
 
-def _trace(latency: Latency) -> Points:
-    """Keeps the lowest and the highest step of each column, so that no peak is averaged away."""
+def _traces(latency: Latency) -> list[Points]:
+    """A line for each turn, since nothing was timed in the prompts between them.
+
+    Of streams that cover the same positions, the longest is drawn.
+    """
     sample = latency.example
-    streams = {stream.start: stream for stream in sample.streams}.values()  # one of simultaneous ones
-    found = [steps for stream in streams if (steps := steps_of(stream, sample.speculative))]
-    if not found:
-        return Points(np.zeros(0, np.int64), np.zeros(0))
-    positions, ms = np.concatenate([s.last for s in found]), np.concatenate([s.ms for s in found])
-    order = np.argsort(positions, kind="stable")
-    columns = np.array_split(order, min(_TRACE_COLUMNS, order.size))
-    kept = np.array([i for c in columns for i in sorted({c[ms[c].argmin()], c[ms[c].argmax()]})])
-    return Points(positions[kept], ms[kept])
+    found = [steps for stream in sample.streams if (steps := steps_of(stream, sample.speculative))]
+    apart: list[Steps] = []
+    for steps in sorted(found, key=lambda steps: -steps.ms.size):
+        if all(steps.last[-1] < other.last[0] or steps.last[0] > other.last[-1] for other in apart):
+            apart.append(steps)
+    total = sum(steps.ms.size for steps in apart)
+    return [_thinned(steps, math.ceil(_TRACE_COLUMNS * steps.ms.size / total)) for steps in apart]
+
+
+def _thinned(steps: Steps, columns: int) -> Points:
+    """Keeps the lowest and the highest step of each column, so that no peak is averaged away."""
+    ms = steps.ms
+    parts = np.array_split(np.arange(ms.size), min(columns, ms.size))
+    kept = [i for part in parts for i in sorted({part[ms[part].argmin()], part[ms[part].argmax()]})]
+    return Points(steps.last[kept], ms[kept])
 
 
 def _distinct_dots(axes: Axes, stalled: list[Points]) -> Points:

@@ -1,4 +1,4 @@
-"""Changes in speed with their intervals."""
+"""Changes with their intervals."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,18 @@ from forkctl.analysis.charts.canvas import BLUE, GREEN, GREY, RED, canvas, fit, 
 from forkctl.analysis.pairing import Comparison
 
 MOST_ROWS = 30
-_COLOURS = {"faster": GREEN, "slower": RED, "same": BLUE, "undecided": GREY}
+_COLOURS = {"faster": GREEN, "better": GREEN, "slower": RED, "worse": RED, "same": BLUE, "undecided": GREY}
 
 
 class Row(NamedTuple):
     section: str
     label: str
     found: Comparison
+    verdict: str | None = None
+    """For a metric that is no speed."""
 
 
-def draw(rows: Sequence[Row], margin: float) -> str | None:
+def draw(rows: Sequence[Row], margin: float, of: str = "tokens a second") -> str | None:
     """Of more than `MOST_ROWS`, the largest changes."""
     largest = sorted(range(len(rows)), key=lambda i: -abs(math.log(rows[i].found.ratio)))[:MOST_ROWS]
     lines: list[Row | str] = []
@@ -41,17 +43,16 @@ def draw(rows: Sequence[Row], margin: float) -> str | None:
                 box = {"facecolor": "white", "linewidth": 0, "pad": 2}
                 axes.text(-0.92, y, fit(line, 80), transform=beside, va="center", weight="bold", bbox=box)
                 continue
-            found, colour = line.found, _COLOURS[line.found.verdict]
+            found, verdict = line.found, line.verdict or line.found.verdict
+            colour = _COLOURS[verdict]
             axes.plot(found.pairs, [y] * len(found.pairs), "|", color=colour, alpha=0.5, markersize=8)
             if found.low is not None and found.high is not None:
                 axes.plot([max(found.low, left), min(found.high, right)], [y, y], color=colour, linewidth=2)
             axes.plot(found.ratio, y, "o", color=colour, markersize=5)
             axes.text(-0.03, y, fit(line.label, 34, 2), transform=beside, va="center", ha="right", size=8)
-            remark = f"{words.change(found.ratio)} {found.verdict}"
+            remark = f"{words.change(found.ratio)} {verdict}"
             axes.text(1.03, y, remark, transform=beside, va="center", color=colour)
-        axes.set(
-            xlim=(left, right), ylim=(len(lines) - 0.5, -0.5), yticks=[], xlabel="change in tokens a second"
-        )
+        axes.set(xlim=(left, right), ylim=(len(lines) - 0.5, -0.5), yticks=[], xlabel=f"change in {of}")
         axes.spines["left"].set_visible(False)
         changes = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(left - 1, right - 1)
         axes.set_xticks([1 + change for change in changes if left <= 1 + change <= right])

@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forkctl.analysis import intervals, words
 from forkctl.analysis.compare import identity, llama_bench, runs
 from forkctl.analysis.compare.matching import Match, match
-from forkctl.analysis.compare.results import Result, Side
+from forkctl.analysis.compare.results import Process, Result, Side
 from forkctl.analysis.pairing import Comparison
 from forkctl.analysis.summary import summarize
 from forkctl.errors import InputError
@@ -70,6 +70,8 @@ def compare(old: Path, new: Path, noise: float = PROCESS_NOISE, same_model: bool
 
 def compare_sides(old: Side, new: Side, noise: float = PROCESS_NOISE, same_model: bool = False) -> Changes:
     old, new = identity.aligned(old, new, same_model)
+    if not all(process.timed for result in (*old.results, *new.results) for process in result.processes):
+        old, new = _by_mean_of_rates(old), _by_mean_of_rates(new)
     matches = match(old.results, new.results)
     if not matches:
         notes = [f"  {words.printable(note)}" for note in old.notes + new.notes]
@@ -79,6 +81,16 @@ def compare_sides(old: Side, new: Side, noise: float = PROCESS_NOISE, same_model
         )
     alpha = intervals.error_rate(len(matches))
     return Changes(old, new, tuple(_change(found, alpha, noise) for found in matches), noise)
+
+
+def _by_mean_of_rates(side: Side) -> Side:
+    """Held against Markdown's mean of rates, a true speed would seem slower."""
+
+    def stated(process: Process) -> Process:
+        return replace(process, tokens_per_second=process.mean_of_rates or process.tokens_per_second)
+
+    results = (replace(result, processes=tuple(map(stated, result.processes))) for result in side.results)
+    return replace(side, results=tuple(results))
 
 
 def _remedy(old: Side, new: Side) -> str:

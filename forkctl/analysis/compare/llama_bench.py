@@ -205,7 +205,7 @@ def _process(row: Row, tokens: int) -> Process:
             raise ValueError(f"avg_ns is {mean_ns:.0f}, but the mean of samples_ns is {mean:.0f}")
         rate = tokens * 1e9 / mean
         _check_rate(stated, rate, statistics.fmean(tokens * 1e9 / time for time in times), "samples_ns")
-        return Process(rate, statistics.stdev(times) / mean if len(times) > 1 else 0, len(times))
+        return Process(rate, statistics.stdev(times) / mean if len(times) > 1 else 0, len(times), stated)
     rate = tokens * 1e9 / mean_ns if mean_ns else stated or 0
     if not rate:
         raise ValueError("the row has no speed: avg_ns and avg_ts are 0 or missing")
@@ -213,7 +213,7 @@ def _process(row: Row, tokens: int) -> Process:
     # Of up to 100 repetitions, none is more than 10 standard deviations below their mean.
     _check_rate(stated, rate, 2 * rate if deviation is None else rate + 10 * deviation, "avg_ns")
     spread = (deviation or 0) / (stated or rate)
-    return Process(rate, spread, DEFAULT_REPETITIONS if spread else 1)
+    return Process(rate, spread, DEFAULT_REPETITIONS if spread else 1, stated, bool(mean_ns))
 
 
 def _check_rate(stated: float | None, rate: float, highest: float, source: str) -> None:

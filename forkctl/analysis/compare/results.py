@@ -13,6 +13,10 @@ class Process:
     spread: float = 0.0
     """The standard deviation of its repetitions, as a share of their mean."""
     repetitions: int = 1
+    mean_of_rates: float | None = None
+    """llama-bench's own figure, which is higher where the repetitions differ."""
+    timed: bool = True
+    """False if that figure is all there is."""
 
 
 class Amount(NamedTuple):

@@ -27,6 +27,7 @@ def side_of(summary: Summary, names: list[str]) -> Side:
                     results.append(Result(test, settings, tuple(map(Process, speed.samples))))
     for remark, found in (
         ("wrong output from", [c for c in summary.cells if c.output.flagged]),
+        ("looping output from", [c for c in summary.cells if c.speed_misleads]),
         ("disturbed measurements of", [c for c in summary.cells if c.disturbed]),
         ("failed measurements of", [c for c in summary.cells if c.failures]),
     ):

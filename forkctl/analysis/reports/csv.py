@@ -3,8 +3,9 @@
 import shlex
 
 from forkctl.analysis import labels, quality
-from forkctl.analysis.summary import CellSummary, Speed, Summary
+from forkctl.analysis.summary import CellSummary, Measure, Speed, Summary
 from forkctl.analysis.writers.data import write_csv
+from forkctl.runs.metrics import METRICS, SPEEDS
 
 _LATENCY = ("p50_ms", "p99_ms", "p999_ms", "max_ms", "lost_share")
 _PROFILE = (
@@ -51,7 +52,21 @@ def _row(summary: Summary, cell: CellSummary, variables: list[str]) -> dict[str,
         "rate": settings.rate,
         "request": " ".join(labels.request_fields(settings.request)),
         **quality.columns(cell.quality),
+        "loops": cell.loops.measurements if cell.loops else 0,
+        **{
+            column: value
+            for name in METRICS
+            if name not in SPEEDS
+            for column, value in _measure(name, cell.metrics.get(name)).items()
+        },
     }
+
+
+def _measure(name: str, measure: Measure | None) -> dict[str, object]:
+    versus = {
+        f"{name}_{key}": measure and getattr(measure.versus, key, None) for key in ("ratio", "low", "high")
+    }
+    return {name: measure and measure.value, **versus, f"{name}_verdict": measure and measure.verdict}
 
 
 def _speed(speed: Speed, prefix: str) -> dict[str, object]:

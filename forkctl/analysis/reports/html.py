@@ -1,17 +1,19 @@
 """One offline page, with pictures."""
 
-from forkctl.analysis import provenance, sections
-from forkctl.analysis.charts import depth, latency, profile, ratios
+from forkctl.analysis import provenance, sections, words
+from forkctl.analysis.charts import depth, latency, load, profile, ratios
 from forkctl.analysis.document import Block, Bullets, Heading, Picture
 from forkctl.analysis.summary import Summary
 from forkctl.analysis.writers import html
+from forkctl.runs.metrics import METRICS
 
 
 def render(summary: Summary) -> str:
     notes = [f"Note: {note}" for note in provenance.notes(summary)]
     blocks: list[Block] = [Bullets(notes)] if notes else []
     blocks += sections.recommendation(summary)
-    blocks += _section("Change against the baseline", _ratios(summary))
+    blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
+    blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])
     blocks += _section("Latency against context position", _latency(summary))
     blocks += _section("Speed against depth", [Picture(*picture) for picture in depth.draw(summary)])
     blocks += _section("Where a decode step's time goes", _profile(summary))
@@ -27,7 +29,7 @@ def _section(title: str, pictures: list[Picture]) -> list[Block]:
 def _ratios(summary: Summary) -> list[Picture]:
     margin = summary.manifest.margin
     rows = [
-        ratios.Row(group.title, cell.label + " [WRONG OUTPUT]" * cell.output.flagged, cell.speed.versus)
+        ratios.Row(group.title, cell.marked_label, cell.speed.versus)
         for group in summary.groups
         for cell in group.cells
         if cell.speed.versus
@@ -39,6 +41,25 @@ def _ratios(summary: Summary) -> list[Picture]:
     if len(rows) > ratios.MOST_ROWS:
         caption += f" These are the {ratios.MOST_ROWS} largest of {len(rows):,} changes; the tables have all."
     svg = ratios.draw(rows, margin)
+    return [Picture(svg, caption)] if svg else []
+
+
+def _other_ratios(summary: Summary) -> list[Picture]:
+    rows = [
+        ratios.Row(
+            words.capital(metric.title) + (f" ({group.title})" if len(summary.groups) > 1 else ""),
+            cell.marked_label,
+            measure.versus,
+            measure.verdict,
+        )
+        for name, metric in METRICS.items()
+        for group in summary.groups
+        for cell in group.cells
+        if name != "generation" and (measure := cell.metrics.get(name)) and measure.versus
+        if measure.verdict in ("better", "worse")
+    ]
+    caption = "The other metrics, where they are shown to differ. The tables have all."
+    svg = ratios.draw(rows, summary.manifest.margin, of="the metric")
     return [Picture(svg, caption)] if svg else []
 
 

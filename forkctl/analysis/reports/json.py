@@ -6,7 +6,7 @@ from typing import Any
 from forkctl.analysis import provenance, stalls
 from forkctl.analysis.advice import advise
 from forkctl.analysis.stalls import Latency
-from forkctl.analysis.summary import CellSummary, Group, Speed, Summary
+from forkctl.analysis.summary import CellSummary, Group, Measure, Speed, Summary
 from forkctl.analysis.writers.data import write_json
 
 FORMAT = 1
@@ -36,6 +36,9 @@ def _cell(cell: CellSummary) -> dict[str, Any]:
         **({"reason": cell.reason} if cell.reason else {}),
         **_speed(cell.speed),
         "prompt": _speed(cell.prompt_speed) if cell.prompt_speed.samples else None,
+        "metrics": {name: _measure(measure) for name, measure in cell.metrics.items()},
+        "loops": asdict(cell.loops) if cell.loops else None,
+        "caveats": cell.caveats,
         "latency": _latency(cell.latency) if cell.latency else None,
         "output": asdict(cell.output) | {"flagged": cell.output.flagged},
         "profile": cell.profile.model_dump(mode="json", exclude={"cell"}) if cell.profile else None,
@@ -53,6 +56,16 @@ def _speed(speed: Speed) -> dict[str, Any]:
         "samples": speed.samples,
         "tokens_per_second": speed.mean,
         "versus_baseline": asdict(speed.versus) if speed.versus else None,
+    }
+
+
+def _measure(measure: Measure) -> dict[str, Any]:
+    return {
+        "value": measure.value,
+        "unit": measure.metric.unit,
+        "better": measure.metric.better,
+        "samples": measure.samples,
+        "versus_baseline": asdict(measure.versus) | {"verdict": measure.verdict} if measure.versus else None,
     }
 
 

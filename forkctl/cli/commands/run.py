@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from typing import Any
 
@@ -5,6 +6,20 @@ import click
 
 from forkctl.cli import matrices
 from forkctl.cli.cluster import slurm_options, take_cluster
+
+
+def _gate(text: str) -> tuple[str, float]:
+    from forkctl.runs.metrics import named
+
+    typed = re.fullmatch(r"\s*(\w+)\s*(?:[=:]\s*(\d+(?:\.\d+)?)\s*%?\s*)?", text, re.ASCII)
+    if not typed:
+        raise click.BadParameter(
+            f"write `{text}` as one metric and a percentage, such as ttft=10 or ttft=2.5"
+        )
+    metric, percent = named(typed[1].lower()), float(typed[2] or 1)
+    if metric.better == "higher" and percent >= 100:
+        raise click.BadParameter(f"{metric.title} cannot fall by more than {percent:g}%")
+    return metric.name, percent
 
 
 @click.command("run", short_help="Measure a matrix, building whatever is missing.")
@@ -24,6 +39,13 @@ from forkctl.cli.cluster import slurm_options, take_cluster
     flag_value=1.0,
     help="Exit 1 if a cell is shown to be slower than its baseline by more than this; alone, 1.",
 )
+@click.option(
+    "--fail-if-worse",
+    metavar="METRIC[=PERCENT]",
+    multiple=True,
+    callback=lambda _context, _option, typed: [_gate(text) for text in typed],
+    help="The same for any metric, such as ttft=10. It can be repeated.",
+)
 @slurm_options
 def command(
     matrix: str | None,
@@ -32,6 +54,7 @@ def command(
     gpus: str | None,
     resume: Path | None,
     fail_if_slower: float | None,
+    fail_if_worse: list[tuple[str, float]],
     slurm: bool,
     **choices: Any,
 ) -> None:
@@ -96,6 +119,7 @@ def command(
     summary = summarize(folder.read())
     click.echo(reports.render(summary, "table").rstrip("\n"))
     problems = [] if fail_if_slower is None else verdicts.gate(summary, fail_if_slower)
+    problems += [text for name, percent in fail_if_worse for text in verdicts.gate(summary, percent, name)]
     problems += outcome.failures(summary.run)
     if problems:
         raise ForkctlError("\n".join(problems))
