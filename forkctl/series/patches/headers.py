@@ -84,9 +84,8 @@ def _from_git_log(text: str) -> str:
     fields = _values(f"{head}\n")
     date = fields.get("authordate") or fields.get("date", "")
     message = re.sub(r"(?m)^ {4}", "", message).strip("\n")
-    return (
-        f"Author: {fields.get('author', '')}\nDate: {date}\n{message}\n\nOrigin: commit:{head.split()[1]}\n"
-    )
+    dated = "" if _date(date) == _UNKNOWN_DATE else f"Date: {date}\n"
+    return f"Author: {fields.get('author', '')}\n{dated}{message}\n\nOrigin: commit:{head.split()[1]}\n"
 
 
 def _from_hg(text: str) -> str:

@@ -25,7 +25,7 @@ def fetch_pin(fork: Fork, origin: Origin | None = None) -> str:
             commits.copy(checkout.git, git, pin.commit)
             store.record(pin.commit)
     elif pin.pypi and origin != "git":
-        from forkctl.series import pypi  # not needed by a build that has nothing to do
+        from forkctl.series.upstream import pypi  # not needed by a build that has nothing to do
 
         if (found := pypi.vendored_commit(pin.pypi)) != pin.commit:
             raise InputError(
