@@ -1,11 +1,12 @@
 format: 1
 description: Real chat prompts on real weights, stock against the fork, with and without drafts from n-grams.
-model: hf:bartowski/SmolLM2-135M-Instruct-GGUF/SmolLM2-135M-Instruct-Q4_0.gguf
+model: hf:HuggingFaceTB/SmolLM2-135M-Instruct    # needs the `convert` extra; --model takes any chat model
 prompts: chat
-requests: 6             # five rounds then go through 30 of the 32 prompts
-generate: 256
+requests: 4
+generate: 192
 build: [cuda:stock, cuda]
 flags:
   spec-type: [null, ngram-simple]
 rounds: 5
+budget: 60s
 lean: yes

@@ -54,9 +54,7 @@ class Target:
     def is_ik(self) -> bool:
         """Whether these are ik_llama.cpp's programs, which take the same flags in other ways."""
         built = [name for name in _PROGRAMS if (self.build.bin_dir / name).exists()]
-        return not self.build.record and any(
-            "--run-time-repack" in (self.help(name) or "") for name in built[:1]
-        )
+        return any("--run-time-repack" in (self.help(name) or "") for name in built[:1])
 
     def facts(self) -> BuildFacts:
         build, record = self.build, self.build.record

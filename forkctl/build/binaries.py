@@ -87,9 +87,15 @@ class Build:
 
     @property
     def library_dirs(self) -> list[Path]:
-        """Where its own libraries are: beside the programs, or in an installed tree's lib/."""
+        """Where its own libraries are: beside the programs, in its CMake tree, or in an installed tree's lib/."""
         installed = [self.bin_dir.parent / name for name in ("lib", "lib64")]
-        return [self.bin_dir, *(folder for folder in installed if any(folder.glob("libggml*")))]
+        return [*self._built_dirs, *(folder for folder in installed if any(folder.glob("libggml*")))]
+
+    @property
+    def _built_dirs(self) -> list[Path]:
+        """ik_llama.cpp leaves each library in the folder of its source."""
+        folders = [self.bin_dir.parent / name for name in ("ggml/src", "src", "examples/mtmd")]
+        return [self.bin_dir, *(folder for folder in folders if any(folder.glob("lib*.so*")))]
 
     def libraries(self, pattern: str) -> list[Path]:
         return sorted({file.resolve() for folder in self.library_dirs for file in folder.glob(pattern)})
@@ -106,11 +112,13 @@ class Build:
         for backend in self.BACKENDS:
             if self.libraries(f"libggml-{backend}.*"):
                 return backend
-        if not self.libraries("libggml*"):  # linked statically
-            programs = [self.bin_dir / name for name in ("llama-server", "llama-bench")]
-            if any(file.exists() and elf.contains(file, b"ggml_cuda_init") for file in programs):
-                return "cuda"
-        return "cpu"
+        return "cuda" if any(elf.contains(file, b"ggml_cuda_init") for file in self._holding_ggml) else "cpu"
+
+    @property
+    def _holding_ggml(self) -> list[Path]:
+        """With no library of its own, a back end is in libggml, as in ik_llama.cpp, or linked into the programs."""
+        programs = [self.bin_dir / name for name in ("llama-server", "llama-bench")]
+        return self.libraries("libggml.*") or list(filter(Path.exists, programs))
 
     def code_of(self, program: str) -> list[Path]:
         """A program or library, and those libraries of this build that it loads."""
@@ -126,7 +134,7 @@ class Build:
         return sorted(files)
 
     def has_cuda_graphs(self) -> bool:
-        files = self.libraries("libggml-cuda.*") or list(self.bin_dir.glob("llama-*"))
+        files = self.libraries("libggml-cuda.*") or self._holding_ggml
         return any(elf.contains(file, b"GGML_CUDA_DISABLE_GRAPHS\0") for file in files)
 
     def fingerprint(self) -> str:
@@ -137,8 +145,8 @@ class Build:
 
     def library_path(self) -> str:
         """LD_LIBRARY_PATH for its programs. It outranks $ORIGIN, so the build's own folder goes first."""
-        own = "" if os.pathsep in str(self.bin_dir) else str(self.bin_dir)  # the list has no quoting
-        folders = [own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
+        own = [str(path) for path in self._built_dirs if os.pathsep not in str(path)]  # the list has no quoting
+        folders = [*own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
         toolkit = cuda.available_toolkit() if self.backend == "cuda" else None
         if toolkit and (runtime := toolkit.find("libcudart.so")):
             folders.append(str(runtime.parent))

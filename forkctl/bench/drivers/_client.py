@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import ssl
 import time
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ import psutil
 
 from forkctl.bench.child import CellError, Child
 from forkctl.bench.drivers import _common, _stream
+from forkctl.bench.drivers._transport import Transport
 
 LISTENING = r"listening on http://127\.0\.0\.1:(\d+)\D"
 MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
@@ -91,14 +93,13 @@ class Client:
         return sent, chunks
 
 
-def http_client(url: str, verify: Any = False, **headers: str) -> httpx.Client:
-    """It uses no proxy, which would be timed too, and keeps no connection, since servers close idle ones."""
+def http_client(url: str, **headers: str) -> httpx.Client:
+    """It uses no proxy, which would be timed too."""
     return httpx.Client(
         base_url=url,
         trust_env=False,
-        verify=verify,  # loading certificates takes longer than a short measurement's requests
+        transport=Transport(ssl.create_default_context() if url.startswith("https") else None),
         headers={"Accept-Encoding": "identity", **headers},
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
     )
 
 

@@ -75,5 +75,6 @@ def backend_in(log: str) -> str | None:
     """Where llama.cpp says that it put the weights. A model that is split with the CPU counts as the GPU's."""
     found = re.findall(r"load_tensors: +([A-Za-z]+)\d*(\w*) (?:model )?buffer size", log)
     places = {name.lower() for name, kind in found if kind != "_Host"}
-    gpus = sorted(places - {"cpu", "amx", "blas"})
-    return {"rocm": "hip", "mtl": "metal"}.get(gpus[0], gpus[0]) if gpus else "cpu" if found else None
+    if gpus := sorted(places - {"cpu", "amx", "blas"}):
+        return {"rocm": "hip", "mtl": "metal"}.get(gpus[0], gpus[0])
+    return "cpu" if found or "no usable GPU found" in log else None

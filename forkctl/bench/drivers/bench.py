@@ -16,7 +16,7 @@ from forkctl.runs.record import Clock, Sample, Settings
 PROGRAM = "llama-bench"
 OWN_FLAGS = (
     *_common.MODEL_FLAGS,
-    *("-p", "--n-prompt", "-n", "--n-gen", "-pg", "-d", "--n-depth"),
+    *("-p", "--n-prompt", "-n", "--n-gen", "-pg", "-gp", "-d", "--n-depth"),
     *("-r", "--repetitions", "-o", "--output", "-oe", "--output-err"),
 )
 CLOCK: Clock = "program"
@@ -29,6 +29,9 @@ def unsupported(job: Job) -> str | None:
 
 def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
     """llama-bench's small context can clip a pad, or make two pads the same."""
+    for job in jobs:
+        if job.target.is_ik and job.settings.depth and job.settings.prompt:
+            yield f"llama-bench of {job.settings.build} cannot time a prompt at a depth, so it has no prompt speed."
     padded = [
         (job.settings, job.chosen_pad, variables.pad_step(job.chosen_pad))
         for job in jobs
@@ -68,14 +71,24 @@ def command(job: Job) -> list[str]:
     # Its own warm-up ends before the graph is captured, so the first repetition is dropped. In a long
     # generation the one capture is lost in the rest, and is not worth twice the time.
     repetitions = 2 if s.prompt or s.generate < 1024 else 1
-    words = [str(job.target.program(PROGRAM)), "-m", str(job.model), "-o", "jsonl", "-r", str(repetitions)]
-    words += ["-p", str(s.prompt), "-n", str(s.generate), "-d", str(s.depth), *job.placement(PROGRAM)]
+    words = [str(job.target.program(PROGRAM)), "-m", str(job.model), "-o", "json" if job.target.is_ik else "jsonl"]
+    words += ["-r", str(repetitions), *_tests(job), *job.placement(PROGRAM)]
     if not re.search(r"--flash-attn <0\|1>", job.target.help(PROGRAM) or ""):
         return [*words, *s.args]
     # Older versions leave flash attention off, and read `on` as off.
     chosen = arguments.values(s.args, arguments.FLASH_ATTENTION) or ["on"]
     flash = "0" if chosen[-1] in ("0", "off") else "1"
     return [*words, "-fa", flash, *arguments.without(s.args, arguments.FLASH_ATTENTION)]
+
+
+def _tests(job: Job) -> list[str]:
+    """ik_llama.cpp has no `-d`. Its `-gp P,N` times N generated tokens after a prompt of P."""
+    s = job.settings
+    if not job.target.is_ik:
+        return ["-p", str(s.prompt), "-n", str(s.generate), "-d", str(s.depth)]
+    if s.depth:
+        return ["-p", "0", "-n", "0", "-gp", f"{s.depth},{s.generate}"]
+    return ["-p", str(s.prompt), "-n", str(s.generate)]
 
 
 def usage(job: Job) -> str:
@@ -89,9 +102,7 @@ def session(job: Job, log_file: Path) -> AbstractContextManager[Child]:
 def measure(job: Job, child: Child) -> Sample:
     child.wait()
     try:
-        rows = [
-            _last_repetition(json.loads(text)) for text in re.findall(r'\{\s*"build_commit".*\}', child.log)
-        ]
+        rows = [_last_repetition(row) for row in _rows_in(child.log)]
         generation = [row for row in rows if row["n_gen"]]
         prompt = [row for row in rows if row["n_prompt"]]
     except (ValueError, KeyError, IndexError, TypeError, ZeroDivisionError) as error:
@@ -109,9 +120,24 @@ def measure(job: Job, child: Child) -> Sample:
             "peak_ram": child.peak_ram,
         },
         clock=CLOCK,
+        backend=_backend_of(generation[0], job),
         pad=job.pad(PROGRAM, child.log),
         rows=tuple(rows),
     )
+
+
+def _rows_in(log: str) -> Iterator[dict[str, Any]]:
+    """In upstream's form, whoever printed them."""
+    for start in re.finditer(r'\{\s*"build_commit"', log):
+        row = json.JSONDecoder().raw_decode(log, start.start())[0]
+        after_prompt = "@pp" in row.get("test", "")
+        depth = row["n_prompt"] if after_prompt else row.get("n_depth", 0)
+        yield row | {"n_prompt": 0 if after_prompt else row["n_prompt"], "n_depth": depth}
+
+
+def _backend_of(row: dict[str, Any], job: Job) -> str:
+    """The row's `backends` names CUDA even if that failed to start, and then `gpu_info` is empty."""
+    return job.target.backend if row.get("gpu_info") and row.get("n_gpu_layers") != 0 else "cpu"
 
 
 def _last_repetition(row: dict[str, Any]) -> dict[str, Any]:

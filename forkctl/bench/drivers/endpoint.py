@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import shlex
-import ssl
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from forkctl.runs.record import BuildFacts, Clock, Sample
 PROGRAM = "llama-server"
 OWN_FLAGS: tuple[str, ...] = ()
 CLOCK: Clock = "client"
-KEY_VARIABLES = ("FORKCTL_API_KEY", "OPENAI_API_KEY", "LLAMA_API_KEY")
+KEY_VARIABLE = "FORKCTL_API_KEY"
 
 _NAME = __name__.rpartition(".")[2]
 _SECONDS_TO_INTRODUCE_ITSELF = 10
@@ -70,11 +69,10 @@ class Endpoint(Target):
     @contextlib.contextmanager
     def connect(self, limit: float, job: Job | None = None) -> Iterator[Connection]:
         """Whatever goes wrong inside becomes a CellError, which never holds the key."""
-        key = _key()
-        verify = self.url.startswith("https") and ssl.create_default_context()
+        key = _key_for(self.url)
         try:
             with _client.http_client(
-                self.url, verify, **({"Authorization": f"Bearer {key}"} if key else {})
+                self.url, **({"Authorization": f"Bearer {key}"} if key else {})
             ) as http:
                 yield Connection(http, limit, time.monotonic(), job)
             return
@@ -90,7 +88,7 @@ class Endpoint(Target):
             cause = f"its answer is not OpenAI's: {error!a:.200}"
         except CellError as error:
             denied = isinstance(error, _client.Refused) and error.status in (401, 403)
-            cause = error.message + (f" (its key belongs in {KEY_VARIABLES[0]})" if denied else "")
+            cause = error.message + (f" (its key belongs in {KEY_VARIABLE})" if denied else "")
         raise CellError(_hidden(key, cause))
 
     @functools.cached_property
@@ -99,12 +97,14 @@ class Endpoint(Target):
         try:
             with self.connect(_SECONDS_TO_INTRODUCE_ITSELF) as connection:
                 client = _client.Client(connection.http, connection)
-                return _load.in_threads(lambda _: (_models(client), _version(client)), 1, connection.watch)[0]
+                ((models, version),) = _load.in_threads(lambda _: (_models(client), _version(client)), 1, connection.watch)
         except CellError as error:
             raise ForkctlError(
                 f"The server at {self.build.name} cannot be measured: {error.message}.",
                 "Start it and check its address; forkctl does not start it.",
             ) from None
+        key = _key_for(self.url)
+        return [_hidden(key, name) for name in models], version and _hidden(key, version)
 
     def facts(self) -> BuildFacts:
         models, version = self.introduction
@@ -196,7 +196,7 @@ def _root_of(name: str) -> str:
     if "@" in name or "?" in name:
         raise InputError(
             "A server's URL holds a user, a password or a query, and the URL is stored with the results.",
-            f"Leave that out, and put the key in {KEY_VARIABLES[0]}.",
+            f"Leave that out, and put the key in {KEY_VARIABLE}.",
         )
     if name.endswith(archive.SUFFIXES):
         raise InputError(f"{name} is an archive, not a server.", "Download it, and name the file.")
@@ -210,8 +210,11 @@ def _root_of(name: str) -> str:
     return re.sub(r"(/v1(/chat/completions|/models)?)?/*$", "", str(url.copy_with(fragment=None)), count=1)
 
 
-def _key() -> str:
-    name = next((name for name in KEY_VARIABLES if os.environ.get(name, "").strip()), "")
+def _key_for(url: str) -> str:
+    """OpenAI's variable is for the server that OpenAI's own clients would send it to, and for no other."""
+    openai = (os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com").rstrip("/").removesuffix("/v1")
+    names = (KEY_VARIABLE, "OPENAI_API_KEY" if url == openai else "LLAMA_API_KEY")
+    name = next((name for name in names if os.environ.get(name, "").strip()), "")
     key = os.environ.get(name, "").strip()
     if not re.fullmatch(r"[ -~]*", key):
         raise InputError(f"{name} holds a character that no key has.", "Set it again, to the key alone.")
@@ -229,9 +232,7 @@ def _hidden(key: str, text: str) -> str:
 def _models(client: _client.Client) -> list[str]:
     """Empty if it has no list, which a server need not have."""
     try:
-        return [
-            _hidden(_key(), _stream.error_message(model["id"])) for model in client.get("/v1/models")["data"]
-        ]
+        return [_stream.error_message(model["id"]) for model in client.get("/v1/models")["data"]]
     except _client.Refused as refusal:
         if refusal.status not in (404, 405, 501):
             raise
@@ -243,7 +244,7 @@ def _models(client: _client.Client) -> list[str]:
 def _version(client: _client.Client) -> str | None:
     for path, key, product in _VERSIONS:
         with contextlib.suppress(CellError, httpx.RemoteProtocolError, *_client.MALFORMED):
-            return product + _hidden(_key(), _stream.error_message(client.get(path)[key]))
+            return product + _stream.error_message(client.get(path)[key])
     return None
 
 
