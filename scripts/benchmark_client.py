@@ -97,7 +97,9 @@ def real(build, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--build", help="a BUILD whose llama-server is measured too")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -109,7 +111,9 @@ def main():
     for title, pairs in rates.items():
         client, server = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
         errors.append(client / server - 1)
-        print(f"{title:20} worst round: client {client:7.1f}, server {server:7.1f} tokens/s, {errors[-1]:+.2%}")
+        print(
+            f"{title:20} worst round: client {client:7.1f}, server {server:7.1f} tokens/s, {errors[-1]:+.2%}"
+        )
     sys.exit(int(max(map(abs, errors)) > TOLERANCE))
 
 

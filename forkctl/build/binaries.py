@@ -145,7 +145,9 @@ class Build:
 
     def library_path(self) -> str:
         """LD_LIBRARY_PATH for its programs. It outranks $ORIGIN, so the build's own folder goes first."""
-        own = [str(path) for path in self._built_dirs if os.pathsep not in str(path)]  # the list has no quoting
+        own = [
+            str(path) for path in self._built_dirs if os.pathsep not in str(path)
+        ]  # the list has no quoting
         folders = [*own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
         toolkit = cuda.available_toolkit() if self.backend == "cuda" else None
         if toolkit and (runtime := toolkit.find("libcudart.so")):

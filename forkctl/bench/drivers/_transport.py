@@ -26,7 +26,9 @@ class Transport(httpx.BaseTransport):
             with _failing_as(httpx.ConnectError):
                 connection.connect()
             with _failing_as(httpx.RemoteProtocolError):
-                connection.request(request.method, url.raw_path.decode(), request.read() or None, request.headers)
+                connection.request(
+                    request.method, url.raw_path.decode(), request.read() or None, request.headers
+                )
                 answer = connection.getresponse()
             on_failure.pop_all()
         return httpx.Response(answer.status, headers=answer.getheaders(), stream=_Body(connection, answer))

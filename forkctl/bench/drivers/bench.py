@@ -71,7 +71,13 @@ def command(job: Job) -> list[str]:
     # Its own warm-up ends before the graph is captured, so the first repetition is dropped. In a long
     # generation the one capture is lost in the rest, and is not worth twice the time.
     repetitions = 2 if s.prompt or s.generate < 1024 else 1
-    words = [str(job.target.program(PROGRAM)), "-m", str(job.model), "-o", "json" if job.target.is_ik else "jsonl"]
+    words = [
+        str(job.target.program(PROGRAM)),
+        "-m",
+        str(job.model),
+        "-o",
+        "json" if job.target.is_ik else "jsonl",
+    ]
     words += ["-r", str(repetitions), *_tests(job), *job.placement(PROGRAM)]
     if not re.search(r"--flash-attn <0\|1>", job.target.help(PROGRAM) or ""):
         return [*words, *s.args]

@@ -71,9 +71,7 @@ class Endpoint(Target):
         """Whatever goes wrong inside becomes a CellError, which never holds the key."""
         key = _key_for(self.url)
         try:
-            with _client.http_client(
-                self.url, **({"Authorization": f"Bearer {key}"} if key else {})
-            ) as http:
+            with _client.http_client(self.url, **({"Authorization": f"Bearer {key}"} if key else {})) as http:
                 yield Connection(http, limit, time.monotonic(), job)
             return
         except httpx.TimeoutException:
@@ -97,7 +95,9 @@ class Endpoint(Target):
         try:
             with self.connect(_SECONDS_TO_INTRODUCE_ITSELF) as connection:
                 client = _client.Client(connection.http, connection)
-                ((models, version),) = _load.in_threads(lambda _: (_models(client), _version(client)), 1, connection.watch)
+                ((models, version),) = _load.in_threads(
+                    lambda _: (_models(client), _version(client)), 1, connection.watch
+                )
         except CellError as error:
             raise ForkctlError(
                 f"The server at {self.build.name} cannot be measured: {error.message}.",

@@ -63,7 +63,9 @@ def test_no_request_begins_like_an_earlier_one(server, create):
     assert len({body["messages"][0]["content"][:24] for body in bodies}) == len(bodies) == 8
     assert sorted(body.get("top_k", 0) for body in bodies) == 4 * [0] + 4 * [40]
     asked = [body["messages"][-1]["content"][-40:] for body in bodies]
-    assert asked[:2] == asked[2:4] and not set(asked[:4]) & set(asked[4:]), "a round's cells share its prompts"
+    assert asked[:2] == asked[2:4] and not set(asked[:4]) & set(asked[4:]), (
+        "a round's cells share its prompts"
+    )
 
 
 def test_depth_and_turns_grow_one_conversation(server, create):

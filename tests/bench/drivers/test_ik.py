@@ -11,7 +11,13 @@ from forkctl.bench.plan.experiment import Experiment
 from forkctl.build.binaries import Build
 
 HELP = "--model --run-time-repack --cache-ram --fit -t --flash-attn <0|1>"
-ROW = {"build_commit": "8337e4cd", "n_prompt": 512, "n_gen": 64, "test": "tg64@pp512", "samples_ns": [9, 2 * 10**9]}
+ROW = {
+    "build_commit": "8337e4cd",
+    "n_prompt": 512,
+    "n_gen": 64,
+    "test": "tg64@pp512",
+    "samples_ns": [9, 2 * 10**9],
+}
 
 
 @pytest.fixture

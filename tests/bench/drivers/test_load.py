@@ -23,7 +23,10 @@ def test_a_loop_is_told_from_prose_and_from_a_quotation():
 @pytest.mark.parametrize(
     ("log", "backend"),
     [
-        ("load_tensors:   CPU_Mapped model buffer size = 9\nload_tensors:  CUDA0 model buffer size = 9", "cuda"),
+        (
+            "load_tensors:   CPU_Mapped model buffer size = 9\nload_tensors:  CUDA0 model buffer size = 9",
+            "cuda",
+        ),
         ("load_tensors:    CUDA_Host model buffer size = 9", "cpu"),
         ("llm_load_tensors:      ROCm0 buffer size = 9", "hip"),
         ("warning: no usable GPU found, --gpu-layers option will be ignored", "cpu"),

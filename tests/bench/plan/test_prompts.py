@@ -11,7 +11,9 @@ FORMS = {
     "string": lambda text: text,
     "messages": lambda text: {"messages": [{"role": "user", "content": text}]},
     "parts": lambda text: {"messages": [{"role": "user", "content": [{"type": "text", "text": text}]}]},
-    "sharegpt": lambda text: {"conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": "."}]},
+    "sharegpt": lambda text: {
+        "conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": "."}]
+    },
     "batch": lambda text: {"custom_id": "1", "body": {"messages": [{"role": "user", "content": text}]}},
     "alpaca": lambda text: {"instruction": text, "input": "", "output": "."},
 }
