@@ -24,6 +24,8 @@ class Table:
 
     header: list[str]
     rows: list[list[str]]
+    ends_in_prose: bool = False
+    """Whether the last column holds phrases instead, which may be wrapped."""
 
 
 @dataclass(frozen=True)

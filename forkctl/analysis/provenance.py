@@ -35,7 +35,7 @@ def facts(summary: Summary) -> list[str]:
 
 
 def notes(summary: Summary) -> list[str]:
-    return [*summary.manifest.notes, *_on_filler(summary), *_on_progress(summary)]
+    return [*summary.manifest.notes, *_on_filler(summary), *on_progress(summary)]
 
 
 def _on_filler(summary: Summary) -> list[str]:
@@ -54,7 +54,7 @@ def _on_filler(summary: Summary) -> list[str]:
     ]
 
 
-def _on_progress(summary: Summary) -> list[str]:
+def on_progress(summary: Summary) -> list[str]:
     manifest, measurements = summary.manifest, summary.run.measurements
     wanted = unsettled_cells(summary.run) if manifest.auto else None
     short = [

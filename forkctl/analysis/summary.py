@@ -138,7 +138,8 @@ class Summary:
         return self.run.manifest
 
 
-def summarize(run: Run) -> Summary:
+def summarize(run: Run, token_times: bool = True) -> Summary:
+    """Without `token_times` it leaves out the search for stalls, which takes most of the time."""
     manifest, measurements = run.manifest, by_cell(run)
     names, models = labels.cell_labels(manifest), labels.model_names(manifest)
     versus = {name: Pairs(run, name).compare() for name in METRICS}
@@ -162,7 +163,7 @@ def summarize(run: Run) -> Summary:
             measurements=tuple(own),
             speed=Speed(values["generation"], versus["generation"].get(cell.id)),
             prompt_speed=Speed(values["prompt"], versus["prompt"].get(cell.id)),
-            latency=stalls.analyse(samples[cell.id], cell.settings.concurrency),
+            latency=stalls.analyse(samples[cell.id], cell.settings.concurrency) if token_times else None,
             output=outputs.judge(
                 run.outputs.get(cell.id),
                 run.outputs.get(cell.baseline or cell.id),

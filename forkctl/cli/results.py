@@ -1,13 +1,20 @@
-"""The `--format` and `-o` options that `report` and `compare` share."""
+"""What the commands that show results share: where the runs are, `--format` and `-o`."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 import click
 
+from forkctl.cli import options
 from forkctl.errors import InputError, suggest
 
 _BY_ENDING = {"htm": "html", "markdown": "md"}
+
+
+def results_folder() -> Path:
+    """Where `run` puts a run by default."""
+    fork = options.optional_fork()
+    return fork.results_dir if fork else Path("results")
 
 
 def choose_format(asked: str | None, output: Path | None, known: Collection[str]) -> str:

@@ -26,7 +26,8 @@ def _block(block: Block) -> str:
             return "\n".join(f"- {_line(item)}" for item in items)
         case Table(header, rows):
             lines = [f"| {' | '.join(map(_inline, row))} |" for row in (header, *rows)]
-            return "\n".join([lines[0], "|:--" + "|--:" * (len(header) - 1) + "|", *lines[1:]])
+            rule = "|:--" + "|--:" * (len(header) - 2) + ("|:--|" if block.ends_in_prose else "|--:|")
+            return "\n".join([lines[0], rule, *lines[1:]])
         case Command(text):
             return _fenced(printable(text), "sh")
         case Listing(text):

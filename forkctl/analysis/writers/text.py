@@ -53,6 +53,9 @@ def _table(block: Table, console: Console) -> str:
     table.add_column(name, overflow="fold")
     for title in others:
         table.add_column(title, justify="right", no_wrap=True)
+    if block.ends_in_prose:
+        last = table.columns[-1]
+        last.justify, last.no_wrap, last.overflow = "left", False, "fold"
     for first, *rest in block.rows:
         table.add_row(Text(printable(first)), *(Text(printable(value)) for value in rest))
     with console.capture() as captured:

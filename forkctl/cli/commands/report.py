@@ -6,7 +6,7 @@ from forkctl.cli import options
 
 
 @click.command("report")
-@click.argument("run", type=click.Path(path_type=Path))
+@click.argument("run", required=False, type=click.Path(path_type=Path))
 @click.option(
     "--format",
     metavar="FORMAT",
@@ -23,23 +23,29 @@ from forkctl.cli import options
 @click.option("--cells", metavar="IDS", help="Show only these cells, such as c2,c6, and their baselines.")
 @click.option("--baseline", metavar="IDS", help="Compare with these cells instead, one for each workload.")
 def command(
-    run: Path, format: str | None, output: Path | None, cells: str | None, baseline: str | None
+    run: Path | None, format: str | None, output: Path | None, cells: str | None, baseline: str | None
 ) -> None:
     """Show a run: what is faster, by how much, and where the time goes.
 
-    RUN is a run's folder. It may be unfinished, or copied from another machine.
+    RUN is a run's folder. It may be unfinished, or copied from another machine. The default is the
+    latest in results/.
 
     \b
     Example:
-      forkctl report results/pad
+      forkctl report
       forkctl report results/pad --format html -o pad.html
     """
     from forkctl.analysis import reports
     from forkctl.analysis.summary import against, narrowed, summarize
-    from forkctl.cli.results import choose_format, emit
+    from forkctl.cli.results import choose_format, emit, results_folder
+    from forkctl.runs.finding import latest
     from forkctl.runs.folder import MANIFEST, load_run
+    from forkctl.text import printable
 
     format = choose_format(format, output, reports.formats())
+    if run is None:
+        run = latest(results_folder())
+        click.echo(printable(f"The latest run is {run}"), err=True)
     loaded = load_run(run.parent if run.name == MANIFEST else run)
     summary = summarize(against(loaded, options.cell_ids(baseline)) if baseline else loaded)
     if cells:

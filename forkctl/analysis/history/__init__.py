@@ -1,0 +1,1 @@
+"""A fork's runs over time."""
