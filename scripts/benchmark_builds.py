@@ -1,4 +1,4 @@
-"""Times a build, then the same build again, after a one-file edit, and as stock, in a throwaway fork.
+"""Times a build in a throwaway fork: first, again, after a one-file edit, as stock, and as a one-file branch.
 
 python scripts/benchmark_builds.py cuda --cuda-arch 90 --for synth:small
 
@@ -12,7 +12,25 @@ import tempfile
 import time
 from pathlib import Path
 
+from forkctl.fork import Fork
+
 EDITED = "src/llama-kv-cache.cpp"
+
+
+def edit(tree):
+    with (tree / EDITED).open("a") as file:
+        file.write(f"extern const long benchmark_edit = {time.time_ns()};\n")
+
+
+def branch_of_stock(fork):
+    """Another repository, with one commit on the pin, as a pull request has."""
+    other = fork / "other"
+    subprocess.run(["git", "clone", "--quiet", "--no-checkout", fork / "llama.cpp", other], check=True)
+    git = ["git", "-C", other, "-c", "user.name=benchmark", "-c", "user.email=benchmark@localhost"]
+    subprocess.run([*git, "checkout", "--quiet", "-b", "change", Fork.load(fork).upstream.commit], check=True)
+    edit(other)
+    subprocess.run([*git, "commit", "--quiet", "--all", "--message", "Edit one file"], check=True)
+    return f"{other}#change"
 
 
 def main():
@@ -31,16 +49,16 @@ def main():
                 sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu,
             )
             steps = 0 if repeats else log.read_text().count("Building CUDA object")
-            print(f"{title:12}{wall:8.1f} s wall {cpu:8.1f} s CPU {steps:4} CUDA files", flush=True)
+            print(f"{title:14}{wall:8.1f} s wall {cpu:8.1f} s CPU {steps:4} CUDA files", flush=True)
 
         forkctl("init")
         forkctl("apply")
         timed("first", profile)
         timed("no-op", profile, repeats=True)
-        with Path(fork, "llama.cpp", EDITED).open("a") as file:
-            file.write(f"extern const long benchmark_edit = {time.time_ns()};\n")
+        edit(Path(fork, "llama.cpp"))
         timed("one file", profile)
         timed("to stock", f"{profile}:stock")
+        timed("one-file ref", f"{profile}:stock@{branch_of_stock(Path(fork))}")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ class BuildRecord(pydantic.BaseModel, frozen=True):
     patches: dict[str, str]
     """File name and SHA-256, in the order applied."""
     unexported: bool
+    foreign: bool = False
+    """Whether it holds code from another ref than the pin."""
     native: bool
     lean: Kernels | None
     options: dict[str, str]

@@ -4,18 +4,19 @@ import logging
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.build import archive, compilers, cuda
+from forkctl.build import archive, compilers, cuda, names, sources
 from forkctl.build.binaries import RECORD, Build, BuildRecord
-from forkctl.build.profiles import Profile, is_on, load_profile, profile_files
+from forkctl.build.profiles import Profile, is_on, load_profile, parse_name, profile_files
 from forkctl.build.recipe import Overrides, Recipe, make_recipe
 from forkctl.build.workspace import Workspace
 from forkctl.errors import ForkctlError, InputError, suggest
 from forkctl.fork import Fork
 from forkctl.host import resources
-from forkctl.series.source import SourceTree, source_tree
+from forkctl.series.source import SourceTree
 from forkctl.userfile import resolve_path
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,12 @@ def plan(
 ) -> Build | Recipe:
     """The build if it exists, else the recipe for it. `name` is a profile, or a path relative to `base`."""
     profiles = profile_files(fork) if fork else {}
-    if fork is None or name.partition(":")[0] not in profiles:
+    if fork is None or not is_profile(fork, name, base):
         path = resolve_path(name, base)
         if path.exists():
             return Build.open(path if path.is_dir() else archive.unpacked(path), name)
+        if "@" in name:
+            name = names.BuildName.parse(name).profile  # the rest may hold a token
         if "/" in name or name.endswith(archive.SUFFIXES):
             raise InputError(f"There is no build at {path}.", "Check the path.")
         if fork is None:
@@ -41,8 +44,17 @@ def plan(
                 "Run `forkctl init` to start a fork, or name a folder of binaries.",
             )
         raise InputError(f"There is no build profile or folder `{name}`.", suggest(name, profiles))
-    profile = load_profile(fork, name)
-    return _plan_profile(fork, profile, source_tree(fork, profile.patches), overrides)
+    profile, parsed = load_profile(fork, name), parse_name(fork, name)
+    source = sources.source_of(fork, profile, replace(parsed, ref=parsed.ref and parsed.ref.anchored(base)))
+    return _plan_profile(fork, profile, source, overrides)
+
+
+def is_profile(fork: Fork, name: str, base: Path = Path()) -> bool:
+    """Whether the BUILD starts with a profile, and so is no path."""
+    profiles = profile_files(fork)
+    if name.partition(":")[0] in profiles:
+        return True
+    return names.profile_in(name) in profiles and not os.access(resolve_path(name, base), os.F_OK)
 
 
 def obtain(fork: Fork | None, name: str, overrides: Overrides = _NO_OVERRIDES, base: Path = Path()) -> Build:
@@ -88,7 +100,7 @@ def _plan_profile(fork: Fork, profile: Profile, source: SourceTree, overrides: O
 
 
 def folder_of(fork: Fork, recipe: Recipe) -> Path:
-    return fork.builds_dir / f"{recipe.name.replace(':', '-')}{'-lean' * bool(recipe.lean)}-{recipe.id}"
+    return fork.builds_dir / f"{names.as_file_name(recipe.name)}{'-lean' * bool(recipe.lean)}-{recipe.id}"
 
 
 def _preflight(fork: Fork, recipe: Recipe) -> None:
@@ -115,10 +127,19 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # one without a record was never finished
         with storage.staged(folder) as staging:
             shutil.copytree(workspace.bin_dir, staging / "bin", symlinks=True)
+            _gather_libraries(workspace, staging / "bin")
             _check_features(recipe, Build(recipe.name, staging / "bin", None))
             _copy_notices(recipe, workspace.source, staging)
             log_file.rename(staging / "build.log")
             storage.write_atomically(staging / RECORD, _record(fork, recipe).model_dump_json(indent=2) + "\n")
+
+
+def _gather_libraries(workspace: Workspace, bin_dir: Path) -> None:
+    """ik_llama.cpp and early llama.cpp leave them beside their sources, and $ORIGIN looks beside the programs."""
+    if not any(bin_dir.glob("lib*")):
+        for folder in Build(workspace.recipe.name, workspace.bin_dir, None).library_dirs:
+            for library in folder.glob("lib*.so*"):
+                shutil.copy2(library, bin_dir, follow_symlinks=False)
 
 
 def _check_features(recipe: Recipe, build: Build) -> None:
@@ -166,6 +187,7 @@ def _record(fork: Fork, recipe: Recipe) -> BuildRecord:
         tree=source.tree,
         patches={patch.name: patch.sha256 for patch in source.patches},
         unexported=source.unexported,
+        foreign=recipe.foreign,
         native=recipe.native,
         lean=recipe.lean,
         options=recipe.options,

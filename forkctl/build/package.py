@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from forkctl import progress, storage
-from forkctl.build import archive, cuda, elf
+from forkctl.build import archive, cuda, elf, names
 from forkctl.build.binaries import RECORD, Build, BuildRecord
 from forkctl.build.recipe import Recipe
 from forkctl.errors import ForkctlError, InputError
@@ -83,7 +83,7 @@ def package(build: Build, output: Path, *, cuda_runtime: bool = False, force: bo
 def archive_name(record: BuildRecord) -> str:
     cuda_version = record.toolchain.get("cuda")
     backend = f"cuda{cuda_version.rpartition('.')[0]}" if cuda_version else "cpu"
-    profile = record.profile.replace(":", "-").removesuffix(f"-{backend}") + "-lean" * bool(record.lean)
+    profile = names.as_file_name(record.profile).removesuffix(f"-{backend}") + "-lean" * bool(record.lean)
     parts = [record.version.replace("+", "-"), *dict.fromkeys([profile, backend]), record.toolchain["system"]]
     return "-".join(["llama", *parts])
 

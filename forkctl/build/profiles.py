@@ -8,6 +8,7 @@ from typing import Annotated
 import pydantic
 
 from forkctl import userfile
+from forkctl.build.names import BuildName
 from forkctl.errors import InputError, suggest
 from forkctl.fork import Fork
 
@@ -70,12 +71,18 @@ def profile_files(fork: Fork) -> dict[str, Path]:
 
 
 def load_profile(fork: Fork, name: str) -> Profile:
-    """`name` is a profile, or a profile and `:stock` for the source without the fork's patches."""
-    base, colon, variant = name.partition(":")
-    if colon and variant != "stock":
-        raise InputError(f"`{name}` is not a build.", f"Did you mean `{base}:stock`?")
-    profile = replace(_load(profile_files(fork), base, "", ()), name=name)
-    return replace(profile, patches=()) if colon else profile
+    """`name` is a profile, or a BUILD that starts with one. With `:stock` it has no patches."""
+    parsed = parse_name(fork, name)
+    profile = replace(_load(profile_files(fork), parsed.profile, "", ()), name=name)
+    return replace(profile, patches=()) if parsed.variant == "stock" else profile
+
+
+def parse_name(fork: Fork, name: str) -> BuildName:
+    """A profile's own name may hold an `@`."""
+    profile = name.removesuffix(":stock")
+    if profile in profile_files(fork):
+        return BuildName(profile, "" if profile == name else "stock")
+    return BuildName.parse(name)
 
 
 def _load(files: dict[str, Path], name: str, where: str, extended_by: tuple[str, ...]) -> Profile:

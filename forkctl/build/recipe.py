@@ -12,7 +12,7 @@ from forkctl.build.lean.kernels import Kernels
 from forkctl.build.profiles import Profile, is_on
 from forkctl.fork import Fork, PypiPin
 from forkctl.host import resources
-from forkctl.series.source import SourceTree
+from forkctl.series.source import SourceTree, read_file
 
 _DEFAULTS = {
     "CMAKE_BUILD_TYPE": "Release",
@@ -40,6 +40,8 @@ class Overrides:
     cmake: Mapping[str, str] = field(default_factory=dict)
     lean: Kernels | None = None
     jobs: int | None = None
+    tests: tuple[str, ...] = ()
+    """Programs of upstream's tests/ to build as well, where the source has them."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Recipe:
     version: str
     """What the binaries give as their commit."""
     pypi: PypiPin | None
+    foreign: bool = False
+    """Whether it holds code from another ref than the pin, which gets none of the user's secrets."""
 
     @property
     def native(self) -> bool:
@@ -102,7 +106,10 @@ def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Ove
     toolchain = _toolchain(options, with_cuda)
     lean = overrides.lean if with_cuda else None
     pypi = fork.upstream.pypi if source.upstream_commit == fork.upstream.commit else None
-    return Recipe(profile.name, source, options, profile.targets, toolchain, lean, version, pypi)
+    tests = overrides.tests if is_on(options.get("LLAMA_BUILD_TESTS", "ON")) else ()
+    targets = dict.fromkeys([*profile.targets, *(t for t in tests if read_file(source, f"tests/{t}.cpp"))])
+    foreign = source.upstream_commit != fork.upstream.commit or ":with=" in profile.name
+    return Recipe(profile.name, source, options, tuple(targets), toolchain, lean, version, pypi, foreign)
 
 
 def _toolchain(options: Mapping[str, str], with_cuda: bool) -> Toolchain:

@@ -14,13 +14,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.build import buildlog, compilers
+from forkctl.build import buildlog, compilers, strangers
 from forkctl.build.lean import overlay
 from forkctl.build.recipe import Recipe
 from forkctl.errors import ForkctlError
 from forkctl.series.source import materialize
 
 log = logging.getLogger(__name__)
+
+
+class CompileError(ForkctlError):
+    """CMake or a compiler refused the source."""
 
 
 class Workspace:
@@ -103,7 +107,8 @@ class Workspace:
 
     def _environment(self) -> dict[str, str]:
         cache = storage.cache_dir()
-        inherited = {name: value for name, value in os.environ.items() if name not in compilers.HIDDEN_INPUTS}
+        given = strangers.environment(str(self.build)) if self.recipe.foreign else os.environ
+        inherited = {name: value for name, value in given.items() if name not in compilers.HIDDEN_INPUTS}
         return (
             {"CCACHE_DIR": str(cache / "ccache"), "CCACHE_MAXSIZE": "20G"}
             | inherited
@@ -139,7 +144,7 @@ class Workspace:
             error = buildlog.first_error("\n".join(lines))
             # The user edits the checkout, not this copy of it.
             error = error.replace(f"{self.source}/", "llama.cpp/").replace("../src/", "llama.cpp/", 1)
-            raise ForkctlError(
+            raise CompileError(
                 f"The build of {self.recipe.name} failed:\n{error}\nThe whole log: {log_file}",
                 buildlog.fix_for(error),
             )

@@ -26,7 +26,7 @@ _LEFT_OUT = (
 _AXES = {
     "driver": "server, bench or python.",
     "model": "A GGUF path, hf:OWNER/REPO[/FILE] or synth:SHAPE.",
-    "build": "A profile, PROFILE:stock, a folder or archive of binaries, or the URL of a running server.",
+    "build": "PROFILE[:stock][@REF] (a ref's code is run here), a folder or archive of binaries, or a server's URL.",
     "depth": "Tokens in the context before the timed generation.",
     "generate": "Tokens to generate.",
     "prompt": "Tokens of the prompt test, and of each later turn; 0 for none.",
@@ -106,6 +106,8 @@ def experiment_from(
     if base != Path.cwd():  # a path on the command line is relative to the working directory, not the file
         for key in given.keys() & {"model", "build"}:
             given[key] = [str(Path(v).absolute()) if _is_path(v, fork) else v for v in given[key]]
+        if fork and "build" in given:
+            given["build"] = [_anchored(build, fork) for build in given["build"]]
         if "prompts" in given:
             given["prompts"] = [
                 v if v in (None, *prompts.BUILT_IN) else str(Path(v).expanduser().absolute())
@@ -120,6 +122,17 @@ def experiment_from(
 
 def _exists(text: str) -> bool:
     return os.access(text, os.F_OK)  # Path.exists raises for text that is too long to be a name
+
+
+def _anchored(build: str, fork: "Fork") -> str:
+    """With the path of the repository in `PROFILE@PATH#REF` made absolute."""
+    from dataclasses import replace
+
+    from forkctl.build import builder, profiles
+
+    if builder.is_profile(fork, build) and (name := profiles.parse_name(fork, build)).ref:
+        return str(replace(name, ref=name.ref.anchored(Path.cwd())))
+    return build
 
 
 def _is_path(value: str, fork: "Fork | None") -> bool:

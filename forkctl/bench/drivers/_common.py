@@ -67,7 +67,9 @@ def unservable(jobs: Sequence[Job]) -> Iterator[Problem]:
 
 def through_exec(job: Job, program: str, args: Sequence[str]) -> str:
     build = job.target.build
-    name = build.name if build.record and build.record.profile == build.name else str(build.bin_dir)
+    # A ref may have moved on by the time that the command is used.
+    is_stable = build.record and build.record.profile == build.name and not build.record.foreign
+    name = build.name if is_stable else str(build.bin_dir)
     return job.in_shell(["forkctl", "exec", name, "--", program, "-m", str(job.model), *args])
 
 

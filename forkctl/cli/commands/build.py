@@ -13,8 +13,17 @@ from forkctl.cli import options
 def command(names: tuple[str, ...], as_json: bool, models: tuple[str, ...], **choices: Any) -> None:
     """Build each BUILD, or find it built, and print its folder of programs.
 
-    A BUILD is a profile in builds/, or a profile and `:stock` for the source without the fork's patches.
-    The default is `cuda` on a machine with an NVIDIA GPU or with --cuda-arch, and `cpu` elsewhere.
+    A BUILD starts with a profile in builds/. The default is `cuda` on a machine with an NVIDIA GPU or with
+    --cuda-arch, and `cpu` elsewhere. Building a ref runs its code on this machine, with your rights, though
+    without the tokens and keys in your environment.
+
+    \b
+      cuda                  the fork
+      cuda:stock            the pin, without the patches
+      cuda:upto=PATCH       the series as far as that patch
+      cuda:without=PATCH    the series without it
+      cuda:with=REF         the series and the change that REF makes
+      cuda[:stock]@REF      on another ref: pull/N/head, a tag, pypi:VERSION or URL#REF
 
     \b
     Examples:
