@@ -11,6 +11,7 @@ variables:              # what the patches read; docs/fork.md explains each
   LLAMA_PIN_HOT_THREAD: {kind: cpus, default: auto, values: [off]}
   LLAMA_SYSFS_ROOT: {kind: text, default: /sys}
   LLAMA_SAMPLING_SHORTLIST: {kind: switch, default: 1, values: [0]}
+  LLAMA_SAMPLING_RACE: {kind: switch, default: 1, values: [0]}
   LLAMA_SERVER_OVERLAP: {kind: switch, values: [0, 1]}
   LLAMA_SERVER_PREPARE: {kind: switch, default: 1, values: [0]}
   LLAMA_SERVER_RUN_AHEAD: {kind: switch, values: [0, 1]}

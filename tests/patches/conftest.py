@@ -1,6 +1,7 @@
 """Kinds of model that the synthetic shapes do not cover."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -46,3 +47,30 @@ def recurrent_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("recurrent") / "model.gguf"
     synth.write(path, Header(metadata, (*kept, *added)))
     return path
+
+
+@pytest.fixture(scope="module")
+def shrunk(tmp_path_factory):
+    """Makes a popular architecture at the size of synth:tiny, with a window of 48 tokens if it has one."""
+    folder = tmp_path_factory.mktemp("shrunk")
+
+    def make(name):
+        shape, path = synth.SHAPES[name], folder / f"{name}.gguf"
+        small = {"attention.sliding_window": 48, "ssm.group_count": 1, "ssm.time_step_rank": 2}
+        small["ssm.inner_size"] = 256
+        settings = {key: small.get(key, value) for key, value in shape.settings.items()}
+        sizes = {
+            "layers": 2,
+            "width": 256,
+            "heads": 2,
+            "kv_heads": 1,
+            "feed_forward": 256,
+            "vocabulary": 4096,
+        }
+        if shape.experts:
+            sizes |= {"experts": 4, "experts_used": 2, "expert_width": 256}
+        if not path.exists():
+            synth.write(path, synth.describe(name, replace(shape, settings=settings, **sizes)))
+        return path
+
+    return make

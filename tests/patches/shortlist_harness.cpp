@@ -1,67 +1,155 @@
-// Takes the n best of seeded logits twice, from all of them and from the shortlist. Prints the longest shortlist
-// where there are no ties, or the first case in which the two differ.
+// Holds the shortlist against llama.cpp's samplers on the whole vocabulary, with seeded logits.
+// With top-k the token must be the same: prints how many of 600 cases took the shortlist, and the longest.
+// Without, the distribution must: prints the worst deviation, in standard deviations of chi-squared.
+#include "common.h"
 #include "shortlist.h"
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <map>
 #include <random>
-#include <set>
 
-static std::vector<float> best(const std::vector<llama_token_data> & tokens, std::map<llama_token, float> biases, int n) {
-    std::vector<float> logits;
-    for (const auto & token : tokens) {
-        logits.push_back(token.logit + (biases.count(token.id) ? biases[token.id] : 0.0f));
+static const llama_vocab * vocab;
+
+static llama_sampler_ptr chain_of(const common_params_sampling & p) {
+    llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
+    const int n = llama_vocab_n_tokens(vocab);
+    for (llama_sampler * sampler : {
+             llama_sampler_init_logit_bias(n, p.logit_bias.size(), p.logit_bias.data()),
+             llama_sampler_init_penalties(n, p.penalty_last_n, p.penalty_repeat, p.penalty_freq, p.penalty_present),
+             llama_sampler_init_top_k(p.top_k), llama_sampler_init_top_p(p.top_p, 0), llama_sampler_init_min_p(p.min_p, 0),
+             llama_sampler_init_temp_ext(p.temp, 0, 1), llama_sampler_init_dist(p.seed) }) {
+        llama_sampler_chain_add(chain.get(), sampler);
     }
-    std::partial_sort(logits.begin(), logits.begin() + n, logits.end(), std::greater<float>());
-    logits.resize(n);
+    return chain;
+}
+
+static std::vector<llama_token_data> all_of(const std::vector<float> & logits) {
+    std::vector<llama_token_data> all;
+    for (size_t id = 0; id < logits.size(); ++id) {
+        all.push_back({ (llama_token) id, logits[id], 0.0f });
+    }
+    return all;
+}
+
+// Leaves the candidates that survive.
+static llama_token pick(llama_sampler * chain, std::vector<llama_token_data> & tokens) {
+    llama_token_data_array array = { tokens.data(), tokens.size(), -1, false };
+    llama_sampler_apply(chain, &array);
+    tokens.resize(array.size);
+    return tokens[array.selected].id;
+}
+
+static std::vector<float> noise(std::mt19937 & rng, int n_vocab, float spread, float grain) {
+    std::normal_distribution<float> normal(0.0f, spread);
+    std::vector<float> logits(n_vocab);
+    for (float & logit : logits) {
+        logit = rng() % 50 ? std::round(normal(rng) * grain) / grain : -INFINITY;
+    }
     return logits;
 }
 
-int main() {
-    size_t longest = 0;
-    for (int seed = 0; seed < 1000; ++seed) {
+static void same_tokens() {
+    size_t n_taken = 0, longest = 0;
+    for (int seed = 0; seed < 600; ++seed) {
         std::mt19937 rng(seed);
-        std::normal_distribution<float> normal;
+        const int n_known = llama_vocab_n_tokens(vocab);
+        const auto logits = noise(rng, seed % 100 ? n_known + rng() % 4000 : 150001, 2.0f, seed % 5 ? 1e6f : 8.0f);
+        const int top = std::max_element(logits.begin(), logits.begin() + n_known) - logits.begin();
 
-        const int   n_vocab = seed % 100 ? 1 + rng() % 8000 : 150001;
-        const int   n       = 1 + rng() % 128;
-        const float grain   = seed % 3 ? 1e6f : 2.0f; // a coarse grain makes ties
+        common_params_sampling p;
+        p.seed  = seed;
+        p.top_k = 1 + rng() % 128;
+        p.temp  = seed % 7 ? 1.5f : 0.0f;
+        for (int left = rng() % 20; left > 0; --left) {  // some are repeated, and the very best is often banned
+            p.logit_bias.push_back({ left % 8 ? (int) (rng() % n_known) : top, rng() % 4 ? rng() % 900 / 97.0f - 3 : -INFINITY });
+        }
+        p.penalty_last_n  = std::vector{ 0, 64, 3000 }[rng() % 3];
+        p.penalty_repeat  = 1.3f;
+        p.penalty_freq    = 0.1f;
+        p.penalty_present = seed % 2 ? 1.5f : -1.5f;
 
-        std::vector<float>            logits;
-        std::vector<llama_token_data> all, few;
-        for (int id = 0; id < n_vocab; ++id) {
-            logits.push_back(rng() % 50 ? std::round(normal(rng) * grain) : -INFINITY);
-            all.push_back({ id, logits.back(), 0.0f });
+        const auto chain = chain_of(p);
+        for (int i = 0; i < 4000; ++i) {
+            llama_sampler_accept(chain.get(), i % 100 ? rng() % n_known : top);
         }
+        const llama_sampler_ptr twin(llama_sampler_clone(chain.get()));
 
-        // Some are repeated, some are no token, and the very best is often banned.
-        std::map<llama_token, float> biases;
-        std::vector<llama_token>     adjusted;
-        for (int left = rng() % 80; left > 0; --left) {
-            const int top = std::max_element(logits.begin(), logits.end()) - logits.begin();
-            adjusted.push_back(left % 8 ? (int) (rng() % (n_vocab + 4)) - 2 : top);
-            biases[adjusted.back()] = rng() % 4 ? std::round(3 * normal(rng) * grain) : -INFINITY;
-        }
+        auto scratch = logits;
+        std::vector<llama_token_data> all = all_of(logits), few;
+        const bool taken = common_shortlist(chain.get(), { chain.get(), p, vocab }, seed % 3, scratch.data(), scratch.size(), few);
+        n_taken += taken;
+        longest = std::max(longest, taken ? few.size() : 0);
 
-        if (!common_shortlist(logits.data(), n_vocab, n, adjusted, few)) {
-            if (n_vocab < 4000) {
-                continue;
-            }
-            printf("seed %d is refused\n", seed);
-            return 1;
+        if (scratch != logits || (taken && pick(chain.get(), few) != pick(twin.get(), all))) {
+            GGML_ABORT("seed %d differs", seed);
         }
-
-        std::set<llama_token> ids;
-        for (const auto & token : few) {
-            ids.insert(token.id);
-        }
-        if (ids.size() != few.size() || best(few, biases, n) != best(all, biases, n)) {
-            printf("seed %d differs\n", seed);
-            return 1;
-        }
-        longest = std::max(longest, grain > 2 && n_vocab > 4000 ? few.size() : 0);
     }
-    printf("%zu\n", longest);
+    printf("%zu %zu\n", n_taken, longest);
+}
+
+static double deviation(int seed, float spread, float top_p, float min_p, float temp) {
+    std::mt19937 rng(seed);
+    auto logits = noise(rng, llama_vocab_n_tokens(vocab) + 77, spread, 1e6f);
+    logits.back() = 3 * spread;  // in the last block, which is not whole
+
+    common_params_sampling p;
+    p.seed  = seed;
+    p.top_k = 0;
+    p.top_p = top_p;
+    p.min_p = min_p;
+    p.temp  = temp;
+    p.logit_bias      = { { 5, 3 * spread }, { 6, -INFINITY } };
+    p.penalty_present = 1.0f;
+
+    const auto chain = chain_of(p);
+    for (int id = 0; id < 64; ++id) {
+        llama_sampler_accept(chain.get(), id);
+    }
+
+    auto kept = all_of(logits);
+    pick(chain.get(), kept);
+    std::sort(kept.begin(), kept.end(), [](auto & a, auto & b) { return a.p > b.p; });
+
+    constexpr int n_draws = 20000;
+    std::vector<int> counts(logits.size());
+    for (int i = 0; i < n_draws; ++i) {
+        std::vector<llama_token_data> one;
+        GGML_ASSERT(common_shortlist(chain.get(), { chain.get(), p, vocab }, true, logits.data(), logits.size(), one));
+        counts[pick(chain.get(), one)]++;
+    }
+
+    // Unlikely tokens are counted together. Rounding may move top-p's cut by a token.
+    double chi2 = 0, expected = 0, seen = 0;
+    int n_groups = 0, n_inside = 0;
+    for (const auto & token : kept) {
+        expected += token.p * n_draws;
+        seen     += counts[token.id];
+        n_inside += counts[token.id];
+        if (expected >= 200) {
+            chi2 += (seen - expected) * (seen - expected) / expected;
+            n_groups++;
+            expected = seen = 0;
+        }
+    }
+    GGML_ASSERT(n_inside >= n_draws - (kept.size() > 500 ? 8 : 0));
+    return (chi2 - n_groups) / std::sqrt(2.0 * n_groups);
+}
+
+int main(int, char ** argv) {
+    auto params = llama_model_default_params();
+    params.vocab_only = true;
+    const llama_model_ptr model(llama_model_load_from_file(argv[1], params));
+    vocab = llama_model_get_vocab(model.get());
+
+    same_tokens();
+
+    double worst = -INFINITY;
+    int seed = 0;
+    for (const float spread : { 1.0f, 4.0f }) {
+        seed++;
+        worst = std::max({ worst, deviation(seed, spread, 1.0f, 0.0f, 1.0f), deviation(seed + 10, spread, 1.0f, 0.01f, 0.8f),
+                           deviation(seed + 20, spread, 0.95f, 0.0f, 0.6f), deviation(seed + 30, spread, 0.6f, 0.02f, 3.0f) });
+    }
+    printf("%.2f\n", worst);
 }

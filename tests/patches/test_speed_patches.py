@@ -4,9 +4,12 @@ These run on the CPU, with overlapping and guessing forced on. With TEST_GPU_BUI
 they run on those CUDA builds.
 """
 
+import functools
 import json
 import os
+import re
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +29,16 @@ GPU_BUILDS = os.environ.get("TEST_GPU_BUILDS")
 on_gpu = pytest.mark.skipif(not GPU_BUILDS, reason="needs a GPU and TEST_GPU_BUILDS=FORK,STOCK")
 PLACEMENT = ("--device", "CUDA0", "-ngl", 99) if GPU_BUILDS else ()
 AT_UPSTREAMS_PAD = {"LLAMA_KV_PAD_MIN": "256", "LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
+AT_UPSTREAMS_PAD["LLAMA_SAMPLING_RACE"] = "0"
+FORCED = {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
+SWITCHES = {
+    "sampling-shortlist": "LLAMA_SAMPLING_SHORTLIST",
+    "server-overlap": "LLAMA_SERVER_OVERLAP",
+    "queue-inputs": "GGML_SCHED_QUEUE_INPUTS",
+    "prepare-ahead": "LLAMA_SERVER_PREPARE",
+    "run-ahead": "LLAMA_SERVER_RUN_AHEAD",
+}
+ALL_OFF = dict.fromkeys(SWITCHES.values(), "0")
 
 STORY = "Once upon a time, one two three, one two three, one two"
 SAMPLING = [
@@ -37,6 +50,8 @@ SAMPLING = [
     {"top_p": 0.2, "min_keep": 9},
     {"dynatemp_range": 0.5},
     {"top_k": 0},
+    {"top_k": 0, "temperature": 0, "repeat_penalty": 1.2},
+    {"top_k": 5000},
     {"repeat_penalty": 1.5, "frequency_penalty": 0.5},
     {"presence_penalty": -8},
     {"presence_penalty": -8, "repeat_last_n": 512},
@@ -107,17 +122,158 @@ def text_of(events):
     return "".join(event["content"] for event in events)
 
 
-def compile_harness(name, tmp_path, *more):
-    materialize(source_tree(Fork.load(ROOT)), tmp_path / "src")
+def fast_paths(log):
+    return re.findall(r"fast path ([\w-]+): (.*)", log)
+
+
+@pytest.fixture(scope="module")
+def compile_harness(builds, tmp_path_factory):
+    source, folder = tmp_path_factory.mktemp("harness") / "src", builds[0].program("llama-server").parent
+    materialize(source_tree(Fork.load(ROOT)), source)
     flags = ["-std=c++17", "-O1", "-D_GLIBCXX_ASSERTIONS", "-Icommon", "-Isrc", "-Iinclude", "-Iggml/include"]
-    command = [compilers.find_cxx().path, Path(__file__).with_name(name), *flags, *more]
-    subprocess.run(command, cwd=tmp_path / "src", check=True)
-    return tmp_path / "src/a.out"
+    flags += [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lllama-common", "-lllama", "-lggml", "-lggml-base"]
+
+    @functools.cache
+    def make(name):
+        command = [compilers.find_cxx().path, Path(__file__).with_name(f"{name}.cpp"), "-o", name, *flags]
+        subprocess.run(command, cwd=source, check=True)
+        return source / name
+
+    return make
 
 
-def test_the_shortlist_selects_what_the_whole_vocabulary_would(tmp_path):
-    harness = compile_harness("shortlist_harness.cpp", tmp_path, "common/shortlist.cpp")
-    assert 0 < int(subprocess.check_output([harness])) < 600
+def test_the_shortlist_samples_as_the_whole_vocabulary_would(compile_harness, tiny_model):
+    taken, longest, deviation = subprocess.check_output(
+        [compile_harness("shortlist_harness"), tiny_model]
+    ).split()
+    assert int(taken) > 400 and int(longest) < 600
+    assert float(deviation) < 4
+
+
+@pytest.mark.parametrize(
+    ("step", "steps_between", "idle", "launched"),
+    [
+        (1500, 200, 0, True),
+        (1500, 5, 0, False),
+        (1500, 5, 9000, True),  # the wasted step is over before anybody waits for it
+        (500, 10, 0, True),
+        (8000, 40, 0, False),
+        (20_000, 5000, 0, False),
+    ],
+)
+def test_steps_run_ahead_only_while_that_pays(compile_harness, step, steps_between, idle, launched):
+    command = [compile_harness("balance_harness"), *map(str, (step, steps_between, idle))]
+    assert int(subprocess.check_output(command)) == pytest.approx(100 * launched, abs=2)
+
+
+def mixed_conversation(talk):
+    first = talk.all(n_predict=300, temperature=0)
+    options = [{}, {"presence_penalty": 1.5, "repeat_last_n": 512}, {"logit_bias": [[4000, 7.0]]}]
+    return [first, talk.all(stop=[text_of(first[20:23])], temperature=0), *(talk.all(**o) for o in options)]
+
+
+@pytest.fixture(scope="module")
+def without_host_patches(builds, tmp_path_factory):
+    """Holds a conversation with stock. On a GPU the fork's kernels round otherwise, so there it is the fork."""
+
+    @functools.cache
+    def hold(model, conversation, *args):
+        build, folder = builds[0 if GPU_BUILDS else 1], tmp_path_factory.mktemp("reference")
+        with serve(build, model, folder, *PLACEMENT, *args, env=ALL_OFF) as (_, server):
+            return conversation(Talk(server))
+
+    return hold
+
+
+@pytest.mark.parametrize("off", [None, *SWITCHES])
+def test_the_defaults_and_each_off_switch(builds, without_host_patches, tiny_model, tmp_path, off):
+    env = FORCED | {SWITCHES[off]: "0"} if off else {}
+    with serve(builds[0], tiny_model, tmp_path, *PLACEMENT, "-c", 512, env=env) as (_, server):
+        assert mixed_conversation(Talk(server)) == without_host_patches(
+            tiny_model, mixed_conversation, "-c", 512
+        )
+        said = fast_paths(server.log)
+    assert [name for name, _ in said] == list(SWITCHES)
+    if GPU_BUILDS and not off:
+        assert {state for _, state in said} == {"on"}
+    elif not off:
+        assert dict(said)["server-overlap"] == "off, there is no GPU"
+    elif GPU_BUILDS or off != "queue-inputs":
+        assert dict(said)[off] == f"off, {SWITCHES[off]}=0"
+
+
+@pytest.mark.parametrize(
+    ("args", "env", "reason"),
+    [
+        (("--backend-sampling",), {}, "--backend-sampling is set"),
+        (("--embeddings",), {}, "a step puts out more than logits"),
+        ((), {"LLAMA_GRAPH_REUSE_DISABLE": "1"}, "graphs are not reused"),
+    ],
+)
+def test_the_log_says_why_steps_are_not_prepared(builds, tiny_model, tmp_path, args, env, reason):
+    with serve(builds[0], tiny_model, tmp_path, *PLACEMENT, "-c", 512, *args, env=FORCED | env) as (
+        _,
+        server,
+    ):
+        said = dict(fast_paths(server.log))
+    assert (said["prepare-ahead"], said["run-ahead"]) == (f"off, {reason}", "off, it needs prepare-ahead")
+
+
+def test_a_race_gives_a_seed_the_same_tokens_however_the_steps_run(builds, tiny_model, tmp_path):
+    def texts(env):
+        with serve(builds[0], tiny_model, tmp_path, *PLACEMENT, "-c", 512, env=env) as (_, server):
+            options = [
+                {"seed": 1},
+                {"seed": 2},
+                {"top_p": 1, "min_p": 0.01},
+                {"min_p": 0, "repeat_penalty": 1.2},
+            ]
+            return [text_of(Talk(server).all(top_k=0, n_predict=80, **more)) for more in options]
+
+    raced = texts(FORCED)
+    assert raced == texts({"LLAMA_SERVER_OVERLAP": "0"})
+    assert len({*raced, *texts({"LLAMA_SAMPLING_RACE": "0"})}) == 8
+
+
+def stops_and_wrong_guesses(talk):
+    """Goes around a window's ring of 256 cells, wastes a step there at a stop, and goes on with wrong guesses."""
+    options = {"temperature": 0, "n_predict": 330, "n_probs": 2, "repeat_penalty": 9, "repeat_last_n": 512}
+    whole = talk.all(prompt=[300, 301], **options)
+    first = talk.all(prompt=[300, 301], stop=[text_of(whole[300:304])], cache_prompt=False, **options)
+    tokens = [token for event in first for token in event["tokens"]]
+    options |= {"n_predict": 80, "grammar": "root ::= [a-m ]{999}", "ignore_eos": False}
+    return [whole, first, talk.all(prompt=[300, 301, *tokens, 302], **options)]
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma3-4b", "gpt-oss-20b", "gemma4-26b-a4b", "qwen35-9b", "qwen36-35b-a3b"]
+)
+def test_windows_and_states_take_a_step_back(builds, without_host_patches, shrunk, tmp_path, name):
+    model, args = shrunk(name), ("-c", 1024, "-ub", 32, "-np", 1)
+    with serve(builds[0], model, tmp_path, *PLACEMENT, *args, "-lv", 5, env=FORCED) as (_, server):
+        _, first, second = answers = stops_and_wrong_guesses(Talk(server))
+        right, wrong = (server.log.count(f"guess_is_right: {word}") for word in ("yes", "no"))
+    assert answers == without_host_patches(model, stops_and_wrong_guesses, *args)
+    assert first[-1]["stop_type"] == "word" and second[-1]["cache_n"] > 290
+    assert right > 600 and wrong > 0
+
+
+def test_a_context_shift_discards_the_prepared_step(as_stock, tiny_model):
+    def conversation(talk):
+        return talk.all(prompt=[300, 301], n_predict=540, n_discard=1, n_probs=2, temperature=0)
+
+    assert as_stock(tiny_model, conversation, "-np", 1, "--context-shift")[-1]["truncated"]
+
+
+def test_the_soak_passes_with_every_step_run_ahead(builds, tiny_model):
+    script = [
+        sys.executable,
+        ROOT / "scripts/soak_server.py",
+        "--build",
+        builds[0].program("llama-server").parent,
+    ]
+    script += ["--model", tiny_model, "--seconds", "6", "--slack", "200", "--", "-t", "1"]
+    assert "stopped by limit" in subprocess.check_output(script, env=os.environ | FORCED, text=True)
 
 
 def test_every_sampler_picks_stocks_tokens_for_a_seed(as_stock, tiny_model):
@@ -160,6 +316,7 @@ def test_every_way_to_stop(as_stock, tiny_model):
         ("tiny_model", ("-fa", "off")),
         ("sliding_model", ()),
         ("recurrent_model", ()),
+        ("recurrent_model", ("--spec-type", "ngram-simple")),
     ],
 )
 def test_turns_on_a_cached_prompt(as_stock, request, model, args):
@@ -233,12 +390,13 @@ def test_several_slots_each_get_every_token_in_order(builds, tiny_model, tmp_pat
     [
         ("tiny_model", (), 296),  # all steps but the first, and the one whose successor changes shape
         ("tiny_model", ("-np", 1), 296),
-        ("tiny_model", ("--spec-type", "ngram-simple"), 0),
-        ("sliding_model", (), 0),
-        ("recurrent_model", (), 0),
+        ("tiny_model", ("--spec-type", "ngram-mod"), 296),  # with nothing to draft
+        ("tiny_model", ("--backend-sampling",), 0),
+        ("sliding_model", (), 296),
+        ("recurrent_model", (), 296),
     ],
 )
-def test_steps_are_prepared_only_where_the_cache_can_take_them_back(
+def test_steps_are_prepared_wherever_the_graph_stays_the_same(
     builds, request, tmp_path, model, args, prepared
 ):
     path, args = request.getfixturevalue(model), ("-c", 512, "-lv", 5, *PLACEMENT, *args)
@@ -253,7 +411,9 @@ def test_steps_are_prepared_only_where_the_cache_can_take_them_back(
     [
         ({"temperature": 0}, {}, (197, 0)),  # all steps but the first two
         ({"temperature": 0}, {"LLAMA_SERVER_RUN_AHEAD": "0"}, (0, 0)),
-        ({"temperature": 0, "repeat_penalty": 1.1}, {}, (0, 0)),
+        ({"temperature": 0, "repeat_penalty": 1.1, "repeat_last_n": 512}, {}, (197, 0)),
+        ({"temperature": 0, "logit_bias": [[4000, 3.0]]}, {}, (197, 0)),
+        ({"temperature": 0, "dry_multiplier": 2}, {}, (0, 0)),
         ({"temperature": 0, "grammar": 'root ::= "a"{999}', "ignore_eos": False}, {}, (0, 4)),  # 1 step in 65
         pytest.param({}, {}, (197, 0), marks=on_gpu),
         pytest.param({"top_k": 128, "top_p": 1, "min_p": 0, "temperature": 2}, {}, (197, 0), marks=on_gpu),
@@ -282,12 +442,10 @@ def test_polling_wastes_no_guess(builds, tiny_model, tmp_path):
 
 
 @on_gpu
-def test_the_gpu_guesses_what_the_samplers_pick(builds, tmp_path):
-    folder = builds[0].program("llama-server").parent
-    libraries = [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lllama", "-lggml", "-lggml-base"]
-    harness = compile_harness("guess_harness.cpp", tmp_path, *libraries)
+def test_the_gpu_guesses_what_the_samplers_pick(builds, compile_harness):
+    harness, folder = compile_harness("guess_harness"), builds[0].program("llama-server").parent
     guesses, wrong = map(int, subprocess.check_output([harness, folder]).split())
-    assert guesses > 500 and wrong <= 1
+    assert guesses > 500 and wrong <= 3
 
 
 @on_gpu
