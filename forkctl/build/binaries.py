@@ -9,8 +9,9 @@ from typing import ClassVar, Self
 import pydantic
 
 from forkctl import storage
-from forkctl.build import cuda, elf
+from forkctl.build import elf
 from forkctl.build.lean.kernels import Kernels
+from forkctl.build.toolchain import cuda
 from forkctl.errors import InputError, suggest
 from forkctl.fork import PypiPin
 
@@ -151,9 +152,8 @@ class Build:
             str(path) for path in self._built_dirs if os.pathsep not in str(path)
         ]  # the list has no quoting
         folders = [*own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
-        toolkit = cuda.available_toolkit() if self.backend == "cuda" else None
-        if toolkit and (runtime := toolkit.find("libcudart.so")):
-            folders.append(str(runtime.parent))
+        if self.backend == "cuda":
+            folders += cuda.runtime_folders(self.record.toolchain.get("cuda") if self.record else None)
         return os.pathsep.join(filter(None, folders))
 
 

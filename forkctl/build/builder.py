@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.build import archive, compilers, cuda, names, sources
+from forkctl.build import archive, names, sources
 from forkctl.build.binaries import RECORD, Build, BuildRecord
 from forkctl.build.profiles import Profile, is_on, load_profile, parse_name, profile_files
 from forkctl.build.recipe import Overrides, Recipe, make_recipe
+from forkctl.build.toolchain import compilers
 from forkctl.build.workspace import Workspace
 from forkctl.errors import ForkctlError, InputError, suggest
 from forkctl.fork import Fork
@@ -106,8 +107,6 @@ def folder_of(fork: Fork, recipe: Recipe) -> Path:
 def _preflight(fork: Fork, recipe: Recipe) -> None:
     tools = recipe.toolchain
     architectures = recipe.options["CMAKE_CUDA_ARCHITECTURES"].split(";") if tools.toolkit else []
-    if tools.toolkit:
-        cuda.check(tools.toolkit, tools.versions["cuda"], architectures)
     compilers.check_cxx(tools.cxx)
     resources.require_disk(storage.cache_dir(), (2 + len(architectures)) * resources.GIB // 2, "The build")
     resources.require_disk(fork.builds_dir, (1 + len(architectures)) * resources.GIB // 10, "The build")

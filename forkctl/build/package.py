@@ -5,9 +5,10 @@ import tempfile
 from pathlib import Path
 
 from forkctl import progress, storage
-from forkctl.build import archive, cuda, elf, names
+from forkctl.build import archive, elf, names
 from forkctl.build.binaries import RECORD, Build, BuildRecord
 from forkctl.build.recipe import Recipe
+from forkctl.build.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
 
 MANIFEST = "manifest.json"
@@ -140,7 +141,7 @@ def _manifest(build: Build, record: BuildRecord) -> dict[str, object]:
 
 
 def _runtime_files(record: BuildRecord) -> dict[str, Path]:
-    toolkit = cuda.available_toolkit()
+    toolkit = cuda.available_toolkit(record.toolchain["cuda"])
     if toolkit is None or toolkit.version() != record.toolchain["cuda"]:
         raise ForkctlError(
             f"The CUDA {record.toolchain['cuda']} toolkit that made this build is not here.",

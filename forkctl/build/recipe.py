@@ -1,15 +1,14 @@
 """Turns a profile and a source tree into everything that identifies a build."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib import metadata
 
 from forkctl import storage
-from forkctl.build import compilers, cuda
 from forkctl.build.lean import overlay
 from forkctl.build.lean.kernels import Kernels
 from forkctl.build.profiles import Profile, is_on
+from forkctl.build.toolchain import choice, compilers, cuda
 from forkctl.fork import Fork, PypiPin
 from forkctl.host import resources
 from forkctl.series.source import SourceTree, read_file
@@ -96,14 +95,14 @@ class Recipe:
 def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Recipe:
     options = {**_DEFAULTS, **profile.cmake, **overrides.cmake}
     with_cuda = is_on(options.get("GGML_CUDA"))
-    if with_cuda:
-        explicit = options.get("CMAKE_CUDA_ARCHITECTURES")
-        wanted = overrides.cuda_architectures or ([explicit] if explicit else profile.cuda_architectures)
-        options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(cuda.architectures(wanted))
+    explicit = options.get("CMAKE_CUDA_ARCHITECTURES")
+    wanted = overrides.cuda_architectures or ([explicit] if explicit else profile.cuda_architectures)
     version = source.upstream_commit[:9]
     if source.patches or source.unexported:
         version += f"+{fork.name}.{source.tree[:7]}" + (".unexported" if source.unexported else "")
-    toolchain = _toolchain(options, with_cuda)
+    toolchain, architectures = _toolchain(options, wanted if with_cuda else None, bool(overrides.lean))
+    if with_cuda:
+        options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(architectures)
     lean = overrides.lean if with_cuda else None
     pypi = fork.upstream.pypi if source.upstream_commit == fork.upstream.commit else None
     tests = overrides.tests if is_on(options.get("LLAMA_BUILD_TESTS", "ON")) else ()
@@ -112,7 +111,10 @@ def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Ove
     return Recipe(profile.name, source, options, tuple(targets), toolchain, lean, version, pypi, foreign)
 
 
-def _toolchain(options: Mapping[str, str], with_cuda: bool) -> Toolchain:
+def _toolchain(
+    options: Mapping[str, str], wanted: Sequence[str] | None, lean: bool
+) -> tuple[Toolchain, tuple[str, ...]]:
+    """Also gives the CUDA architectures that it builds of those `wanted`. None is for a build without CUDA."""
     cxx = compilers.find_cxx(options.get("CMAKE_CXX_COMPILER"))
     cc = compilers.find_cc(cxx, options.get("CMAKE_C_COMPILER"))
     versions = {
@@ -120,19 +122,14 @@ def _toolchain(options: Mapping[str, str], with_cuda: bool) -> Toolchain:
         "libc": " ".join(platform.libc_ver()),
         "cc": cc.version,
         "cxx": cxx.version,
-        "cmake": _cmake_version(),
+        "cmake": compilers.cmake_version(),
     }
-    if not with_cuda:
-        return Toolchain(cc, cxx, None, None, versions)
-    toolkit = cuda.obtain_toolkit(options.get("CUDAToolkit_ROOT"), cc.path)
-    host = cuda.host_compiler(toolkit, cxx, options.get("CMAKE_CUDA_HOST_COMPILER"))
-    return Toolchain(
-        cc, cxx, toolkit, host, versions | {"cuda": toolkit.version(), "cuda_host": host.version}
+    compilers.check_cmake(versions["cmake"], lean and wanted is not None)
+    if wanted is None:
+        return Toolchain(cc, cxx, None, None, versions), ()
+    needs = choice.Needs(
+        cuda.architectures(wanted), cuda.means_native(wanted), cxx, options.get("CMAKE_CUDA_HOST_COMPILER")
     )
-
-
-def _cmake_version() -> str:
-    try:
-        return metadata.version("cmake")
-    except metadata.PackageNotFoundError:
-        return compilers.describe(str(compilers.build_tool("cmake"))).version.split()[-1]
+    found = choice.choose(needs, options.get("CUDAToolkit_ROOT"), cc.path)
+    versions |= {"cuda": found.version, "cuda_host": found.host.version}
+    return Toolchain(cc, cxx, found.toolkit, found.host, versions), found.architectures

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl import process, storage
-from forkctl.build import archive, cuda, package
+from forkctl.build import archive, package
 from forkctl.build.binaries import Build
+from forkctl.build.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
 from forkctl.host import gpu
 
@@ -75,10 +76,9 @@ def _unpack_checked(path: Path, folder: Path) -> str:
 def _resolve_libraries(build: Build) -> tuple[dict[str, str], str]:
     environment, finding = {}, "Every library resolves"
     missing = _unresolved(build, {})
-    toolkit = cuda.available_toolkit()
-    runtime = toolkit.find("libcudart.so") if toolkit else None
+    runtime = cuda.runtime_folders(build.record.toolchain.get("cuda") if build.record else None)
     if runtime and any(name.startswith(package.CUDA_RUNTIME) for name in missing):
-        environment = {"LD_LIBRARY_PATH": str(runtime.parent)}
+        environment = {"LD_LIBRARY_PATH": ":".join(runtime)}
         missing = _unresolved(build, environment)
         finding += ", the CUDA runtime through this machine's toolkit (without one, users need the companion archive)"
     excused = (

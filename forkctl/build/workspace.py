@@ -14,9 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.build import buildlog, compilers, strangers
+from forkctl.build import buildlog, strangers
 from forkctl.build.lean import overlay
 from forkctl.build.recipe import Recipe
+from forkctl.build.toolchain import compilers
 from forkctl.errors import ForkctlError
 from forkctl.series.source import materialize
 

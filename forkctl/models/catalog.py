@@ -73,8 +73,8 @@ def kernels_for(
         header = locate(name, base).header or read_header(obtain(name, fork, base).path)
         if unknown := [kind for kind in header.matrix_types if kind.startswith("type ")]:
             raise InputError(
-                f"{name} has tensors of {unknown[0]}, which the installed gguf package cannot name.",
-                "Upgrade gguf, or build in full.",
+                f"{name} has tensors of {unknown[0]}, which is newer than this forkctl or belongs to another fork.",
+                "Build in full, without --for or `lean`.",
             )
         types |= header.matrix_types.keys()
         head_sizes |= header.head_sizes

@@ -20,7 +20,12 @@ from forkctl.errors import InputError
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LONGEST_KEPT_ARRAY = 1024
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_TYPES = {kind.value: kind for kind in GGMLQuantizationType}
+# By number: the name, and the weights and bytes in a block. The pin has types that no release of gguf knows.
+_TYPES = {
+    42: ("Q2_0", 64, 18),
+    43: ("F8_E4M3", 1, 1),
+    **{kind.value: (kind.name, *GGML_QUANT_SIZES[kind]) for kind in GGMLQuantizationType},
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Tensor:
     shape: tuple[int, ...]
     type: str
     size: int
-    """In bytes; 0 for a type that the gguf package does not know."""
+    """In bytes; 0 for an unknown type."""
 
 
 @dataclass(frozen=True)
@@ -165,10 +170,9 @@ class _Cursor:
             name = self.string()
             shape = self.take(f"{self.take('I')[0]}Q")
             number, offset = self.take("IQ")
-            kind = _TYPES.get(number)
-            block, block_size = GGML_QUANT_SIZES[kind] if kind is not None else (1, 0)
+            kind, block, block_size = _TYPES.get(number, (f"type {number}", 1, 0))
             size = math.prod(shape) // block * block_size
-            tensors.append(Tensor(name, shape, f"type {number}" if kind is None else kind.name, size))
+            tensors.append(Tensor(name, shape, kind, size))
             end = max(end, offset + size)
         padding = -self.offset % metadata.get("general.alignment", 32) if tensors else 0
         return Header(metadata, tuple(tensors)), self.offset + padding + end

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from forkctl.bench.profiling import tracer
-from forkctl.build import builder, compilers, cuda, cuda_wheels, elf
+from forkctl.build import builder, elf
 from forkctl.build.lean import overlay
 from forkctl.build.lean.kernels import Kernels
 from forkctl.build.recipe import Overrides
+from forkctl.build.toolchain import bundled, compilers, cuda
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
 from forkctl.host import gpu
@@ -25,7 +26,7 @@ KERNELS = Kernels.of(["Q8_0"], [128])
 
 @pytest.fixture(scope="module")
 def toolkit():
-    return cuda.Toolkit(cuda_wheels.assemble(compilers.find_cc(compilers.find_cxx()).path))
+    return cuda.Toolkit(bundled.assemble(compilers.find_cc(compilers.find_cxx()).path))
 
 
 def test_the_assembled_toolkit_links_a_program_that_will_load_the_real_driver(toolkit, tmp_path):

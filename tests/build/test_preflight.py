@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from forkctl.build import builder, buildlog, compilers, cuda
+from forkctl.build import builder, buildlog
+from forkctl.build.toolchain import compilers, cuda
 from forkctl.errors import ForkctlError, InputError
 from forkctl.host import gpu, resources
 from forkctl.host.resources import GIB

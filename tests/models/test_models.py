@@ -1,4 +1,5 @@
 import math
+import struct
 
 import gguf
 import numpy as np
@@ -64,3 +65,17 @@ def test_a_projectors_stated_head_size_is_kept():
     metadata |= {"clip.vision.embedding_length": 1024, "clip.vision.attention.head_count": 12}
     metadata |= {"clip.audio.embedding_length": 1280, "clip.audio.attention.head_count": 20}
     assert Header(metadata, ()).head_sizes == {128, 64}
+
+
+def test_types_that_only_the_pin_knows_are_named_and_sized(tmp_path):
+    def write(*numbers):
+        tensors = [struct.pack("<Q1sIQQIQ", 1, b"w", 2, 64, 2, number, 0) for number in numbers]
+        (tmp_path / "m.gguf").write_bytes(
+            struct.pack("<4sIQQ", b"GGUF", 3, len(numbers), 0) + b"".join(tensors) + bytes(200)
+        )
+        return str(tmp_path / "m.gguf")
+
+    assert catalog.locate(write(42, 43)).header.matrix_types == {"F8_E4M3": 128, "Q2_0": 36}
+    assert {"F8_E4M3", "Q2_0"} < set(catalog.kernels_for([write(42, 43)], [], None).types)
+    with pytest.raises(InputError, match=r"type 137.*\nBuild in full"):
+        catalog.kernels_for([write(137)], [], None)

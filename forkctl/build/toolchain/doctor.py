@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forkctl import process, storage
-from forkctl.build import compilers, cuda, cuda_wheels
+from forkctl.build.toolchain import choice, compilers, cuda
+from forkctl.build.toolchain.bundled import Bundle
 from forkctl.errors import ForkctlError
 from forkctl.host import gpu, resources
 
@@ -33,7 +34,7 @@ def examine() -> Iterator[Finding]:
     required: dict[str, Callable[[], str]] = {
         "git": _git,
         "compiler": _compiler,
-        "cmake": lambda: compilers.describe(str(compilers.build_tool("cmake"))).version,
+        "cmake": _cmake,
         "ninja": lambda: compilers.describe(str(compilers.build_tool("ninja"))).version,
         "disk": _disk,
     }
@@ -46,12 +47,8 @@ def examine() -> Iterator[Finding]:
     )
     yield _attempt("ccache", _ccache, "note")
     yield _attempt("GPU", _gpus, "note")
-    if toolkit := cuda.available_toolkit():
-        yield _attempt("CUDA", lambda: _toolkit(toolkit), "missing" if gpu.devices() else "note")
-    else:
-        partial = [f"{t.root} lacks {', '.join(t.missing())}" for t in cuda.installed_toolkits()]
-        fix = f"None needed: the first CUDA build assembles CUDA {cuda_wheels.VERSION} from NVIDIA's wheels."
-        yield Finding("CUDA", "note", "; ".join(["no complete toolkit", *partial]), fix)
+    yield from _lean()
+    yield from _cuda()
     for extra, (purpose, modules) in _EXTRAS.items():
         if all(importlib.util.find_spec(module) for module in modules):
             yield Finding(extra, "ok", f"extra installed, for {purpose}")
@@ -105,8 +102,35 @@ def _gpus() -> str:
     return f"{', '.join(device.name for device in devices)}; driver {gpu.driver_version()}"
 
 
-def _toolkit(toolkit: cuda.Toolkit) -> str:
-    version = toolkit.version()
-    cuda.check(toolkit, version, cuda.architectures(()) if gpu.devices() else ())
-    host = cuda.host_compiler(toolkit, compilers.find_cxx(), None)
-    return f"{version} in {toolkit.root}, with {host.path.name}"
+def _cmake() -> str:
+    compilers.check_cmake(version := compilers.cmake_version(), lean=False)
+    return f"cmake version {version}"
+
+
+def _lean() -> Iterator[Finding]:
+    try:
+        compilers.check_cmake(compilers.cmake_version(), lean=True)
+    except ForkctlError as error:
+        yield Finding("lean", "note", error.message, error.fix)
+
+
+def _cuda() -> Iterator[Finding]:
+    """Makes the very choice that a build would."""
+    cuda.forget_probes()
+    try:
+        needs = choice.Needs(cuda.native_architectures(), True, compilers.find_cxx())
+        best, passed_over = choice.survey(needs)
+    except ForkctlError as error:
+        yield Finding(
+            "CUDA", "missing" if gpu.devices() else "note", error.message.replace("\n", " "), error.fix
+        )
+        return
+    if isinstance(best, Bundle):
+        fix = f"None needed: the first CUDA build assembles CUDA {best.version} from {best.origin}."
+        yield Finding("CUDA", "note", " ".join(passed_over) or "no toolkit is installed", fix)
+    else:
+        yield Finding("CUDA", "ok", f"{best.version} in {best.toolkit.root}, with {best.host.path.name}")
+        yield from (Finding("CUDA", "note", reason) for reason in passed_over)
+    known = best.architectures if isinstance(best, Bundle) else tuple(map(cuda.number_of, best.architectures))
+    if left_out := [name for name in needs.architectures if cuda.number_of(name) not in known]:
+        yield Finding("GPU", "note", choice.left_out_note(best.version, left_out, needs))

@@ -1,5 +1,7 @@
 """The host's C and C++ compilers, and the build tools."""
 
+import contextlib
+import importlib
 import os
 import re
 import shutil
@@ -12,6 +14,10 @@ from forkctl import process
 from forkctl.errors import ForkctlError
 
 INSTALL_COMPILER = "Install one, such as with `apt-get install g++`, or name one with CXX."
+
+_LEAST_CMAKE = (3, 24)  # --fresh
+_LEAST_CMAKE_FOR_LEAN = (4, 1)  # an earlier one ignores CUDA_LINKER_LAUNCHER, and fails only when it links
+_TOOL_FOLDERS = {"cmake": "CMAKE_BIN_DIR"}
 
 # Flags in these would change a build without changing its identity. SOURCE_DATE_EPOCH would also turn
 # ggml's AVX defaults off; nothing in a build records the time, so it is not needed.
@@ -82,9 +88,25 @@ def check_cxx(cxx: Compiler) -> None:
 
 
 def build_tool(name: str) -> Path:
-    """cmake or ninja: that installed with forkctl, before any other."""
-    folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    path = shutil.which(name, path=folders)
+    """cmake or ninja: that installed with forkctl, wherever pip put it, before any other."""
+    folders = [str(Path(sys.executable).parent), *os.get_exec_path()]
+    with contextlib.suppress(ImportError, AttributeError):
+        folders.insert(0, getattr(importlib.import_module(name), _TOOL_FOLDERS.get(name, "BIN_DIR")))
+    path = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
     if path is None:
         raise ForkctlError(f"`{name}` was not found.", f"Run `{sys.executable} -m pip install {name}`.")
     return Path(path)
+
+
+def cmake_version() -> str:
+    """Of the program that will run."""
+    return describe(str(build_tool("cmake"))).version.split()[-1]
+
+
+def check_cmake(version: str, lean: bool) -> None:
+    least, what = (_LEAST_CMAKE_FOR_LEAN, "A lean build") if lean else (_LEAST_CMAKE, "A build")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < least:
+        raise ForkctlError(
+            f"{what} needs CMake {least[0]}.{least[1]} or later, and {build_tool('cmake')} is {version}.",
+            f"Run `{sys.executable} -m pip install --upgrade cmake`.",
+        )
