@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from forkctl import __version__
-from forkctl.cli import commands
+from forkctl.cli import commands, systems
 from forkctl.errors import ForkctlError
 from forkctl.text import printable_lines
 
@@ -26,7 +26,7 @@ class _Commands(click.Group):
         if cmd_name not in self.list_commands(ctx):
             return None
         command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
-        return command
+        return systems.for_this_system(command)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -80,7 +80,7 @@ def cli(folder: Path | None, verbose: bool) -> None:
 
 
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):  # Windows has no SIGHUP
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps working
             signal.signal(number, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
