@@ -31,31 +31,31 @@ def patches_of(fork: Fork, profile: Profile) -> tuple[PatchFile, ...]:
 def source_of(fork: Fork, profile: Profile, name: BuildName) -> SourceTree:
     if name.variant in ("", "stock") and not name.ref:
         return source_tree(fork, profile.patches)
-    chosen = _chosen(patches_of(fork, profile), name)
+    kept = chosen(patches_of(fork, profile), name)
     if name.variant == "with" and name.ref:
-        return _with_change(fork, _trial(fork, chosen, fetching.fetch_pin(fork), name), name.ref)
+        return _with_change(fork, _trial(fork, kept, fetching.fetch_pin(fork), name), name.ref)
     if name.variant == "upto" and not name.ref:
-        return source_tree(fork, [patch.name for patch in chosen])
+        return source_tree(fork, [patch.name for patch in kept])
     commit = changes.fetch(fork, name.ref) if name.ref else fetching.fetch_pin(fork)
-    source = _trial(fork, chosen, commit, name).source
+    source = _trial(fork, kept, commit, name).source
     assert source
     return source
 
 
-def _chosen(patches: Sequence[PatchFile], name: BuildName) -> Sequence[PatchFile]:
+def chosen(patches: Sequence[PatchFile], name: BuildName) -> Sequence[PatchFile]:
     if not name.patch:
         return patches
     place = patches.index(quilt.select(patches, [name.patch])[0])
     return patches[: place + 1] if name.variant == "upto" else [*patches[:place], *patches[place + 1 :]]
 
 
-def _trial(fork: Fork, chosen: Sequence[PatchFile], commit: str, name: BuildName) -> Trial:
+def _trial(fork: Fork, patches: Sequence[PatchFile], commit: str, name: BuildName) -> Trial:
     """The patches merged onto the commit, as a rebase would."""
-    if not chosen:
+    if not patches:
         return Trial(commit, (), (), source_at(store.repository(), commit, commit, ()))
-    series, names = PinnedSeries.load(fork), {patch.name for patch in chosen}
+    series, names = PinnedSeries.load(fork), {patch.name for patch in patches}
     entries = tuple(entry for entry in series.entries if entry.name in names)
-    trial = replace(series, patches=tuple(chosen), entries=entries).try_on(commit)
+    trial = replace(series, patches=tuple(patches), entries=entries).try_on(commit)
     if conflict := next((fit for fit in trial.fits if fit.state == "conflict"), None):
         raise ConflictError(
             f"{name} cannot be built: patches/{conflict.patch} conflicts in {', '.join(conflict.files)}.",

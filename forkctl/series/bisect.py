@@ -52,7 +52,7 @@ def bisect(fork: Fork, good: str, bad: str, command: Sequence[str] | None = None
                     f"{ref} was given as {expected}, but it {found}.",
                     "Name another commit; `forkctl check REF...` shows where the series applies.",
                 )
-        suspects = [commits.read(store.repository(), commit) for commit in _search(line, judge)]
+        suspects = [commits.read(store.repository(), commit) for commit in search(line, judge)]
     if len(suspects) > 1:
         raise ForkctlError(
             "\n".join(["The first bad commit is one of these:", *(f"  {commit}" for commit in suspects)]),
@@ -78,7 +78,7 @@ def _judge(trial: Trial, box: Sandbox | None, command: Sequence[str]) -> tuple[V
     return "good" if status == 0 else "skip" if status == _SKIP_STATUS else "bad", f"exit status {status}"
 
 
-def _search(line: Sequence[str], judge: Callable[[str], Verdict]) -> Sequence[str]:
+def search(line: Sequence[str], judge: Callable[[str], Verdict]) -> Sequence[str]:
     """The commits that may be the first bad one. The line starts with a good one and ends with a bad one."""
     good, bad = 0, len(line) - 1
     skipped: set[int] = set()
