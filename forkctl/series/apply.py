@@ -80,9 +80,10 @@ def synchronize(
 
 def require_no_rebase(state: State) -> None:
     if state.rebase:
+        command = f"forkctl {state.rebase.command}"
         raise ForkctlError(
-            f"A rebase to {state.rebase.ref} has stopped at {state.rebase.todo[0].name}.",
-            "Resolve it and run `forkctl rebase --continue`, or give up with `forkctl rebase --abort`.",
+            f"A{state.rebase.stop[1:]}.",
+            f"Resolve it and run `{command} --continue`, or give up with `{command} --abort`.",
         )
 
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from forkctl.series.git import Git
 from forkctl.storage import write_atomically
 
+UNSQUASHED = ("fixup! ", "squash! ", "amend! ")
+"""How the subject of a commit starts that is to be folded into another."""
+
 
 @dataclass(frozen=True)
 class Description:

@@ -50,15 +50,10 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
             new = []
             for name, commit in zip(names, history, strict=True):
                 patch = files_of.get(name) or PatchFile.of(fork, name, b"")
-                kept = name in old and _reproduces(git, patch, commit, old[name])
+                kept = name in old and reproduces(git, patch, commit, old[name])
                 new.append(patch if kept else rewrite(git, commit, patch))
         files = changed_files(fork, series, new)
-        changes = {
-            path.relative_to(fork.patches_dir).as_posix(): (
-                "removed" if content is None else "updated" if path.exists() else "added"
-            )
-            for path, content in files.items()
-        }
+        changes = describe(files, fork.patches_dir)
         entries = tuple(stack.Entry(name, commit.id) for name, commit in zip(names, history, strict=True))
         if not check and (files or entries != state.entries):
             if not checkout.branch():
@@ -78,6 +73,16 @@ def changed_files(fork: Fork, old: Sequence[PatchFile], new: Sequence[PatchFile]
     return files | {patch.path: None for patch in old if patch.name not in names}
 
 
+def describe(files: Mapping[Path, bytes | None], folder: Path) -> dict[str, str]:
+    """What writing each would do, by its name in `folder`."""
+    return {
+        path.relative_to(folder).as_posix(): (
+            "removed" if content is None else "updated" if path.exists() else "added"
+        )
+        for path, content in files.items()
+    }
+
+
 def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
     """The patch file for a commit, proven to give that commit back. It keeps what it can of the old one's text."""
     text = mail.parse(old.content, old.name) if old.content else None
@@ -87,7 +92,7 @@ def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
     for content in (*contents, mail.render(git, commit, text)):
         for strip in (None, 1):  # a new folder named llama.cpp would otherwise read as a prefix
             patch = PatchFile(old.name, old.path, hashlib.sha256(content).hexdigest(), content, strip)
-            if _reproduces(git, patch, commit):
+            if reproduces(git, patch, commit):
                 return patch
     raise ForkctlError(
         f"Commit {commit} would not come back the same from a patch file: its message or author reads "
@@ -101,7 +106,7 @@ def render(git: Git, commit: Commit, name: str) -> bytes:
     return rewrite(git, commit, PatchFile(name, Path(name), "")).content
 
 
-def _reproduces(git: Git, patch: PatchFile, commit: Commit, applied: Commit | None = None) -> bool:
+def reproduces(git: Git, patch: PatchFile, commit: Commit, applied: Commit | None = None) -> bool:
     """`applied` is the commit that was made from the file, perhaps by a forkctl that read its header otherwise."""
     described = mail.parse(patch.content, patch.name).description, applied and applied.description
     return commit.description in described and stack.gives(git, patch, commit.parents[0], commit.tree)
@@ -142,7 +147,7 @@ def require_exportable(git: Git, history: Sequence[Commit], base: str, then: str
         subject = commit.description.subject
         if len(commit.parents) > 1:
             problem, fix = "is a merge", "git rebase --force-rebase"
-        elif subject.startswith(("fixup! ", "squash! ", "amend! ")):
+        elif subject.startswith(commits.UNSQUASHED):
             problem, fix = "is still to be squashed", "git rebase -i --autosquash"
         elif commit.tree == before:
             problem, fix = "is empty", "git rebase --force-rebase --no-keep-empty"

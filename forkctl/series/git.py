@@ -132,3 +132,13 @@ def scratch(objects: Path | None = None) -> Iterator[Git]:
         empty.mkdir()
         git = replace(create_bare(empty.with_name("git")), work_tree=empty)
         yield git.using(GIT_OBJECT_DIRECTORY=objects) if objects else git
+
+
+@contextlib.contextmanager
+def borrowing(*others: Git) -> Iterator[Git]:
+    """A scratch repository that reads the objects of several others, and writes to none of them."""
+    with scratch() as git:
+        (git.objects / "info").mkdir()
+        paths = (os.fsencode(other.objects) + b"\n" for other in others if other.objects.is_dir())
+        (git.objects / "info" / "alternates").write_bytes(b"".join(paths))
+        yield git

@@ -40,9 +40,9 @@ def take(checkout: Checkout, rebase: Rebase, taken: Collection[str]) -> list[Ent
             raise ForkctlError(
                 f"llama.cpp/ has uncommitted changes after {len(made)} commits, so it is unclear which patch "
                 "they belong to.",
-                "Commit them, then run `forkctl rebase --continue`.",
+                f"Commit them, then run `forkctl {rebase.command} --continue`.",
             )
-        export.require_exportable(git, later, rebase.head[:12], "run `forkctl rebase --continue`")
+        export.require_exportable(git, later, rebase.head[:12], f"run `forkctl {rebase.command} --continue`")
         tree = folded[-1].tree
 
     description = commits.read(git, patch.commit).description
@@ -69,21 +69,21 @@ def _resolved_files(checkout: Checkout, rebase: Rebase) -> str:
     git = checkout.git
     if git.run("merge-base", "--is-ancestor", rebase.head, "HEAD", check=False).returncode:
         raise ForkctlError(
-            f"HEAD of llama.cpp/ has left {rebase.head[:9]}, where the rebase stopped.",
+            f"HEAD of llama.cpp/ has left {rebase.head[:9]}, where the {rebase.command} stopped.",
             f"Go back with `git reset --soft {rebase.head[:12]}`, which keeps the files as they are, or run "
-            "`forkctl rebase --abort`.",
+            f"`forkctl {rebase.command} --abort`.",
         )
     tree = checkout.snapshot(untracked=False)
     if marked := with_markers(git, tree, rebase.marked):
         raise ForkctlError(
             f"Conflict markers remain in {', '.join(marked)}.",
-            "Edit them out, then run `forkctl rebase --continue`.",
+            f"Edit them out, then run `forkctl {rebase.command} --continue`.",
         )
     unmerged = {row.partition("\t")[2] for row in git.fields("ls-files", "--unmerged", "-z")}
     if undecided := sorted(unmerged - set(rebase.marked)):
         raise ForkctlError(
             f"Still in conflict: {', '.join(undecided)}.",
-            "Keep each with `git add` or delete it with `git rm`, then run `forkctl rebase --continue`.",
+            f"Keep each with `git add` or delete it with `git rm`, then run `forkctl {rebase.command} --continue`.",
         )
     return tree
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from forkctl.fork import Fork
 from forkctl.series.checkout import journal
 from forkctl.series.checkout.repository import Checkout
-from forkctl.series.patches import mail, quilt
+from forkctl.series.patches import arrival, mail, quilt
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,9 @@ class PatchStatus:
     added: int
     removed: int
     upstream_status: str | None
+    origin: str | None = None
+    in_pin: str | None = None
+    """For an imported patch that has reached the pin, what shows it."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,10 @@ class SeriesStatus:
 def series_status(fork: Fork) -> SeriesStatus:
     listing = quilt.scan(fork)
     contents = {patch.name: mail.parse(patch.content, patch.name) for patch in listing.patches}
-    rows = tuple(_describe(patch, contents[patch.name]) for patch in listing.patches)
+    checkout = Checkout(fork.checkout)
+    state = checkout.state()
+    in_pin = arrival.in_pin(fork, listing.patches, state.base if state else None)
+    rows = tuple(_describe(patch, contents[patch.name], in_pin.get(patch.name)) for patch in listing.patches)
     unreadable = tuple(
         f"patches/{name}:{c.fault.line}: {c.fault.cause}"
         if c.fault
@@ -42,8 +48,6 @@ def series_status(fork: Fork) -> SeriesStatus:
     )
     problems = listing.errors + unreadable + listing.unlisted
 
-    checkout = Checkout(fork.checkout)
-    state = checkout.state()
     if not state:
         foreign = fork.checkout.is_file() or any(fork.checkout.glob("*"))
         words = "not made by forkctl; move it elsewhere" if foreign else "not made yet; run `forkctl apply`"
@@ -55,10 +59,7 @@ def series_status(fork: Fork) -> SeriesStatus:
     if interrupted:
         words = "a change was interrupted; `forkctl apply` finishes it"
     elif state.rebase:
-        words = (
-            f"a rebase to {state.rebase.ref} has stopped at {state.rebase.todo[0].name}; "
-            "run `forkctl rebase --continue` or `--abort`"
-        )
+        words = f"{state.rebase.stop}; run `forkctl {state.rebase.command} --continue` or `--abort`"
     elif operation := checkout.operation():
         words = f"a `git {operation}` is in progress"
     elif state.fingerprint != quilt.fingerprint(fork.upstream.commit, listing.patches):
@@ -70,11 +71,18 @@ def series_status(fork: Fork) -> SeriesStatus:
     return SeriesStatus(rows, words, tuple(commits or ()), tuple(files), problems)
 
 
-def _describe(patch: quilt.PatchFile, content: mail.Mail) -> PatchStatus:
+def _describe(patch: quilt.PatchFile, content: mail.Mail, in_pin: str | None) -> PatchStatus:
     diffs = [diff for part in content.parts for diff in part]
     marks = [line[0] for diff in diffs for hunk in diff.hunks for line in hunk.lines]
     added, removed = map(marks.count, "-+" if patch.reverse else "+-")
     files = len({diff.new or diff.old for diff in diffs})
     return PatchStatus(
-        patch.name, content.description.subject, files, added, removed, content.upstream_status
+        patch.name,
+        content.description.subject,
+        files,
+        added,
+        removed,
+        content.upstream_status,
+        content.origin,
+        in_pin,
     )

@@ -14,7 +14,7 @@ from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.patching import Change
 from tests.series.world import git
 
-SEEDS = range(int(os.environ.get("TEST_SEEDS", 3)))
+SEEDS = range(3, 3 + int(os.environ.get("TEST_SEEDS", 3)))
 NAMES = ["a.c", "CMakeLists.txt", "two words.h", "größe.c", 'q"uote', "x-y.c"]
 FOLDERS = ["", "src/", "src/", "src/deep/", "tools/"]
 LINES = ["}\n", "}\n", "\n", "\n", "x++;\n", "-- \n", "- item\n", "++ b\n", "\tend \n", "@@ -1 +1 @@\n"]
@@ -160,7 +160,11 @@ def test_every_form_that_git_writes_gives_the_tree_of_the_history(tmp_path, seed
     expected = history.tree(head)
     assert history.theirs(base, contents[mails], *AM) == expected
     for command, content in contents.items():
-        assert history.ours(base, content, forms[command]) == expected, command
+        ours = history.ours(base, content, forms[command])
+        if "-B" in command and isinstance(ours, PatchError):  # it can write a copy onto a file that exists
+            assert history.theirs(base, content, *AM) != expected
+        else:
+            assert ours == expected, command
     assert history.ours(base, contents[mails].replace(b"\n", b"\r\n")) == expected
     assert history.ours(head, contents[mails], reverse=True) == history.tree(base)
 

@@ -34,6 +34,10 @@ def command() -> None:
         size = f"{patch.files} file{'s' * (patch.files != 1)}, +{patch.added} -{patch.removed}"
         click.echo(f"  {patch.name}  {size}  Upstream-Status: {patch.upstream_status or 'not stated'}")
         click.echo(f"    {patch.subject}")
+        if patch.origin:
+            click.echo(f"    Origin: {patch.origin}")
+        if patch.in_pin:
+            click.echo(f"    It has reached the pin: {patch.in_pin}. Take it out of patches/series.")
     for problem in series.problems:
         click.echo(f"  problem: {problem}")
 

@@ -61,7 +61,7 @@ def commit(
                 storage.write_atomically(staging / str(number), content)
                 if path.exists():
                     shutil.copymode(path, staging / str(number))
-            steps.append([str(path.relative_to(fork.root)), _hash(path), content is not None])
+            steps.append([str(path.relative_to(fork.root)), hash_of(path), content is not None])
         plan = {"files": steps, "state": asdict(state), "move": asdict(to) if to else None}
         storage.write_atomically(staging / "plan.json", json.dumps(plan))
     _finish(fork, resumed=False)
@@ -96,7 +96,7 @@ def _carry_out(fork: Fork, *, resumed: bool) -> None:
         path, new = fork.root / name, pending / str(number)
         if written and not new.exists():
             continue
-        if resumed and _hash(path) not in (old_hash, _hash(new), None):
+        if resumed and hash_of(path) not in (old_hash, hash_of(new), None):
             kept = path.with_name(f"{path.name}.orig")
             shutil.copy2(path, kept)
             log.warning("%s was edited after the interruption; that version is now %s.", name, kept.name)
@@ -140,5 +140,5 @@ def _renamed(old: Path, new: Path) -> bool:
     return True
 
 
-def _hash(path: Path) -> str | None:
+def hash_of(path: Path) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None

@@ -25,6 +25,7 @@ __all__ = ["BRANCH", "UPSTREAM_BRANCH", "Checkout"]
 log = logging.getLogger(__name__)
 
 _EXPORTED = "refs/forkctl/exported"
+_TODO = "refs/forkctl/todo"
 
 # The branch `fork` tracks `upstream`, so that a bare `git rebase -i` offers exactly the patches.
 _CONFIG = """\
@@ -89,6 +90,15 @@ class Checkout:
                 self.rescue(tip, UPSTREAM_BRANCH)
             self.git.run("update-ref", UPSTREAM_BRANCH, state.marked_base)
         self.git.run("update-ref", _EXPORTED, state.head)  # keeps it from `git gc`
+        if state.rebase and state.rebase.command != "rebase":
+            todo = [part for entry in state.rebase.todo for part in ("-p", entry.commit)]
+            author = self.git.using(GIT_AUTHOR_NAME="forkctl", GIT_AUTHOR_EMAIL="forkctl@localhost")
+            holder = author.text(
+                "commit-tree", "--no-gpg-sign", *todo, "-m", "To merge", f"{state.head}^{{tree}}"
+            )
+            self.git.run("update-ref", _TODO, holder)  # likewise
+        elif self.git.resolve(_TODO):
+            self.git.run("update-ref", "-d", _TODO)
         self.remember(state)
 
     def remember(self, state: State) -> None:

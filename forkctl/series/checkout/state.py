@@ -1,6 +1,6 @@
 """What forkctl remembers about a checkout. It is kept in the checkout's .git, and so goes with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from forkctl.series.patches.stack import READER, Entry, tip
@@ -8,7 +8,7 @@ from forkctl.series.patches.stack import READER, Entry, tip
 
 @dataclass(frozen=True)
 class Rebase:
-    """A rebase that has stopped at a conflict in `todo[0]`."""
+    """A rebase, an import or an upgrade, which has stopped at a conflict in `todo[0]`."""
 
     ref: str
     pin: dict[str, Any]
@@ -20,6 +20,19 @@ class Rebase:
     """Those with conflict markers."""
     resolved: bool = True
     """Whether `done` may hold the developer's work on an earlier conflict."""
+    command: str = "rebase"
+    texts: dict[str, str] = field(default_factory=dict)
+    """The patch files that came with the commits, by name. One is kept as it is if it gives the result."""
+    folds: dict[str, str] = field(default_factory=dict)
+    """Entries that amend the patch before them, each with that patch's name."""
+    files: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    """Other files of the fork to write at the end, each with its present hash and its new text."""
+
+    @property
+    def stop(self) -> str:
+        """Such as `a rebase to master has stopped at x.patch`."""
+        what = {"rebase": "a rebase to", "import": "an import of", "upgrade": "an upgrade to"}[self.command]
+        return f"{what} {self.ref} has stopped at {self.todo[0].name}"
 
     @property
     def head(self) -> str:

@@ -49,14 +49,14 @@ def _fits(lines: list[str], text: list[str], at: int) -> bool:
     return 0 <= at <= len(lines) - len(text) and lines[at : at + len(text)] == text
 
 
-def _places(lines: list[str], text: list[str]) -> list[int]:
+def places(lines: list[str], text: list[str]) -> list[int]:
     if not text:
         return list(range(len(lines) + 1))
     return [at for at, line in enumerate(lines) if line == text[0] and _fits(lines, text, at)]
 
 
-def _nearest(places: Sequence[int], to: int) -> int | None:
-    return min(places, key=lambda at: (abs(at - to), at < to), default=None)
+def _nearest(found: Sequence[int], to: int) -> int | None:
+    return min(found, key=lambda at: (abs(at - to), at < to), default=None)
 
 
 def _as_git(path: str, lines: list[str], hunks: Sequence[Hunk], _changed: bool) -> Patched:
@@ -64,21 +64,21 @@ def _as_git(path: str, lines: list[str], hunks: Sequence[Hunk], _changed: bool) 
     lines, used, guessed = list(lines), [False] * len(lines), []
     for hunk in hunks:
         old, new, (before, after) = hunk.old, hunk.new, hunk.context
-        places = _places(lines, old)
+        found = places(lines, old)
         allowed = [
             at
-            for at in places
+            for at in found
             if not any(used[at : at + len(old)])
             and (hunk.old_start > 1 or at == 0)
             and (after or at + len(old) == len(lines))
         ]
         stated = max(0, hunk.new_start - bool(new))
         at = _nearest(allowed, max(0, hunk.new_start - 1))
-        if places and not (before or after) and (at is None or (at != stated and len(places) > 1)):
+        if found and not (before or after) and (at is None or (at != stated and len(found) > 1)):
             raise _no_context(path, hunk)
         if at is None:
             raise _misfit(path, lines, hunk)
-        if at != stated and len(places) > 1:
+        if at != stated and len(found) > 1:
             guessed.append(hunk)
         lines[at : at + len(old)], used[at : at + len(old)] = new, [True] * len(new)
     return Patched(lines, tuple(guessed))
@@ -89,14 +89,14 @@ def _as_patch(path: str, lines: list[str], hunks: Sequence[Hunk], changed: bool)
     placed, guessed = [], []
     offset = done = 0
     for hunk in hunks:
-        places = _places(lines, hunk.old)
+        found = places(lines, hunk.old)
         at = _search_as_patch(lines, hunk, _stated(hunk) + offset, done)
-        if at is None and len(places) == 1:  # such as hunks out of order, which git takes
-            at = places[0]
-        if at is None or at not in places:
+        if at is None and len(found) == 1:  # such as hunks out of order, which git takes
+            at = found[0]
+        if at is None or at not in found:
             raise _misfit(path, lines, hunk)
         offset, done = at - _stated(hunk), at + len(hunk.old) - hunk.context[1]
-        if offset and len(places) > 1:
+        if offset and len(found) > 1:
             guessed.append(hunk)
         placed.append((at, hunk))
     moved = any(at != _stated(hunk) for at, hunk in placed)
@@ -114,16 +114,16 @@ def _search_as_patch(lines: list[str], hunk: Hunk, guess: int, done: int) -> int
     for fuzz in range(min(_MAX_FUZZ, max(before, after)) + 1):
         head, tail = (fuzz + side - max(before, after) for side in (before, after))
         skipped = max(head, 0)
-        places = [at - skipped for at in _places(lines, old[skipped : len(old) - max(tail, 0)])]
-        places = [
+        found = [at - skipped for at in places(lines, old[skipped : len(old) - max(tail, 0)])]
+        found = [
             at
-            for at in places
+            for at in found
             if at >= (min(done, guess) if at <= guess else 0)
             and (head >= 0 or hunk.old_start > 1 or at == 0)
             and (tail >= 0 or at + len(old) == len(lines))
         ]
-        if places:
-            return _nearest(places, guess)
+        if found:
+            return _nearest(found, guess)
     return None
 
 
@@ -158,19 +158,19 @@ def _no_context(path: str, hunk: Hunk) -> MisfitError:
 
 def _misfit(path: str, lines: list[str], hunk: Hunk) -> MisfitError:
     def fits_after(change: Callable[[str], str]) -> bool:
-        return bool(_places([*map(change, lines)], [*map(change, hunk.old)]))
+        return bool(places([*map(change, lines)], [*map(change, hunk.old)]))
 
     old = hunk.old
     if not old:
         cause = f"{path} has only {len(lines)} lines."
-    elif _places(lines, old):
+    elif places(lines, old):
         cause = (
             f"the lines of this hunk are in {path}, but not where its number and context put it. A hunk that "
             "starts at line 1, or has less context on one side, belongs at that end of the file."
         )
     elif hunk.padded:
         cause = "the text ends before this hunk has the lines that it counts: it may be cut short."
-    elif any(line[0] == "+" and line.strip("+ \n") for line in hunk.lines) and _places(lines, hunk.new):
+    elif any(line[0] == "+" and line.strip("+ \n") for line in hunk.lines) and places(lines, hunk.new):
         cause = f"{path} already has this change, or the patch is reversed (-R)."
     elif fits_after(lambda line: line.replace("\r\n", "\n")):
         cause = f"the patch and {path} have different line endings (CRLF and LF)."

@@ -51,8 +51,16 @@ class Mail:
 
     @property
     def upstream_status(self) -> str | None:
-        match = re.search(r"^Upstream-Status:(.*(?:\n[ \t]+.*)*)", self.description.body, re.M | re.I)
-        return " ".join(match[1].split()) if match else None
+        return next(self._field("Upstream-Status"), None)
+
+    @property
+    def origin(self) -> str | None:
+        """Where the patch was taken from last."""
+        return [None, *self._field("Origin")][-1]
+
+    def _field(self, name: str) -> Iterator[str]:
+        for value in re.findall(rf"^{name}:(.*(?:\n[ \t]+.*)*)", self.description.body, re.M | re.I):
+            yield " ".join(value.split())
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,19 @@ def parse(content: bytes, name: str) -> Mail:
         message,
         (notes if notes.strip() else "") + _set_off(main.remarks, *later),
     )
+
+
+def split(content: bytes) -> list[tuple[bytes, int]]:
+    """Each mail or commit that has a diff, and its first line. One without, such as a cover letter, joins the next."""
+    text, _ = userfile.decode(content)
+    found: list[tuple[bytes, int]] = []
+    waiting, first = "", 1
+    for piece, line in _split(text if text.endswith("\n") else f"{text}\n"):
+        waiting += piece
+        if _read(piece, line).diff:
+            found.append((encode(waiting), first))
+            waiting, first = "", line + piece.count("\n")
+    return [*found[:-1], (found[-1][0] + encode(waiting), found[-1][1])] if found else []
 
 
 def _split(text: str) -> Iterator[tuple[str, int]]:

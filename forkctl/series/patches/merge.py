@@ -41,6 +41,8 @@ def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Mer
     """How many patches upstream squashed into one. Alone, the first conflicts with what the others did."""
     base, tree = commits.read(git, entries[0].commit).parents[0], commits.read(git, onto).tree
     for count, (previous, entry) in enumerate(pairwise(entries), 2):
+        if git.changes(previous.commit, f"{entry.commit}^"):  # from here on, they are of another series
+            break
         if not git.changes(previous.commit, entry.commit).keys() & first.conflicts:
             continue
         changes = git.changes(base, entry.commit)

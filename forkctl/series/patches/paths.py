@@ -10,6 +10,7 @@ from dataclasses import replace
 from forkctl.series.patches.diffs import FileDiff, PatchError
 
 _OWN_FOLDER = re.compile(r"llama[._-]cpp([._-].*)?", re.IGNORECASE)
+_WHERE = "after the patch's name in patches/series or as an option of `forkctl import`"
 _GIT_PREFIXES = frozenset("abciow12")
 
 
@@ -76,7 +77,7 @@ def _stripped(diff: FileDiff, level: int, files: Collection[str]) -> FileDiff:
     names = [name for name in (old, new) if name]
     if not names or (diff.kind in ("rename", "copy") and len(names) < 2):
         cause = f"-p{level} leaves nothing of the name {diff.new or diff.old}."
-        raise PatchError(diff.line, cause, "Correct the strip level on its line in patches/series.")
+        raise PatchError(diff.line, cause, f"Correct the strip level, {_WHERE}.")
     if diff.kind in ("modify", "create", "delete"):
         if diff.git and len(set(names)) > 1:
             cause = f"{old} becomes {new}, but there are no `rename from` and `rename to` lines."
@@ -90,7 +91,7 @@ def _stripped(diff: FileDiff, level: int, files: Collection[str]) -> FileDiff:
         if {"", "..", ".git"} & set(name.lower().split("/")):
             cause = f"{name} is outside llama.cpp/, or inside its .git."
             raise PatchError(
-                diff.line, cause, "Correct the name, or give a strip level such as -p2 in patches/series."
+                diff.line, cause, f"Correct the name, or give a strip level such as -p2, {_WHERE}."
             )
     return replace(diff, old=old, new=new)
 
@@ -116,7 +117,7 @@ def _level(part: Sequence[FileDiff], files: Collection[str]) -> int:
     raise PatchError(
         part[0].line,
         f"it is unclear how much of {name} is a prefix to strip.",
-        f"Write the strip level after the patch's name in patches/series: {choices}.",
+        f"Give the strip level, {_WHERE}: {choices}.",
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -189,7 +190,14 @@ class _Builder:
 
 
 def _advice(patch: PatchFile) -> str:
+    path = shlex.quote(f"patches/{patch.name}")
+    strip = "" if patch.strip is None else f" -p{patch.strip}"
+    merge = f"run `forkctl import{strip} {path}`, which stops at each conflict"
+    if patch.reverse:
+        merge = (
+            f"run `patch --merge -R{strip or ' -p1'} -i ../{path}` in llama.cpp/, commit and `forkctl export`"
+        )
     return (
-        "To move the pin, restore fork.yaml and run `forkctl rebase REF`. For a patch made elsewhere, unlist it, "
-        f"apply it in llama.cpp/ with `patch --merge{patch.options or ' -p1'}`, commit and `forkctl export`."
+        "To move the pin, restore fork.yaml and run `forkctl rebase REF`. For a patch made elsewhere, take it "
+        f"out of patches/series and {merge}."
     )

@@ -12,7 +12,7 @@ from forkctl.series.upstream import store
 from forkctl.userfile import resolve_path
 
 _ALL_HISTORY = 2**31 - 1
-_DEPTHS = (64, 512, 4096, _ALL_HISTORY)
+DEPTHS = (64, 512, 4096, _ALL_HISTORY)
 # A build's tag or a pull request's number. It is hexadecimal too, and by chance may start some commit's id.
 _NUMBER = re.compile("[bB][0-9]{1,5}|[0-9]{1,6}")
 
@@ -26,7 +26,7 @@ def fetch(url: str, ref: str) -> str:
     """Fetch a commit, tag or branch, and return the id of its commit."""
     if re.fullmatch("[0-9a-fA-F]{40}", ref) and store.holds(ref.lower()):
         return ref.lower()
-    with progress.task(f"Fetching {ref} from {_public(url)}"), store.receiving() as git:
+    with progress.task(f"Fetching {ref} from {public(url)}"), store.receiving() as git:
         if git.run("check-ref-format", f"refs/heads/{ref}", check=False).returncode or ref.startswith("-"):
             raise InputError(f"`{ref}` is not a ref.", "Name a commit, tag or branch, or pypi:VERSION.")
         names = (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}")
@@ -40,7 +40,7 @@ def fetch(url: str, ref: str) -> str:
             found = git.resolve("refs/fetched/last^{commit}")
         elif _NUMBER.fullmatch(ref):
             raise InputError(
-                f"{_public(url)} has no tag or branch `{ref}`.",
+                f"{public(url)} has no tag or branch `{ref}`.",
                 "Not every build number has a tag; `git ls-remote --tags URL` lists them. A pull request is "
                 "written pull/N/head, and a commit with at least 7 characters of its id.",
             )
@@ -48,12 +48,20 @@ def fetch(url: str, ref: str) -> str:
             found = _fetch_by_id(git, url, ref.lower()) if re.fullmatch("[0-9a-fA-F]{4,40}", ref) else None
         if not found:
             raise InputError(
-                f"{_public(url)} has no commit, tag or branch `{ref}`.",
+                f"{public(url)} has no commit, tag or branch `{ref}`.",
                 "Check the spelling; `git ls-remote URL` lists the names. A release of llama-cpp-python is "
                 "written pypi:VERSION.",
             )
         store.record(found)
         return found
+
+
+def main_branch(url: str) -> str | None:
+    """`master` or `main` if the repository has one, since the HEAD of a developer's clone is any branch."""
+    names = ("refs/heads/master", "refs/heads/main", "HEAD")
+    with store.receiving() as git:
+        listed = _contact(git, url, "ls-remote", "--", url, *names).split()
+    return next((name for name in names if name in listed), None)
 
 
 def _fetch_by_id(git: Git, url: str, prefix: str) -> str | None:
@@ -69,7 +77,7 @@ def _fetch_by_id(git: Git, url: str, prefix: str) -> str | None:
     elif (known := git.resolve(f"{prefix}^{{commit}}")) and store.holds(known):
         return known
     # A server cannot be asked for an abbreviated id, and an old one not even for a full id.
-    for depth in _DEPTHS:
+    for depth in DEPTHS:
         _fetch(git, url, depth, "+refs/heads/*:refs/fetched/heads/*")
         if found := git.resolve(f"{prefix}^{{commit}}"):
             return found
@@ -78,8 +86,8 @@ def _fetch_by_id(git: Git, url: str, prefix: str) -> str | None:
 
 def history(url: str, good: str, bad: str) -> list[str]:
     """The commits from `good` to `bad`, both included, along first parents where those lead to `good`."""
-    with progress.task(f"Fetching history from {_public(url)}"), store.receiving() as git:
-        for depth in (0, *_DEPTHS):
+    with progress.task(f"Fetching history from {public(url)}"), store.receiving() as git:
+        for depth in (0, *DEPTHS):
             if depth:
                 _fetch(git, url, depth, bad)
             if line := _line(git, good, bad):
@@ -93,7 +101,7 @@ def history(url: str, good: str, bad: str) -> list[str]:
 
 def deepen(url: str, refs: Sequence[str], depth: int) -> None:
     """Fetch the last `depth` commits up to each ref."""
-    with progress.task(f"Fetching history from {_public(url)}"), store.receiving() as git:
+    with progress.task(f"Fetching history from {public(url)}"), store.receiving() as git:
         _fetch(git, url, depth, *refs)
 
 
@@ -122,14 +130,14 @@ def _contact(git: Git, url: str, *args: str) -> str:
         return replace(git, user_config=True).text(*stall_limit, *args)
     except CommandError as error:
         if is_disk_full(error.output):
-            raise ForkctlError(_public(error.message), error.fix) from None
+            raise ForkctlError(public(error.message), error.fix) from None
         raise ForkctlError(
-            _public(f"Cannot fetch from {url}:\n{error.output.strip()}"),
-            "Check upstream.url in fork.yaml and your access to it. Where only pip has access, use a "
+            public(f"Cannot fetch from {url}:\n{error.output.strip()}"),
+            "Check that URL (upstream's is in fork.yaml) and your access to it. Where only pip has access, use a "
             "pypi:VERSION ref.",
         ) from None
 
 
-def _public(text: str) -> str:
+def public(text: str) -> str:
     """Without the passwords and tokens in URLs."""
     return re.sub(r"(https?://)[^/\s]+@", r"\1", text)

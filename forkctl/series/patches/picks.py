@@ -1,0 +1,190 @@
+"""Reads the changes to import, from commits or from a patch file, as pairs of trees for a three-way merge."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+
+from forkctl.errors import ForkctlError, InputError
+from forkctl.fork import Fork
+from forkctl.series import commits, three_way
+from forkctl.series.commits import Commit, Description
+from forkctl.series.git import Git
+from forkctl.series.patches import mail, origins, paths, rejects
+from forkctl.series.patches.diffs import PatchError
+from forkctl.series.patches.hunks import MisfitError
+from forkctl.series.patches.mail import Mail
+from forkctl.series.patches.origins import Original
+from forkctl.series.patches.patching import Change, MissingFileError, listing
+from forkctl.series.upstream.ranges import Range
+
+log = logging.getLogger(__name__)
+
+MAX_PATCHES = 250
+
+
+@dataclass(frozen=True)
+class Pick:
+    """One change, which is to become one patch."""
+
+    description: Description
+    before: str
+    after: str
+    """The trees without and with the change."""
+    text: bytes = b""
+    """The patch as it came, whose notes are kept."""
+
+
+def of_commits(git: Git, found: Range, origin: str, *, squash: bool) -> list[Pick]:
+    if not squash:
+        _require_few(len(found.commits), origin)
+    history = [commits.read(git, id) for id in found.commits]
+    own = [commit for commit in history if len(commit.parents) == 1]
+    picks = [
+        Pick(_with_origin(c.description, f"{origin}, commit:{c.id}"), _tree(git, c.parents[0]), c.tree)
+        for c in ([] if squash else own)
+    ]
+    base = _tree(git, found.base)
+    if not squash and (own == history or _add_up(git, picks, base) == history[-1].tree):
+        return picks
+    if not squash:
+        log.warning("A merge in %s has changes of its own, so its commits become one patch.", origin)
+    about = _with_origin(_together(own or history), f"{origin}, commit:{history[-1].id}")
+    return [Pick(about, base, history[-1].tree)]
+
+
+def of_file(
+    fork: Fork, git: Git, tree: str, content: bytes, name: str, *, squash: bool, strip: int | None
+) -> list[Pick]:
+    """A pick for each mail in the file. `tree` is the fork's."""
+    whole = mail.parse(content, name)
+    if whole.fault:
+        raise InputError(f"{name}:{whole.fault.line}: {whole.fault.cause}", whole.fault.fix)
+    if not whole.parts:
+        raise InputError(f"{name} holds no diff.", "Write it with `git format-patch` or `git diff`.")
+    pieces = [(content, 1)] if squash else mail.split(content)
+    _require_few(len(pieces), name)
+    picks = []
+    for text, first in pieces:
+        patch = mail.parse(text, name)
+        try:
+            original = _original(fork, git, tree, patch, strip, name)
+        except PatchError as error:
+            cause = f"{name}:{first + error.line - 1}: {error.cause}"
+            raise ForkctlError(cause, error.fix or _advice(git, tree, patch, error)) from None
+        about = patch.description
+        if not re.search(r"(?im)^Origin:", about.body):
+            commit = "".join(re.findall(r"\AFrom (?!0{40})([0-9a-f]{40}) ", patch.head))
+            about = _with_origin(about, PurePath(name).name + (f", commit:{commit}" if commit else ""))
+        picks.append(Pick(about, original.before, original.after, text))
+        tree = _following(git, tree, original)
+    return picks
+
+
+def _original(fork: Fork, git: Git, tree: str, patch: Mail, strip: int | None, name: str) -> Original:
+    change = Change.of(git, tree, patch, strip)
+    try:
+        result = change.apply(git, tree)
+    except MisfitError:
+        original = (
+            _already_in(git, tree, patch, strip)
+            or origins.find(git, tree, change, origins.gather(fork, patch, change, fetch=True))
+            or _in_markers(git, tree, change, name)
+        )
+        if not original:
+            raise
+        return original
+    if result.guessed:
+        named = all(blob.id for blob in origins.wanted(change).values())
+        search: Iterator[None] = origins.gather(fork, patch, change, fetch=True)
+        while named and origins.lacks_blobs(git, change) and not next(search, "over"):
+            continue
+        if named and not origins.lacks_blobs(git, change) and (exact := origins.recover(git, tree, change)):
+            return exact
+        log.warning("A hunk of %s is not at its line and fits in several places. Check the result.", name)
+    return Original(tree, result.tree)
+
+
+def _already_in(git: Git, tree: str, patch: Mail, strip: int | None) -> Original | None:
+    """A deleted file, or deleted lines without context, can be put back in any tree, which proves nothing."""
+    for diff in (diff for part in patch.parts for diff in part):
+        if diff.kind == "delete" or not all(hunk.new for hunk in diff.hunks):
+            return None
+    try:
+        undone = Change.of(git, tree, patch, strip, reverse=True).apply(git, tree)
+    except PatchError:
+        return None
+    return None if undone.guessed else Original(undone.tree, tree)
+
+
+def _in_markers(git: Git, tree: str, change: Change, name: str) -> Original | None:
+    if original := rejects.as_conflicts(git, tree, change):
+        log.warning(
+            "The files that %s was made from cannot be had. A hunk that does not fit is marked as a conflict "
+            "where it most likely belongs.",
+            name,
+        )
+    return original
+
+
+def _advice(git: Git, tree: str, patch: Mail, error: PatchError) -> str:
+    if isinstance(error, MissingFileError):
+        level = paths.better_level(patch.parts, listing(git, tree))
+        if level is not None and any(diff.line == error.line for diff in patch.parts[0]):
+            return f"If its names have a prefix, give the strip level: `forkctl import -p{level}`."
+    return "Import the branch that it was made from, as URL#REF, or correct the patch."
+
+
+def _following(git: Git, tree: str, original: Original) -> str:
+    """The tree on which to try the next mail. After a conflict, that is the author's version of the files."""
+    if original.before == tree:
+        return original.after
+    merge = three_way.merge(git, original.before, tree, original.after, "patch")
+    if not merge.conflicts:
+        return merge.tree
+    files = listing(git, original.after)
+    rows = [
+        f"{' '.join(files.get(path, ('0', '0' * 40)))}\t{path}\0"
+        for path in git.changes(original.before, original.after)
+    ]
+    git.run("read-tree", tree)
+    git.run("update-index", "-z", "--index-info", input=commits.encode("".join(rows)))
+    return git.text("write-tree")
+
+
+def _add_up(git: Git, picks: list[Pick], tree: str) -> str | None:
+    for pick in picks:
+        merge = three_way.merge(git, pick.before, tree, pick.after, "patch")
+        if merge.conflicts:
+            return None
+        tree = merge.tree
+    return tree
+
+
+def _together(history: list[Commit]) -> Description:
+    """The first commit's description, with the messages and the authors of the others."""
+    first, *later = (commit.description for commit in history)
+    others = dict.fromkeys(f"{d.author} <{d.email}>" for d in later if d.email != first.email)
+    credit = "\n".join(f"Co-authored-by: {author}" for author in others)
+    paragraphs = (first.body, *(f"* {about.message}".strip() for about in later), credit)
+    return replace(first, body="\n\n".join(filter(None, paragraphs)))
+
+
+def _with_origin(about: Description, origin: str) -> Description:
+    """The line joins the trailers, if the message ends with some."""
+    has_trailers = re.fullmatch(r"([\w-]+: .*\n?)+", about.body.rpartition("\n\n")[2])
+    gap = "\n" if has_trailers else "\n\n"
+    return replace(about, body=f"{about.body}{gap}Origin: {origin}".lstrip("\n"))
+
+
+def _require_few(count: int, source: str) -> None:
+    if count > MAX_PATCHES:
+        raise InputError(
+            f"{source} has {count} commits, and one import makes at most {MAX_PATCHES} patches.",
+            "Name a shorter range, or make one patch of them with --squash.",
+        )
+
+
+def _tree(git: Git, commit: str) -> str:
+    return git.text("rev-parse", f"{commit}^{{tree}}")
