@@ -5,32 +5,21 @@ from pathlib import Path
 from forkctl import storage
 from forkctl.errors import InputError
 from forkctl.fork import FILE_NAME, Fork
+from forkctl.series.commits import encode
+from forkctl.series.template import NO_PATCHES, RECORD, Template, bundled_fork
 from forkctl.series.upstream import fetching, pin, remote
 
-_COPIED = (
-    "builds/*.yaml",
-    "matrices/**/*",
-    ".github/workflows/upstream.yml",
-    ".github/workflows/release.yml",
-)
-_NO_PATCHES = b"""default_matrices: {gpu: stock-cuda, cpu: stock-cpu}
-variables:  # those that your patches read, each as `NAME: switch`, `NAME: count` or `NAME: text`
-"""
+__all__ = ["bundled_fork", "copy_bundled", "start_empty"]
+
 _GIT_RULES = {
     ".gitignore": ("/llama.cpp/", "/builds/out/", "/results/", "/.forkctl/", "/dist/"),
     ".gitattributes": ("patches/** -text whitespace=-trailing-space,-space-before-tab",),
 }
 
 
-def bundled_fork() -> Fork:
-    """A wheel holds it; in an editable install it is the repository."""
-    package = Path(__file__).parent.parent
-    return Fork.load(package / "bundled" if (package / "bundled" / FILE_NAME).exists() else package.parent)
-
-
 def copy_bundled(folder: Path) -> Fork:
     _require_no_fork(folder)
-    return _create(folder, _bundled_files(*_COPIED, "patches/**/*", FILE_NAME))
+    return _create(folder, _files_of(Template.bundled(empty=False)))
 
 
 def start_empty(folder: Path, url: str | None = None, ref: str | None = None) -> Fork:
@@ -39,12 +28,8 @@ def start_empty(folder: Path, url: str | None = None, ref: str | None = None) ->
     target = bundled_fork().upstream
     if url or ref:
         target = fetching.resolve(remote.locate(url or target.url, Path.cwd()), ref or "HEAD", folder)
-    # A matrix that sets one of the bundled patches' variables would be refused here.
-    theirs = [name.encode() for name in bundled_fork().variables]
-    files = {
-        path: text for path, text in _bundled_files(*_COPIED).items() if not any(n in text for n in theirs)
-    }
-    return _create(folder, files | {"patches/series": b"", FILE_NAME: pin.new_file(target) + _NO_PATCHES})
+    files = _files_of(Template.bundled(empty=True))
+    return _create(folder, files | {FILE_NAME: pin.new_file(target) + encode(NO_PATCHES)})
 
 
 def _require_no_fork(folder: Path) -> None:
@@ -52,10 +37,8 @@ def _require_no_fork(folder: Path) -> None:
         raise InputError(f"{folder.resolve()} is a fork already.", "Name another folder.")
 
 
-def _bundled_files(*patterns: str) -> dict[str, bytes]:
-    root = bundled_fork().root
-    paths = [path for pattern in patterns for path in sorted(root.glob(pattern))]
-    return {str(p.relative_to(root)): p.read_bytes() for p in paths if p.is_file() and p.name[0] != "."}
+def _files_of(template: Template) -> dict[str, bytes]:
+    return {name: encode(text) for name, text in ({RECORD: template.record()} | template.files).items()}
 
 
 def _create(folder: Path, files: dict[str, bytes]) -> Fork:

@@ -6,6 +6,7 @@ from forkctl.fork import Fork
 from forkctl.series.checkout import journal
 from forkctl.series.checkout.repository import Checkout
 from forkctl.series.patches import arrival, mail, quilt
+from forkctl.series.upgrade.files import Conflicts
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ def series_status(fork: Fork) -> SeriesStatus:
         words = "a change was interrupted; `forkctl apply` finishes it"
     elif state.rebase:
         words = f"{state.rebase.stop}; run `forkctl {state.rebase.command} --continue` or `--abort`"
+    elif waiting := Conflicts(fork).waiting():
+        words = (
+            f"an upgrade has stopped at {', '.join(waiting)}; run `forkctl upgrade --continue` or `--abort`"
+        )
     elif operation := checkout.operation():
         words = f"a `git {operation}` is in progress"
     elif state.fingerprint != quilt.fingerprint(fork.upstream.commit, listing.patches):

@@ -59,13 +59,19 @@ def _upstream_lines(text: str) -> slice:
     return slice(key.start_mark.line, last.end_mark.line + bool(last.end_mark.column))
 
 
+def editor() -> ruamel.yaml.YAML:
+    """Reads and writes YAML with its comments, and with each value as it was typed."""
+    tool = ruamel.yaml.YAML()
+    tool.Resolver, tool.preserve_quotes, tool.width = _AsTyped, True, userfile.MAX_BYTES
+    return tool
+
+
 def _edit(text: str, pin: Upstream) -> str:
-    editor = ruamel.yaml.YAML()
-    editor.Resolver, editor.preserve_quotes, editor.width = _AsTyped, True, userfile.MAX_BYTES
-    document = editor.load(textwrap.dedent(text))
+    tool = editor()
+    document = tool.load(textwrap.dedent(text))
     upstream = document["upstream"]
     step = 2 if upstream.fa.flow_style() else upstream.lc.col
-    editor.indent(mapping=step)
+    tool.indent(mapping=step)
     upstream["commit"] = pin.commit
     if not pin.pypi:
         upstream.pop("pypi", None)
@@ -73,7 +79,7 @@ def _edit(text: str, pin: Upstream) -> str:
         upstream["pypi"].update(pin.pypi.model_dump())
     else:
         upstream["pypi"] = pin.pypi.model_dump()
-    editor.dump(document, output := io.StringIO())
+    tool.dump(document, output := io.StringIO())
     edited = output.getvalue()
     # The comments of a removed entry stay behind.
     lost = [comment for comment in re.findall(r"(?<!\S)#.*", text) if comment not in edited]

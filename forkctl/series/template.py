@@ -1,0 +1,115 @@
+"""The files that `init` gives a fork. The fork keeps a record of them, from which `upgrade` tells its own edits."""
+
+import contextlib
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+import pydantic
+
+from forkctl import __version__, storage
+from forkctl.errors import InputError
+from forkctl.fork import FILE_NAME, Fork
+from forkctl.series.commits import decode, encode
+from forkctl.series.patches import quilt
+from forkctl.series.upstream import pin
+
+RECORD = ".forkctl-base.json"
+
+_FIRST_RELEASE = Path(__file__).with_name("release-0.1.0.json")  # whose `init` left no record
+_COPIED = (
+    "builds/*.yaml",
+    "matrices/**/*",
+    ".github/workflows/upstream.yml",
+    ".github/workflows/release.yml",
+)
+NO_PATCHES = """default_matrices: {gpu: stock-cuda, cpu: stock-cpu}
+variables:  # those that your patches read, each as `NAME: switch`, `NAME: count` or `NAME: text`
+"""
+
+
+def bundled_fork() -> Fork:
+    """A wheel holds it; in an editable install it is the repository."""
+    package = Path(__file__).parent.parent
+    return Fork.load(package / "bundled" if (package / "bundled" / FILE_NAME).exists() else package.parent)
+
+
+@dataclass(frozen=True)
+class Template:
+    version: str
+    """Of the forkctl that it came with."""
+    empty: bool
+    """Whether it is that of `init --empty`, with no patches, and a pin of the user's choice."""
+    files: dict[str, str]
+    format: int = 1
+
+    @classmethod
+    def bundled(cls, *, empty: bool) -> Self:
+        fork = bundled_fork()
+        patterns = _COPIED if empty else (*_COPIED, "patches/**/*", FILE_NAME)
+        paths = [path for pattern in patterns for path in sorted(fork.root.glob(pattern))]
+        files = {
+            path.relative_to(fork.root).as_posix(): decode(path.read_bytes())
+            for path in paths
+            if path.is_file() and path.name[0] != "."
+        }
+        if empty:
+            # A matrix that sets one of the bundled patches' variables would be refused here.
+            files = {name: text for name, text in files.items() if not any(v in text for v in fork.variables)}
+            files |= {"patches/series": "", FILE_NAME: decode(pin.new_file(fork.upstream)) + NO_PATCHES}
+        return cls(__version__, empty, files)
+
+    @classmethod
+    def of(cls, fork: Fork) -> Self:
+        """What the fork was made from, or last upgraded to."""
+        if (fork.root / RECORD).exists():
+            return cls._read(fork.root / RECORD)
+        first = cls._read(_FIRST_RELEASE)
+        if any(f"patches/{patch.name}" in first.files for patch in quilt.scan(fork).patches):
+            return first
+        with first.unpacked() as old:
+            files = {name: text for name, text in first.files.items() if not name.startswith("patches/")}
+            return replace(first, empty=True, files=files | {FILE_NAME: decode(pin.new_file(old.upstream))})
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        try:
+            data = json.loads(path.read_bytes())
+            storage.check_format(data["format"], cls.format, path)
+            template = pydantic.TypeAdapter(cls).validate_python(data)
+            names = [PurePosixPath(name) for name in template.files]
+            intact = FILE_NAME in template.files and not any(
+                n.is_absolute() or ".." in n.parts for n in names
+            )
+        except (ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise InputError(
+                f"{path} is damaged.",
+                "Restore it from version control. If you delete it, the fork is taken for one of forkctl 0.1.0.",
+            )
+        if _numbers(template.version) > _numbers(__version__):
+            raise InputError(
+                f"This fork is of forkctl {template.version}, which is later than this one, {__version__}.",
+                "Install that forkctl or a later one.",
+            )
+        return template
+
+    def record(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[Fork]:
+        with tempfile.TemporaryDirectory(prefix="forkctl-") as folder:
+            for name, text in self.files.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(encode(text))
+            yield Fork.load(Path(folder))
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall("[0-9]+", version)[:3]]
