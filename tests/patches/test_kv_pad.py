@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.patches.serving import PLACEMENT, STORY, on_gpu
 from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
@@ -82,3 +83,35 @@ def test_sliding_window_and_small_caches_give_the_same_probabilities(
                 "the window never wrapped"
             )
     assert likeliest[4096] == pytest.approx(likeliest[256], abs=0.05)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("args", "env", "step"),
+    [
+        ((), {}, 4096),
+        (("-fa", "off"), {}, 256),
+        (("-nkvo",), {}, 256),
+        ((), {"GGML_CUDA_FA_DECODE": "0"}, 256),
+        (("-fa", "off"), {"LLAMA_KV_PAD_MIN": "4096"}, 4096),
+    ],
+)
+def test_the_pad_is_wide_only_where_it_is_free(builds, tiny_model, tmp_path, args, env, step):
+    with serve(builds[0], tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (_, server):
+        assert f"LLAMA_KV_PAD_MIN = {step} " in server.log
+
+
+@on_gpu
+@pytest.mark.parametrize("args", [(), ("-np", 1)])
+def test_the_decode_kernel_agrees_with_stock_and_ignores_the_pad(builds, tiny_model, tmp_path, args):
+    def run(build, **env):
+        with serve(build, tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (client, _):
+            request = {"prompt": client.filler(2500, "deep"), "n_predict": 2, "n_probs": 3, "temperature": 0}
+            prompt, step = client.post("/completion", request)["completion_probabilities"]
+            likeliest = {top["id"]: top["logprob"] for top in step["top_logprobs"]}
+            return likeliest, greedy(client, STORY, 600), prompt
+
+    wide, stock = run(builds[0]), run(builds[1])
+    assert wide == run(builds[0], LLAMA_KV_PAD_MIN="256", GGML_CUDA_FA_DECODE="1")
+    assert wide[0] == pytest.approx(stock[0], abs=0.05) and wide[0] != stock[0]
+    assert wide[2] == stock[2], "a prompt is padded as upstream pads it"

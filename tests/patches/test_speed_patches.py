@@ -4,43 +4,18 @@ These run on the CPU, with overlapping and guessing forced on. With TEST_GPU_BUI
 they run on those CUDA builds.
 """
 
-import functools
-import json
-import os
-import re
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import httpx
 import pytest
 
-from forkctl.bench.drivers._client import LISTENING
-from forkctl.build import builder, compilers
-from forkctl.fork import Fork
-from forkctl.series.source import materialize, source_tree
-from tests.real import ROOT, greedy, serve
+from tests.patches.serving import FORCED, PLACEMENT, Talk, on_gpu, text_of
+from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
 
-GPU_BUILDS = os.environ.get("TEST_GPU_BUILDS")
-on_gpu = pytest.mark.skipif(not GPU_BUILDS, reason="needs a GPU and TEST_GPU_BUILDS=FORK,STOCK")
-PLACEMENT = ("--device", "CUDA0", "-ngl", 99) if GPU_BUILDS else ()
-AT_UPSTREAMS_PAD = {"LLAMA_KV_PAD_MIN": "256", "LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
-AT_UPSTREAMS_PAD["LLAMA_SAMPLING_RACE"] = "0"
-FORCED = {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
-SWITCHES = {
-    "sampling-shortlist": "LLAMA_SAMPLING_SHORTLIST",
-    "server-overlap": "LLAMA_SERVER_OVERLAP",
-    "queue-inputs": "GGML_SCHED_QUEUE_INPUTS",
-    "prepare-ahead": "LLAMA_SERVER_PREPARE",
-    "run-ahead": "LLAMA_SERVER_RUN_AHEAD",
-}
-ALL_OFF = dict.fromkeys(SWITCHES.values(), "0")
+AT_UPSTREAMS_PAD = FORCED | {"LLAMA_KV_PAD_MIN": "256", "LLAMA_SAMPLING_RACE": "0", "GGML_CUDA_STREAM": "0"}
 
-STORY = "Once upon a time, one two three, one two three, one two"
 SAMPLING = [
     {},
     {"temperature": 0},
@@ -70,39 +45,6 @@ SAMPLING = [
 ]
 
 
-@pytest.fixture(scope="module")
-def builds(request):
-    if GPU_BUILDS:
-        return [builder.obtain(Fork.load(ROOT), name) for name in GPU_BUILDS.split(",")]
-    return [request.getfixturevalue(name) for name in ("cpu_build", "stock_build")]
-
-
-class Talk:
-    def __init__(self, process):
-        self.url = f"http://127.0.0.1:{process.wait_for(LISTENING)[1]}"
-
-    def events(self, **request):
-        """Each event as it arrives, without what depends on the clock or the build."""
-        body = {"prompt": STORY, "n_predict": 24, "seed": 7, "ignore_eos": True, "stream": True} | request
-        with httpx.stream("POST", f"{self.url}/completion", json=body, trust_env=False, timeout=120) as reply:
-            for line in reply.raise_for_status().iter_lines():
-                # Upstream opens each prompt but the first with a null.
-                if line.startswith("data: ") and (event := json.loads(line[6:])):
-                    counts = {key: n for key, n in event.pop("timings", {}).items() if "_n" in key}
-                    yield event | counts
-
-    def all(self, **request):
-        return list(self.events(**request))
-
-    def at_once(self, prompts, **request):
-        """One request, so that the slots start together and the batches do not depend on the clock."""
-        events = self.all(prompt=prompts, **request)
-        return [[event for event in events if event["index"] == index] for index in range(len(prompts))]
-
-    def busy(self):
-        return [slot["is_processing"] for slot in httpx.get(f"{self.url}/slots", trust_env=False).json()]
-
-
 @pytest.fixture
 def as_stock(builds, tmp_path):
     """Holds one conversation with the fork and with stock, requires the same answers, and returns them."""
@@ -118,162 +60,11 @@ def as_stock(builds, tmp_path):
     return compare
 
 
-def text_of(events):
-    return "".join(event["content"] for event in events)
-
-
-def fast_paths(log):
-    return re.findall(r"fast path ([\w-]+): (.*)", log)
-
-
-@pytest.fixture(scope="module")
-def compile_harness(builds, tmp_path_factory):
-    source, folder = tmp_path_factory.mktemp("harness") / "src", builds[0].program("llama-server").parent
-    materialize(source_tree(Fork.load(ROOT)), source)
-    flags = ["-std=c++17", "-O1", "-D_GLIBCXX_ASSERTIONS", "-Icommon", "-Isrc", "-Iinclude", "-Iggml/include"]
-    flags += [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lllama-common", "-lllama", "-lggml", "-lggml-base"]
-
-    @functools.cache
-    def make(name):
-        command = [compilers.find_cxx().path, Path(__file__).with_name(f"{name}.cpp"), "-o", name, *flags]
-        subprocess.run(command, cwd=source, check=True)
-        return source / name
-
-    return make
-
-
-def test_the_shortlist_samples_as_the_whole_vocabulary_would(compile_harness, tiny_model):
-    taken, longest, deviation = subprocess.check_output(
-        [compile_harness("shortlist_harness"), tiny_model]
-    ).split()
-    assert int(taken) > 400 and int(longest) < 600
-    assert float(deviation) < 4
-
-
-@pytest.mark.parametrize(
-    ("step", "steps_between", "idle", "launched"),
-    [
-        (1500, 200, 0, True),
-        (1500, 5, 0, False),
-        (1500, 5, 9000, True),  # the wasted step is over before anybody waits for it
-        (500, 10, 0, True),
-        (8000, 40, 0, False),
-        (20_000, 5000, 0, False),
-    ],
-)
-def test_steps_run_ahead_only_while_that_pays(compile_harness, step, steps_between, idle, launched):
-    command = [compile_harness("balance_harness"), *map(str, (step, steps_between, idle))]
-    assert int(subprocess.check_output(command)) == pytest.approx(100 * launched, abs=2)
-
-
-def mixed_conversation(talk):
-    first = talk.all(n_predict=300, temperature=0)
-    options = [{}, {"presence_penalty": 1.5, "repeat_last_n": 512}, {"logit_bias": [[4000, 7.0]]}]
-    return [first, talk.all(stop=[text_of(first[20:23])], temperature=0), *(talk.all(**o) for o in options)]
-
-
-@pytest.fixture(scope="module")
-def without_host_patches(builds, tmp_path_factory):
-    """Holds a conversation with stock. On a GPU the fork's kernels round otherwise, so there it is the fork."""
-
-    @functools.cache
-    def hold(model, conversation, *args):
-        build, folder = builds[0 if GPU_BUILDS else 1], tmp_path_factory.mktemp("reference")
-        with serve(build, model, folder, *PLACEMENT, *args, env=ALL_OFF) as (_, server):
-            return conversation(Talk(server))
-
-    return hold
-
-
-@pytest.mark.parametrize("off", [None, *SWITCHES])
-def test_the_defaults_and_each_off_switch(builds, without_host_patches, tiny_model, tmp_path, off):
-    env = FORCED | {SWITCHES[off]: "0"} if off else {}
-    with serve(builds[0], tiny_model, tmp_path, *PLACEMENT, "-c", 512, env=env) as (_, server):
-        assert mixed_conversation(Talk(server)) == without_host_patches(
-            tiny_model, mixed_conversation, "-c", 512
-        )
-        said = fast_paths(server.log)
-    assert [name for name, _ in said] == list(SWITCHES)
-    if GPU_BUILDS and not off:
-        assert {state for _, state in said} == {"on"}
-    elif not off:
-        assert dict(said)["server-overlap"] == "off, there is no GPU"
-    elif GPU_BUILDS or off != "queue-inputs":
-        assert dict(said)[off] == f"off, {SWITCHES[off]}=0"
-
-
-@pytest.mark.parametrize(
-    ("args", "env", "reason"),
-    [
-        (("--backend-sampling",), {}, "--backend-sampling is set"),
-        (("--embeddings",), {}, "a step puts out more than logits"),
-        ((), {"LLAMA_GRAPH_REUSE_DISABLE": "1"}, "graphs are not reused"),
-    ],
-)
-def test_the_log_says_why_steps_are_not_prepared(builds, tiny_model, tmp_path, args, env, reason):
-    with serve(builds[0], tiny_model, tmp_path, *PLACEMENT, "-c", 512, *args, env=FORCED | env) as (
-        _,
-        server,
-    ):
-        said = dict(fast_paths(server.log))
-    assert (said["prepare-ahead"], said["run-ahead"]) == (f"off, {reason}", "off, it needs prepare-ahead")
-
-
-def test_a_race_gives_a_seed_the_same_tokens_however_the_steps_run(builds, tiny_model, tmp_path):
-    def texts(env):
-        with serve(builds[0], tiny_model, tmp_path, *PLACEMENT, "-c", 512, env=env) as (_, server):
-            options = [
-                {"seed": 1},
-                {"seed": 2},
-                {"top_p": 1, "min_p": 0.01},
-                {"min_p": 0, "repeat_penalty": 1.2},
-            ]
-            return [text_of(Talk(server).all(top_k=0, n_predict=80, **more)) for more in options]
-
-    raced = texts(FORCED)
-    assert raced == texts({"LLAMA_SERVER_OVERLAP": "0"})
-    assert len({*raced, *texts({"LLAMA_SAMPLING_RACE": "0"})}) == 8
-
-
-def stops_and_wrong_guesses(talk):
-    """Goes around a window's ring of 256 cells, wastes a step there at a stop, and goes on with wrong guesses."""
-    options = {"temperature": 0, "n_predict": 330, "n_probs": 2, "repeat_penalty": 9, "repeat_last_n": 512}
-    whole = talk.all(prompt=[300, 301], **options)
-    first = talk.all(prompt=[300, 301], stop=[text_of(whole[300:304])], cache_prompt=False, **options)
-    tokens = [token for event in first for token in event["tokens"]]
-    options |= {"n_predict": 80, "grammar": "root ::= [a-m ]{999}", "ignore_eos": False}
-    return [whole, first, talk.all(prompt=[300, 301, *tokens, 302], **options)]
-
-
-@pytest.mark.parametrize(
-    "name", ["gemma3-4b", "gpt-oss-20b", "gemma4-26b-a4b", "qwen35-9b", "qwen36-35b-a3b"]
-)
-def test_windows_and_states_take_a_step_back(builds, without_host_patches, shrunk, tmp_path, name):
-    model, args = shrunk(name), ("-c", 1024, "-ub", 32, "-np", 1)
-    with serve(builds[0], model, tmp_path, *PLACEMENT, *args, "-lv", 5, env=FORCED) as (_, server):
-        _, first, second = answers = stops_and_wrong_guesses(Talk(server))
-        right, wrong = (server.log.count(f"guess_is_right: {word}") for word in ("yes", "no"))
-    assert answers == without_host_patches(model, stops_and_wrong_guesses, *args)
-    assert first[-1]["stop_type"] == "word" and second[-1]["cache_n"] > 290
-    assert right > 600 and wrong > 0
-
-
 def test_a_context_shift_discards_the_prepared_step(as_stock, tiny_model):
     def conversation(talk):
         return talk.all(prompt=[300, 301], n_predict=540, n_discard=1, n_probs=2, temperature=0)
 
     assert as_stock(tiny_model, conversation, "-np", 1, "--context-shift")[-1]["truncated"]
-
-
-def test_the_soak_passes_with_every_step_run_ahead(builds, tiny_model):
-    script = [
-        sys.executable,
-        ROOT / "scripts/soak_server.py",
-        "--build",
-        builds[0].program("llama-server").parent,
-    ]
-    script += ["--model", tiny_model, "--seconds", "6", "--slack", "200", "--", "-t", "1"]
-    assert "stopped by limit" in subprocess.check_output(script, env=os.environ | FORCED, text=True)
 
 
 def test_every_sampler_picks_stocks_tokens_for_a_seed(as_stock, tiny_model):
@@ -439,42 +230,3 @@ def test_polling_wastes_no_guess(builds, tiny_model, tmp_path):
         # Only the last step is prepared and not guessed.
         guesses = server.log.count("guess_is_right: yes")
         assert polls > 0 and server.log.count("next step prepared = 1") - guesses <= 1
-
-
-@on_gpu
-def test_the_gpu_guesses_what_the_samplers_pick(builds, compile_harness):
-    harness, folder = compile_harness("guess_harness"), builds[0].program("llama-server").parent
-    guesses, wrong = map(int, subprocess.check_output([harness, folder]).split())
-    assert guesses > 500 and wrong <= 3
-
-
-@on_gpu
-@pytest.mark.parametrize(
-    ("args", "env", "step"),
-    [
-        ((), {}, 4096),
-        (("-fa", "off"), {}, 256),
-        (("-nkvo",), {}, 256),
-        ((), {"GGML_CUDA_FA_DECODE": "0"}, 256),
-        (("-fa", "off"), {"LLAMA_KV_PAD_MIN": "4096"}, 4096),
-    ],
-)
-def test_the_pad_is_wide_only_where_it_is_free(builds, tiny_model, tmp_path, args, env, step):
-    with serve(builds[0], tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (_, server):
-        assert f"LLAMA_KV_PAD_MIN = {step} " in server.log
-
-
-@on_gpu
-@pytest.mark.parametrize("args", [(), ("-np", 1)])
-def test_the_decode_kernel_agrees_with_stock_and_ignores_the_pad(builds, tiny_model, tmp_path, args):
-    def run(build, **env):
-        with serve(build, tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (client, _):
-            request = {"prompt": client.filler(2500, "deep"), "n_predict": 2, "n_probs": 3, "temperature": 0}
-            prompt, step = client.post("/completion", request)["completion_probabilities"]
-            likeliest = {top["id"]: top["logprob"] for top in step["top_logprobs"]}
-            return likeliest, greedy(client, STORY, 600), prompt
-
-    wide, stock = run(builds[0]), run(builds[1])
-    assert wide == run(builds[0], LLAMA_KV_PAD_MIN="256", GGML_CUDA_FA_DECODE="1")
-    assert wide[0] == pytest.approx(stock[0], abs=0.05) and wide[0] != stock[0]
-    assert wide[2] == stock[2], "a prompt is padded as upstream pads it"

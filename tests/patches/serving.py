@@ -1,0 +1,46 @@
+"""Talking to the servers under test. They run on the CPU, or with TEST_GPU_BUILDS=FORK,STOCK on those CUDA builds."""
+
+import json
+import os
+
+import httpx
+import pytest
+
+from forkctl.bench.drivers._client import LISTENING
+
+GPU_BUILDS = os.environ.get("TEST_GPU_BUILDS")
+on_gpu = pytest.mark.skipif(not GPU_BUILDS, reason="needs a GPU and TEST_GPU_BUILDS=FORK,STOCK")
+PLACEMENT = ("--device", "CUDA0", "-ngl", 99) if GPU_BUILDS else ()
+FORCED = {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
+
+STORY = "Once upon a time, one two three, one two three, one two"
+
+
+class Talk:
+    def __init__(self, process):
+        self.url = f"http://127.0.0.1:{process.wait_for(LISTENING)[1]}"
+
+    def events(self, **request):
+        """Each event as it arrives, without what depends on the clock or the build."""
+        body = {"prompt": STORY, "n_predict": 24, "seed": 7, "ignore_eos": True, "stream": True} | request
+        with httpx.stream("POST", f"{self.url}/completion", json=body, trust_env=False, timeout=120) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                # Upstream opens each prompt but the first with a null.
+                if line.startswith("data: ") and (event := json.loads(line[6:])):
+                    counts = {key: n for key, n in event.pop("timings", {}).items() if "_n" in key}
+                    yield event | counts
+
+    def all(self, **request):
+        return list(self.events(**request))
+
+    def at_once(self, prompts, **request):
+        """One request, so that the slots start together and the batches do not depend on the clock."""
+        events = self.all(prompt=prompts, **request)
+        return [[event for event in events if event["index"] == index] for index in range(len(prompts))]
+
+    def busy(self):
+        return [slot["is_processing"] for slot in httpx.get(f"{self.url}/slots", trust_env=False).json()]
+
+
+def text_of(events):
+    return "".join(event["content"] for event in events)
