@@ -23,10 +23,10 @@ jobs:
     env:
       REF: ${{ inputs.ref || 'master' }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
 
@@ -44,6 +44,11 @@ jobs:
       - name: Check that the patches apply
         id: fit
         run: forkctl check -- "$REF" | tee -a "$RUNNER_TEMP/report.txt"
+
+      - name: Point out the patches that upstream has taken
+        if: ${{ !cancelled() && steps.fit.outcome != 'skipped' }}
+        run: |
+          sed -En 's/^(.*[^ ]) +upstream$/::notice::Upstream has \1 now. A rebase will drop it./p' "$RUNNER_TEMP/report.txt"
 
       - name: Find the upstream commit that broke them
         if: failure() && steps.fit.outcome == 'failure'
