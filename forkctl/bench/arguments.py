@@ -13,11 +13,19 @@ FIT = ("--fit", "-fit")
 THREADS = ("-t", "--threads")
 FLASH_ATTENTION = ("-fa", "--flash-attn")
 KV_TYPES = ("-ctk", "--cache-type-k", "-ctv", "--cache-type-v")
+DRAFT_KV_TYPES = (
+    *("-ctkd", "--cache-type-k-draft", "--spec-draft-type-k"),
+    *("-ctvd", "--cache-type-v-draft", "--spec-draft-type-v"),
+)
+
+
+def is_flag(word: str) -> bool:
+    return bool(_FLAG.fullmatch(word.partition("=")[0]))
 
 
 def flags(args: Sequence[str]) -> list[str]:
     """llama.cpp takes `_` for `-` in long flags."""
-    return [word.replace("_", "-") for word in args if _FLAG.fullmatch(word.partition("=")[0])]
+    return [word.replace("_", "-") for word in args if is_flag(word)]
 
 
 def has(args: Sequence[str], names: Sequence[str]) -> bool:
@@ -26,6 +34,11 @@ def has(args: Sequence[str], names: Sequence[str]) -> bool:
 
 def values(args: Sequence[str], names: Sequence[str]) -> list[str]:
     return [value for flag, value in itertools.pairwise(args) if flag.replace("_", "-") in names]
+
+
+def pairs(args: Sequence[str]) -> list[tuple[str, str]]:
+    """Each flag with the word after it, which is the next flag if it has no value."""
+    return [(flag.replace("_", "-"), value) for flag, value in itertools.pairwise(args) if is_flag(flag)]
 
 
 def number(args: Sequence[str], names: Sequence[str]) -> int | None:

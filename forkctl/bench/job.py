@@ -11,12 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from forkctl.bench import arguments, child, environment, variables
 from forkctl.bench.target import Target
 from forkctl.declaration import UNDECLARED, Declared
-from forkctl.host import resources
 from forkctl.models.header import Header
 from forkctl.runs.record import Prompt, Settings
 
@@ -102,10 +99,10 @@ class Job:
 
     @property
     def expects_gpu(self) -> bool:
-        args = self.settings.args
-        declined = arguments.number(args, arguments.GPU_LAYERS) == 0 or "none" in arguments.values(
-            args, ("-dev", "--device")
-        )
+        args, env = self.settings.args, self.settings.env
+        layers = [env.get("LLAMA_ARG_N_GPU_LAYERS"), *arguments.values(args, arguments.GPU_LAYERS)]
+        devices = [env.get("LLAMA_ARG_DEVICE"), *arguments.values(args, ("-dev", "--device"))]
+        declined = layers[-1] == "0" or devices[-1] == "none"
         return self.target.backend == "cuda" and not declined
 
     def sets(self, flags: Sequence[str], *names: str) -> bool:
@@ -137,10 +134,8 @@ class Job:
         ):
             flags += ["--device", "CUDA0"]
         # The default counts the host's cores, whatever the affinity or the cgroup allows.
-        cpus = resources.usable_cpus()
-        own_threads = self.sets(arguments.THREADS, "LLAMA_ARG_THREADS")
-        if cpus < (psutil.cpu_count(logical=False) or 0) and not own_threads:
-            flags += ["-t", str(cpus)]
+        if self.target.thread_limit and not self.sets(arguments.THREADS, "LLAMA_ARG_THREADS"):
+            flags += ["-t", str(self.target.thread_limit)]
         return flags
 
     def pad(self, program: str, log: str) -> int | None:

@@ -4,11 +4,14 @@ import functools
 import re
 from pathlib import Path
 
+import psutil
+
 from forkctl.bench import arguments, child, environment
 from forkctl.build import elf
 from forkctl.build.binaries import Build
 from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
+from forkctl.host import resources
 from forkctl.runs.record import BuildFacts
 from forkctl.series.git import Git
 from forkctl.series.source import SourceTree
@@ -32,6 +35,7 @@ class Target:
         self.recipe = recipe
         self.variables = functools.cache(self._variables)
         self.help = functools.cache(self._help)
+        self._programs: dict[str, Path] = {}
 
     @functools.cached_property
     def backend(self) -> str:
@@ -70,7 +74,15 @@ class Target:
         )
 
     def program(self, name: str) -> Path:
-        return self.build.bin_dir / name if self.recipe else self.build.program(name)
+        if name not in self._programs:
+            self._programs[name] = self.build.bin_dir / name if self.recipe else self.build.program(name)
+        return self._programs[name]
+
+    @functools.cached_property
+    def thread_limit(self) -> int | None:
+        """The CPUs that its programs may use, if that is fewer than the cores which they would count."""
+        cpus = resources.usable_cpus()
+        return cpus if cpus < (psutil.cpu_count(logical=False) or 0) else None
 
     def takes(self, program: str, flag: str) -> bool:
         """True also where that cannot be known yet."""

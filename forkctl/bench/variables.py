@@ -18,7 +18,12 @@ _BY_PRESENCE = re.compile(
     r"LLAMA_ARG_NO_\w+|LLAMA_KV_ROWS_DISABLE|GGML_DISABLE_VULKAN|GGML_NO_BACKTRACE|GGML_VK_DISABLE_\w+"
     r"|GGML_CUDA_(DISABLE_GRAPHS|P2P|ENABLE_UNIFIED_MEMORY|NO_PINNED|REGISTER_HOST|FORCE_CUBLAS_COMPUTE_\w+)"
 )
-_HOLDS_COMMAS = re.compile(r"LLAMA_ARG_\w+|\w+_VISIBLE_DEVICES|OMP_PLACES|OMP_PROC_BIND|\w+_AFFINITY")
+# Lists, JSON, paths and free text.
+_HOLDS_COMMAS = re.compile(
+    r"LLAMA_ARG_(\w+_)?(RPC|DEVICE|OVERRIDE_\w+|TENSOR_SPLIT|FIT_TARGET|ALIAS|TAGS|SHARD|HOST|TOOLS|CORS_\w+|RATES"
+    r"|SPEC_TYPE|SAMPLERS|KWARGS|CONFIG|JSON|TEMPLATE|MESSAGE|PREFIX|PROMPT|PATH|FILE|DIR|URL|PRESET)"
+    r"|\w+_VISIBLE_DEVICES|OMP_PLACES|OMP_PROC_BIND|\w+_AFFINITY"
+)
 _SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
 
 
@@ -79,6 +84,8 @@ def _meant(name: str, text: str, kind: str | None) -> str:
         return str(int(parse_switch(text)))
     if kind == "pad" or (kind == "count" and switch is not False):
         return str(parse_count(text))
+    if name.startswith("LLAMA_ARG_") and text.lower() in ("yes", "no"):  # which it takes for off, or rejects
+        return "true" if switch else "false"
     if switch is not None:
         # llama.cpp reads its own with atoi, to which `on` is 0. Its options and other programs take words.
         return (

@@ -22,6 +22,12 @@ OWN_FLAGS = (
 CLOCK: Clock = "program"
 LEAST_CONTEXT = ("-fitc", "--fit-ctx")
 
+_FITTING = (*LEAST_CONTEXT, "-fitt", "--fit-target")
+_LOST_TO_FITTING = (
+    *arguments.GPU_LAYERS,
+    *("-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe", "-ts", "--tensor-split"),
+)
+
 
 def unsupported(job: Job) -> str | None:
     return _common.single_stream_only(job) or _common.unknown_flag(job, PROGRAM)
@@ -42,14 +48,31 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
     for s, value, step in padded:
         other = seen.setdefault((s.workload, s.args, _attended(s, step)), value)
         if variables.pad_step(other) != step:
+            least = variables.round_up(s.depth + s.generate, widest)
+            placed = any(arguments.has(job.settings.args, _LOST_TO_FITTING) for job in jobs)
             yield Problem(
                 f"llama-bench's context of {context(s)} tokens (depth {s.depth} + generate {s.generate}) "
                 f"clips the pads {other} and {value} to the same thing.",
-                f"Raise `generate`, add `-fitc {variables.round_up(s.depth + s.generate, widest)}` to `args`, "
-                "or use the server driver.",
+                "Raise `generate`, or use the server driver."
+                if placed
+                else f"Raise `generate`, add `-fitc {least}` to `args`, or use the server driver.",
             )
         if variables.round_up(s.depth + s.generate, step) > context(s):
             yield f"llama-bench's context clips the pad of {step} at {context(s)} tokens."
+    yield from _fitting(jobs)
+
+
+def _fitting(jobs: Sequence[Job]) -> Iterator[Problem | str]:
+    for job in jobs:
+        args = job.settings.args
+        fit = next((flag for flag, value in arguments.pairs(args) if flag in _FITTING and value != "0"), None)
+        for flag in (flag for flag in arguments.flags(args) if fit and flag in _LOST_TO_FITTING):
+            yield Problem(
+                f"With {fit} llama-bench places the model itself, and discards {flag}.",
+                "Remove one of them. The server driver takes both a context and a placement.",
+            )
+        if fit and job.expects_gpu:
+            yield f"With {fit} llama-bench leaves layers on the CPU if the model does not fit the GPU's free memory."
 
 
 def _attended(settings: Settings, step: int) -> tuple[int, ...]:
@@ -98,7 +121,7 @@ def _tests(job: Job) -> list[str]:
 
 
 def usage(job: Job) -> str:
-    return _common.through_exec(job, PROGRAM, arguments.without(job.settings.args, LEAST_CONTEXT))
+    return _common.through_exec(job, PROGRAM, [*job.placement(PROGRAM), *job.settings.args])
 
 
 def session(job: Job, log_file: Path) -> AbstractContextManager[Child]:

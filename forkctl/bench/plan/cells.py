@@ -8,6 +8,7 @@ from pathlib import Path
 from forkctl.bench import drivers, variables
 from forkctl.bench.job import Job
 from forkctl.bench.plan import flags
+from forkctl.bench.plan.files import Files
 from forkctl.bench.plan.matrix import ENV, FLAGS, Matrix
 from forkctl.bench.plan.prompts import PromptSet
 from forkctl.bench.target import Target
@@ -30,6 +31,8 @@ class Plan:
     declared: Declared = field(default_factory=UNDECLARED.copy)
     """The fork's variables."""
     prompts: Mapping[str, tuple[Prompt, ...]] = field(default_factory=dict)
+    companions: Mapping[str, Model] = field(default_factory=dict)
+    """The draft models and projectors."""
 
     def job(self, cell: Cell) -> Job:
         settings, model = cell.settings, self.models.get(cell.settings.model)
@@ -61,8 +64,10 @@ def expand(
     base: Path,
     declared: Declared = UNDECLARED,
     prompt_sets: Mapping[str, PromptSet] | None = None,
+    companions: Mapping[str, Model] | None = None,
 ) -> Plan:
-    """`base` is the folder that paths in `args` are relative to."""
+    """`base` is the folder that paths in `args` are relative to, and `companions` their drafts and projectors."""
+    files = Files(base, companions)
     ignored = {
         (build, driver): {name for name in matrix.env if not reads(target, driver, name)}
         for build, target in targets.items()
@@ -77,9 +82,8 @@ def expand(
         if any(rule.matches(settings) for rule in matrix.exclude):
             continue
         dropped = ignored[settings.build, settings.driver] - unread
-        update: dict[str, object] = {
-            "env": {name: None if name in dropped else value for name, value in settings.env.items()}
-        }
+        env = {name: None if name in dropped else value for name, value in settings.env.items()}
+        update: dict[str, object] = {"env": files.placed_env(env)}
         merged = {ENV + name for name in dropped}
         if settings.build in as_it_is:
             update |= {"args": (), "flags": dict.fromkeys(settings.flags)}
@@ -87,7 +91,10 @@ def expand(
         else:
             program = drivers.get(settings.driver).PROGRAM
             spelt = flags.words(settings.flags, settings.args, targets[settings.build], program)
-            update["args"] = _absolute((*settings.args, *spelt), base)
+            update["args"] = args = files.placed((*settings.args, *spelt))
+            if companions:
+                drafting = files.drafting(settings.model_copy(update=update), targets[settings.build])
+                update["args"] = (*args, *drafting)
         place = tuple(0 if axis in merged else index for axis, index in places.items())
         chosen.setdefault(place, settings.model_copy(update=update))
     if not chosen:
@@ -108,7 +115,7 @@ def expand(
     draft = Plan(
         matrix, targets, models, (), tuple(sorted(unread)), tuple(dict.fromkeys(notes)), declared, prompts
     )
-    return replace(draft, cells=_cells(draft, list(chosen.values())))
+    return replace(draft, cells=_cells(draft, list(chosen.values())), companions=companions or {})
 
 
 def _cells(draft: Plan, chosen: Sequence[Settings]) -> tuple[Cell, ...]:
@@ -135,17 +142,3 @@ def _cells(draft: Plan, chosen: Sequence[Settings]) -> tuple[Cell, ...]:
             )
         )
     return tuple(cells)
-
-
-def _absolute(args: tuple[str, ...], base: Path) -> tuple[str, ...]:
-    """The process runs in another folder, so a file named in its flags needs its whole path."""
-
-    def convert(word: str) -> str:
-        try:
-            path = base / Path(word).expanduser()
-            looks_like_path = "/" in word or not word.replace(".", "").isdecimal()
-            return str(path.resolve()) if looks_like_path and path.is_file() else word
-        except (OSError, RuntimeError, ValueError):  # such as a prompt that is too long to be a name
-            return word
-
-    return tuple(word if word.startswith("-") else convert(word) for word in args)

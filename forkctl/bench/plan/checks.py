@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from forkctl.bench import arguments, drivers, environment, variables
 from forkctl.bench.drivers import Problem as Problem
+from forkctl.bench.plan import effect
 from forkctl.bench.plan.cells import Plan
 from forkctl.errors import InputError, suggest
 from forkctl.host import gpu
@@ -31,7 +32,9 @@ def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
         raise InputError(f"No cell can be measured. {plan.cells[0].skipped}")
     finders = [_unread, _presence, _own_flags, _unusable, _pads]
     finders += [] if gpus_elsewhere else [_no_gpu]
-    found = dict.fromkeys([*(problem for find in finders for problem in find(plan)), *_by_drivers(plan)])
+    found = dict.fromkeys(
+        [*(problem for find in finders for problem in find(plan)), *effect.check(plan), *_by_drivers(plan)]
+    )
     problems = [problem for problem in found if isinstance(problem, Problem)]
     if problems and not force:
         raise InputError(

@@ -3,6 +3,7 @@
 import functools
 import logging
 import random
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ from pathlib import Path
 from forkctl import __version__
 from forkctl.bench import arguments, drivers
 from forkctl.bench.execute import machine
-from forkctl.bench.plan import cells, checks, prompts
+from forkctl.bench.plan import cells, checks, files, prompts
 from forkctl.bench.plan.cells import Plan
 from forkctl.bench.plan.matrix import Matrix
 from forkctl.bench.target import Target
@@ -47,11 +48,9 @@ class Experiment:
         running = {name: drivers.reach(name) for name in matrix.build}
         models = {name: catalog.locate(name, self.base) for name in matrix.model if not all(running.values())}
         if matrix.lean and models:
-            kv_types = [
-                name for args in matrix.every_args for name in arguments.values(args, arguments.KV_TYPES)
-            ]
+            kept = [*matrix.model, *files.locate(matrix, self.base)]
             overrides = replace(
-                overrides, lean=catalog.kernels_for(matrix.model, kv_types, self.fork, self.base)
+                overrides, lean=catalog.kernels_for(kept, _kv_types(matrix), self.fork, self.base)
             )
         targets = {
             name: running[name] or self._target(builder.plan(self.fork, name, overrides, self.base))
@@ -63,6 +62,8 @@ class Experiment:
         """Makes whichever model or build is missing, then the run's folder."""
         draft, _ = self.plan()
         models = {name: catalog.obtain(name, self.fork, self.base) for name in draft.models}
+        for name in draft.companions:
+            catalog.obtain(name, self.fork, self.base)
         targets = {
             name: Target(builder.finish(self.fork, target.recipe, self.overrides.jobs))
             if target.recipe
@@ -75,7 +76,8 @@ class Experiment:
 
     def _expand(self, targets: Mapping[str, Target], models: Mapping[str, catalog.Model]) -> Plan:
         declared = self.fork.variables if self.fork else UNDECLARED
-        return cells.expand(self.matrix, targets, models, self.base, declared, self._prompt_sets)
+        companions = files.locate(self.matrix, self.base) if models else {}
+        return cells.expand(self.matrix, targets, models, self.base, declared, self._prompt_sets, companions)
 
     @functools.cached_property
     def _prompt_sets(self) -> dict[str, prompts.PromptSet]:
@@ -89,6 +91,15 @@ class Experiment:
             return Target(planned)
         assert self.fork
         return Target(Build(planned.name, builder.folder_of(self.fork, planned) / "bin", None), planned)
+
+
+def _kv_types(matrix: Matrix) -> list[str]:
+    flags = (*arguments.KV_TYPES, *arguments.DRAFT_KV_TYPES)
+    names = [name for name in matrix.env if re.fullmatch(r"LLAMA_ARG_\w*CACHE_TYPE_[KV]\w*", name)]
+    return [
+        *(kind for args in matrix.every_args for kind in arguments.values(args, flags)),
+        *(kind for name in names for kind in matrix.env[name] if kind),
+    ]
 
 
 def command_line(plan: Plan, cell_index: int) -> str:
@@ -114,6 +125,7 @@ def _manifest(plan: Plan, notes: Sequence[str], command: Sequence[str]) -> Manif
         cells=plan.cells,
         builds={name: target.facts() for name, target in plan.targets.items()},
         models={name: model.facts() for name, model in plan.models.items()},
+        files=files.fingerprints((job.settings for job in plan.jobs), plan.companions.values()),
         machine=machine.describe(),
         variables=dict(plan.declared),
         notes=tuple(notes),

@@ -179,3 +179,8 @@ def test_one_at_a_time_changes_one_compared_value_in_every_workload(load):
 def test_one_at_a_time_takes_more_switches_than_their_product_could(load):
     switches = {f"X{number}": [None, "0"] for number in range(40)}
     assert len(list(load("rounds: 1", env=switches, one_at_a_time=True).combinations())) == 41
+
+
+@pytest.mark.parametrize("block", ["-t 1 \\\n    -ub 128", "-t 1  # one core\n  # -ctk q8_0\n  -ub 128"])
+def test_flags_pasted_from_a_script(load, block):
+    assert load(f"args: |\n  {block}\n").args == [("-t", "1", "-ub", "128")]
