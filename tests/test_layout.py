@@ -9,7 +9,7 @@ from forkctl.fork import Fork
 
 ROOT = Path(forkctl.__file__).parent
 LAYERS = [
-    *("cli", "analysis", "bench.profiling", "bench.plan", "bench.execute", "bench.drivers", "bench"),
+    *("cli", "tune", "analysis", "bench.profiling", "bench.plan", "bench.execute", "bench.drivers", "bench"),
     *("runs", "models", "build", "series", "host"),
 ]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self, cast
 
@@ -81,13 +82,20 @@ def planned(manifest: Manifest) -> list[tuple[Cell, str]]:
 class Pairs:
     """One family of comparisons: a run's log ratios in one metric."""
 
-    def __init__(self, run: Run, metric: Metric = "tokens_per_second") -> None:
+    def __init__(
+        self,
+        run: Run,
+        metric: Metric = "tokens_per_second",
+        value_of: Callable[[Measurement], float | None] | None = None,
+    ) -> None:
+        """`value_of` gives a figure that is no metric of the table."""
         manifest = run.manifest
+        value_of = value_of or (lambda measurement: rate_of(measurement, metric))
         logs = {
             cell: {
                 (m.round, m.sitting): math.log(value or _LEAST_SHARE)
                 for m in found
-                if (value := rate_of(m, metric)) is not None
+                if (value := value_of(m)) is not None
             }
             for cell, found in by_cell(run).items()
         }

@@ -65,7 +65,7 @@ def on_progress(summary: Summary) -> list[str]:
         and len(cell.measurements) < manifest.rounds
         and (wanted is None or cell.cell.id in wanted)
     ]
-    if not measurements or not short:
+    if not measurements or not short or summary.tuning:  # a search says itself how far it is
         return []
     lacking = f"{words.count(len(short), 'cell')} still short of rounds"
     if manifest.budget_seconds and sum(m.seconds for m in measurements) >= manifest.budget_seconds:
@@ -77,10 +77,15 @@ def on_progress(summary: Summary) -> list[str]:
 
 def how_to_repeat(summary: Summary) -> list[Block]:
     manifest = summary.manifest
-    return [
+    blocks: list[Block] = [
         Heading("How to repeat"),
         Paragraph(f"Started at {manifest.created} by forkctl {manifest.forkctl}, with seed {manifest.seed}:"),
         Command(shlex.join(manifest.command)),
+    ]
+    if summary.tuning:
+        return blocks
+    return [
+        *blocks,
         Paragraph("Or save this matrix as matrix.yaml, and run: forkctl run matrix.yaml"),
         Listing(
             yaml.safe_dump(manifest.matrix, sort_keys=False, default_flow_style=None, allow_unicode=True)

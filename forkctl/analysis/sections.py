@@ -7,14 +7,16 @@ from forkctl.analysis import quality, stalls, words
 from forkctl.analysis.advice import advise
 from forkctl.analysis.document import Block, Bullets, Command, Heading, Paragraph, Table
 from forkctl.analysis.summary import NO_SPEED, CellSummary, Group, Measure, Speed, Summary
+from forkctl.analysis.tuning import report as search_report
+from forkctl.analysis.tuning.outcome import outcome_of
 from forkctl.runs.metrics import METRICS, SPEEDS
 
 _KERNELS_SHOWN = 5
 
 
 def results(summary: Summary) -> list[Block]:
-    blocks: list[Block] = []
-    for group in summary.groups:
+    blocks: list[Block] = search_report.search(summary.tuning) if summary.tuning else []
+    for group in summary.groups if summary.run.measurements or not summary.tuning else ():
         blocks.append(Heading(group.title))
         if summary.run.measurements or not (summary.run.profiles or summary.run.divergences):
             blocks += _speeds(group) + _metrics(group) + _latency(group)
@@ -26,6 +28,8 @@ def results(summary: Summary) -> list[Block]:
 
 
 def recommendation(summary: Summary) -> list[Block]:
+    if summary.tuning:
+        return search_report.result(summary, outcome_of(summary, summary.tuning))
     if not summary.run.measurements:
         return (
             []

@@ -13,9 +13,11 @@ from forkctl.analysis.pairing import Comparison, MetricVerdict, Pairs, by_cell, 
 from forkctl.analysis.quality import Quality
 from forkctl.analysis.stalls import Latency
 from forkctl.errors import InputError
+from forkctl.runs import tuning
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import METRICS, Metric
 from forkctl.runs.record import Cell, Manifest, Measurement, Profile, Workload
+from forkctl.runs.tuning import Tuning
 
 Status = Literal["ok", "failed", "skipped"]
 NO_SPEED = "it measured no speed"
@@ -132,6 +134,8 @@ class Summary:
     groups: tuple[Group, ...]
     comparisons: int
     """How many the intervals hold for together."""
+    tuning: Tuning | None = None
+    """The search, if the run is the confirmation of one."""
 
     @property
     def manifest(self) -> Manifest:
@@ -189,7 +193,7 @@ def summarize(run: Run, token_times: bool = True) -> Summary:
         Group(workload, labels.workload_title(workload, models[workload.model]), tuple(members))
         for workload, members in by_workload.items()
     )
-    return Summary(run, tuple(cells), groups, Pairs(run).size)
+    return Summary(run, tuple(cells), groups, Pairs(run).size, tuning.load(run.path))
 
 
 def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:

@@ -9,6 +9,8 @@ from pathlib import Path
 from forkctl.analysis import labels, provenance, words
 from forkctl.analysis.pairing import Comparison, Pairs
 from forkctl.analysis.summary import CellSummary, Summary, summarize
+from forkctl.analysis.tuning import report
+from forkctl.analysis.tuning.outcome import outcome_of
 from forkctl.errors import InputError
 from forkctl.runs.folder import load_run
 from forkctl.runs.record import Machine, Settings
@@ -101,6 +103,8 @@ def _alike(settings: Settings) -> Hashable:
 
 
 def _result(summary: Summary, ratios: Sequence[Ratio]) -> str:
+    if summary.tuning:
+        return report.headline(outcome_of(summary, summary.tuning))
     verdicts = Counter(cell.speed.versus.verdict for cell in summary.cells if cell.speed.versus)
     if len(ratios) == 1:
         parts = [f"{words.change(ratios[0].found.ratio)} against stock, {ratios[0].found.verdict}"]

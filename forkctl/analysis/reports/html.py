@@ -1,9 +1,10 @@
 """One offline page, with pictures."""
 
 from forkctl.analysis import provenance, sections, words
-from forkctl.analysis.charts import depth, latency, load, profile, ratios
+from forkctl.analysis.charts import depth, latency, load, memory, profile, ratios
 from forkctl.analysis.document import Block, Bullets, Heading, Picture
 from forkctl.analysis.summary import Summary
+from forkctl.analysis.tuning.outcome import outcome_of
 from forkctl.analysis.writers import html
 from forkctl.runs.metrics import METRICS
 
@@ -12,6 +13,7 @@ def render(summary: Summary) -> str:
     notes = [f"Note: {note}" for note in provenance.notes(summary)]
     blocks: list[Block] = [Bullets(notes)] if notes else []
     blocks += sections.recommendation(summary)
+    blocks += _section("Speed against memory", _memory(summary))
     blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
     blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])
     blocks += _section("Latency against context position", _latency(summary))
@@ -24,6 +26,12 @@ def render(summary: Summary) -> str:
 
 def _section(title: str, pictures: list[Picture]) -> list[Block]:
     return [Heading(title), *pictures] if pictures else []
+
+
+def _memory(summary: Summary) -> list[Picture]:
+    svg = memory.draw(outcome_of(summary, summary.tuning)) if summary.tuning else None
+    caption = "Each setting that ran in the search, most of them once. Higher and further left is better."
+    return [Picture(svg, caption)] if svg else []
 
 
 def _ratios(summary: Summary) -> list[Picture]:

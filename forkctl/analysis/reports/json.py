@@ -7,6 +7,8 @@ from forkctl.analysis import provenance, stalls
 from forkctl.analysis.advice import advise
 from forkctl.analysis.stalls import Latency
 from forkctl.analysis.summary import CellSummary, Group, Measure, Speed, Summary
+from forkctl.analysis.tuning import report
+from forkctl.analysis.tuning.outcome import outcome_of
 from forkctl.analysis.writers.data import write_json
 
 FORMAT = 1
@@ -22,6 +24,7 @@ def render(summary: Summary) -> str:
             "comparisons": summary.comparisons,
             "cells": [_cell(cell) for cell in summary.cells],
             "recommendations": [_recommendation(group, manifest.margin) for group in summary.groups],
+            **(report.as_json(summary, outcome_of(summary, summary.tuning)) if summary.tuning else {}),
         }
     )
 

@@ -78,6 +78,7 @@ def command(
     from forkctl.bench.execute import slurm as cluster
     from forkctl.errors import ForkctlError, InputError
     from forkctl.host import gpu
+    from forkctl.runs import tuning
     from forkctl.text import printable
 
     if slurm and gpus:
@@ -91,6 +92,8 @@ def command(
         changed = [key for key, value in choices.items() if value and key not in ("cuda_arch", "jobs")]
         if matrix or output or dry_run or changed:
             raise click.UsageError("--resume takes the matrix from the run; start a new run to change it.")
+        if (resume / tuning.FILE).exists():
+            raise InputError(f"{resume} is a search for the best flags.", "Use `forkctl tune --resume`.")
         folder = resuming.reopen(resume, same_machine=not slurm)
         if slurm != (cluster.NOTE in folder.manifest.notes):
             raise InputError(

@@ -1,0 +1,1 @@
+"""Searches for the best flags, and confirms them. It joins planning, measuring and statistics."""
