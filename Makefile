@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test quick lint
+.PHONY: run test gpu-test quick lint
 
 # The main job: upstream, patches, build, model, matrix, table. ARGS go to `forkctl run`.
 run: $(VENV)/.installed
@@ -11,6 +11,11 @@ run: $(VENV)/.installed
 # Everything, against real llama.cpp, which is compiled the first time.
 test: lint
 	$(BIN)/python -m pytest $(ARGS)
+
+# Everything that needs a GPU: the patches against stock and the CPU, the operation tests, and compute-sanitizer.
+BUILDS ?= cuda-test,cuda:stock
+gpu-test: $(VENV)/.installed-dev
+	TEST_GPU_BUILDS=$(BUILDS) $(BIN)/python -m pytest tests/patches $(ARGS)
 
 # For daily work: no compiling and no downloads.
 quick: lint

@@ -1,0 +1,56 @@
+"""The planner of fused steps needs no GPU: these tests give it the graphs of real architectures."""
+
+import re
+import subprocess
+
+import pytest
+
+from forkctl.models import synth
+
+pytestmark = pytest.mark.slow
+
+DENSE = "products attention products products products "
+EXPERTS = "products attention products router products products "
+SHARED = "products router products products products "
+LAYERS = {
+    "8b": 2 * DENSE,
+    "qwen3-8b": 2 * DENSE,
+    "gemma3-4b": 2 * DENSE,
+    "qwen3-30b-a3b": 2 * EXPERTS,
+    "gpt-oss-20b": 2 * EXPERTS,
+    "qwen35-9b": f"products delta-net products products products {DENSE}",
+    "qwen36-35b-a3b": f"products delta-net {SHARED}products attention {SHARED}",
+    "gemma4-26b-a4b": 2 * "products attention products products router products products products norms ",
+}
+
+
+@pytest.fixture(scope="module")
+def launches(compile_harness):
+    """What would be launched for batches of these sizes, one after another."""
+    harness = compile_harness("plan_harness", "-w", "-rdynamic", "-Iggml/src", "-Iggml/src/ggml-cuda")
+
+    def run(model, cache, *batches):
+        command = [harness, model, cache, *map(str, batches)]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_token_leaves_no_node_of_a_layer_to_upstream(launches, shrunk, name):
+    _, step = launches(shrunk(name), "f16", 3, 1)
+    assert LAYERS[name] in step and "copy" not in step
+
+
+def test_a_quantised_cache_costs_two_more_launches(launches, shrunk):
+    (step,) = launches(shrunk("qwen3-8b"), "q8_0", 1)
+    assert 2 * "products qkv attention MUL_MAT products products products " in step
+
+
+@pytest.mark.parametrize("name", [*LAYERS, "sliding_model", "recurrent_model"])
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_nothing_is_read_after_its_memory_was_reused(launches, shrunk, request, name, cache):
+    model = shrunk(name) if name in synth.SHAPES else request.getfixturevalue(name)
+    steps = launches(model, cache, 1, 2, 1, 4, 5, 40, 1)
+    assert len(steps) == 7 and all("products" in step for step in steps)
+    assert re.findall(r"stale:\S*", " ".join(steps)) == []
