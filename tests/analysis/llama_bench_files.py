@@ -47,6 +47,16 @@ def result(speed=100, prompt=0, generate=128, depth=0, ik=False, **fields):
     }
 
 
+def old_result(speed, prompt=0, generate=128):
+    """As builds of early 2025 wrote it: no depth, true and false, and a deviation that overflowed."""
+    row = result(speed, prompt, generate, build_commit="0a1b2c3d", build_number=4400, gpu_info="")
+    row |= {"backends": "CPU", "model_filename": "a.gguf", "flash_attn": True, "stddev_ns": 4_000_000_000}
+    row |= {"n_batch": 2048, "cpu_mask": "0x0", "cpu_strict": False, "poll": 50, "type_v": "f16"}
+    row |= {"n_gpu_layers": 99, "split_mode": "layer", "main_gpu": 0, "no_kv_offload": False}
+    row |= {"tensor_split": "0.00", "use_mmap": True, "embeddings": False, "samples_ts": [speed] * 3}
+    return {name: value for name, value in row.items() if name not in ("n_depth", "tensor_buft_overrides")}
+
+
 def as_json(rows):
     return json.dumps(rows, indent=2) + "\n"
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from forkctl.analysis.compare import llama_bench
 from forkctl.errors import InputError
+from tests.analysis import llama_bench_files as files
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 LOG_LINES = [
@@ -181,6 +182,41 @@ def test_other_peoples_files(shared_data, name, tests, first):
     assert not any("garbled" in note for note in side.notes)
 
 
-def test_a_failed_run_is_named(shared_data):
+PAIR = [files.result(900, prompt=512, generate=0), files.result(40, depth=4096)]
+COLD_START = {"samples_ns": [6 * 10**9, 10**9, 10**9], "avg_ts": 398.22}
+BATCHED = "|  PP | TG | B | S_PP t/s | S_TG t/s | S t/s |\n|---|---|---|---|---|---|\n| 512 | 32 | 1 | 7.5 | 2.5 | 6.5 |\n"
+
+
+def page(*labels):
+    """Notes with a section for each model, which also holds a table of llama-batched-bench."""
+    tables = {label: files.as_markdown([row | files.model(label) for row in PAIR]) for label in labels}
+    sections = [f"## {label}\n\n{BATCHED}\n- llama-bench\n\n{table}" for label, table in tables.items()]
+    return "\n".join(["# My machine\n\n```sh\nuname -a | head\n```\n", *sections])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (files.as_json([files.old_result(192, 512, 0) | COLD_START, files.old_result(40)]), [192, 40]),
+        (page("one 7B Q4_0", "two 20B MXFP4 MoE"), [900, 40, 900, 40]),
+        ("\n".join([*LOG_LINES, files.as_jsonl(PAIR[:1]), *LOG_LINES, files.as_jsonl(PAIR[1:])]), [900, 40]),
+        (files.as_csv([row | {"build_commit": "unknown"} for row in PAIR]), [900, 40]),
+        (files.as_csv([row | {"gpu_info": "A GPU (RADV X), another"} for row in PAIR]), [900, 40]),
+    ],
+    ids=["old build", "page of notes", "with stderr", "unknown build", "two GPUs"],
+)
+def test_invented_files_with_the_same_oddities(tmp_path, text, expected):
+    (tmp_path / "file").write_text(text)
+    side = llama_bench.read(tmp_path / "file")
+    assert speeds(side) == pytest.approx(expected)
+    assert not any("garbled" in note for note in side.notes)
+
+
+def test_a_failed_run_is_named():
+    with pytest.raises(InputError, match="header but no results"):
+        llama_bench.parse(files.as_csv(PAIR).splitlines(keepends=True)[0], "file")
+
+
+def test_somebody_elses_failed_run_is_named(shared_data):
     with pytest.raises(InputError, match="header but no results"):
         llama_bench.read(shared_data / "llama-bench/header-only-failed-run.csv")

@@ -20,6 +20,7 @@ from forkctl.analysis.reports import formats, render
 from forkctl.analysis.summary import against, summarize
 from forkctl.errors import InputError
 from forkctl.runs.record import Conditions, Kernel, Output, Profile
+from tests.analysis.llama_bench_files import old_result
 from tests.analysis.runs import cell, measurement, noisy, pad_run, run_of, run_with, save, stream, waits
 
 HOSTILE = "<script>alert(1)</script> | *b* _i_ `c` [red]x[/red] [l](u) $\\frac{$ &amp; @user #12 :+1: 日本"
@@ -332,8 +333,12 @@ def test_upstream_reads_a_server_run(upstream_compare):
 
 
 @pytest.mark.slow
-def test_upstream_reads_the_rows_of_an_old_llama_bench(upstream_compare, shared_data):
-    rows = tuple(json.loads((shared_data / "llama-bench/cpu-epyc-b4461.json").read_text()))
+@pytest.mark.parametrize("recorded", [False, True])
+def test_upstream_reads_the_rows_of_an_old_llama_bench(upstream_compare, request, recorded):
+    rows = [old_result(169.08, prompt=512, generate=0), old_result(38.16)]
+    if recorded:
+        file = request.getfixturevalue("shared_data") / "llama-bench/cpu-epyc-b4461.json"
+        rows = json.loads(file.read_text())
     rows = tuple(row | {"n_depth": 0} for row in rows)
     measurements = [measurement(name, 0, 38, sample={"rows": rows}) for name in "ab"]
     assert upstream_compare(run_of([cell("a"), cell("b", "a")], measurements)) == [

@@ -83,6 +83,41 @@ def test_every_recorded_machine(decide, shared_data, tmp_path, hide_lists):
         assert answer.cpus == ("" if uniform else answer.fastest), recording.name
 
 
+@pytest.mark.parametrize(
+    ("signals", "fastest"),
+    [
+        ({"cpu_capacity": [700, 720, 990, 1024, 700, 1010]}, "2-3,5"),
+        ({"cpufreq/cpuinfo_max_freq": [3600, 3600, 4700, 4900, 4700, 3600]}, "2-4"),
+        ({"cpufreq/cpuinfo_max_freq": [4500, 4500, 4800, 4500, 4800, 4500]}, "0-5"),
+        (
+            {
+                "cpufreq/cpuinfo_max_freq": [2900] * 5 + [3100],
+                "cpufreq/base_frequency": [1500] * 6,
+                "acpi_cppc/highest_perf": [30] * 5 + [45],
+            },
+            "5",
+        ),
+        ({"cpu_capacity": [0, 500, 500, 500, 1024, 1024]}, "0-5"),
+        ({}, "0-5"),
+    ],
+    ids=["interleaved ARM", "three speeds", "favoured cores", "close kinds", "a gap", "no information"],
+)
+def test_invented_machines(decide, tmp_path, signals, fastest):
+    files = {
+        f"devices/system/cpu/cpu{cpu}/{name}": f"{value}\n"
+        for name, values in signals.items()
+        for cpu, value in enumerate(values)
+    }
+    answer = decide(write_tree(tmp_path, files | {"devices/system/cpu/online": "0-5\n"}))
+    assert (answer.fastest, answer.cpus) == (fastest, "" if fastest == "0-5" else fastest)
+
+
+@pytest.mark.parametrize("with_lists", [True, False])
+def test_offline_cpus_are_never_chosen(decide, tmp_path, with_lists):
+    files = synthetic_12900k(with_lists) | {"devices/system/cpu/online": "4-9,16-19\n"}
+    assert decide(write_tree(tmp_path, files)).cpus == "4-9"
+
+
 @pytest.mark.parametrize("with_lists", [True, False])
 def test_synthetic_12900k(decide, tmp_path, with_lists):
     assert decide(write_tree(tmp_path, synthetic_12900k(with_lists))).cpus == "0-15"
