@@ -183,8 +183,8 @@ def test_other_peoples_files(shared_data, name, tests, first):
 
 
 PAIR = [files.result(900, prompt=512, generate=0), files.result(40, depth=4096)]
-COLD_START = {"samples_ns": [6 * 10**9, 10**9, 10**9], "avg_ts": 398.22}
-BATCHED = "|  PP | TG | B | S_PP t/s | S_TG t/s | S t/s |\n|---|---|---|---|---|---|\n| 512 | 32 | 1 | 7.5 | 2.5 | 6.5 |\n"
+COLD_START = {"samples_ns": [6 * 10**9, 10**9, 10**9], "avg_ts": 369.78}
+BATCHED = "| PP | TG | S_PP t/s | S_TG t/s | S t/s |\n|--|--|--|--|--|\n| 512 | 32 | 7.5 | 2.5 | 6.5 |\n"
 
 
 def page(*labels):
