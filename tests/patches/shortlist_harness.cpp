@@ -8,6 +8,8 @@
 #include <cmath>
 #include <cstdio>
 #include <random>
+#include <set>
+#include <tuple>
 
 static const llama_vocab * vocab;
 
@@ -49,6 +51,20 @@ static std::vector<float> noise(std::mt19937 & rng, int n_vocab, float spread, f
     return logits;
 }
 
+static auto listed(const common_adjustments & adjustments) {
+    std::multiset<std::tuple<int, float, int>> tokens;
+    for (const auto & token : adjustments.tokens()) {
+        tokens.emplace(token.id, token.bias, token.count);
+    }
+    return tokens;
+}
+
+static auto listed_anew(llama_sampler * chain, const common_params_sampling & p) {
+    common_adjustments fresh;
+    common_chain_plan(chain, p, vocab, fresh);
+    return listed(fresh);
+}
+
 static void same_tokens() {
     size_t n_taken = 0, longest = 0;
     for (int seed = 0; seed < 600; ++seed) {
@@ -64,20 +80,27 @@ static void same_tokens() {
         for (int left = rng() % 20; left > 0; --left) {  // some are repeated, and the very best is often banned
             p.logit_bias.push_back({ left % 8 ? (int) (rng() % n_known) : top, rng() % 4 ? rng() % 900 / 97.0f - 3 : -INFINITY });
         }
-        p.penalty_last_n  = std::vector{ 0, 64, 3000 }[rng() % 3];
+        p.penalty_last_n  = std::vector{ 0, 1, 64, 3000 }[rng() % 4];
         p.penalty_repeat  = 1.3f;
         p.penalty_freq    = 0.1f;
         p.penalty_present = seed % 2 ? 1.5f : -1.5f;
 
         const auto chain = chain_of(p);
+        common_adjustments adjustments;
         for (int i = 0; i < 4000; ++i) {
-            llama_sampler_accept(chain.get(), i % 100 ? rng() % n_known : top);
+            if (i == seed * 6) {  // from here on the list is kept up to date
+                common_chain_plan(chain.get(), p, vocab, adjustments);
+            }
+            const llama_token id = i % 100 ? rng() % n_known : top;
+            adjustments.accept(id);
+            llama_sampler_accept(chain.get(), id);
         }
+        GGML_ASSERT(listed(adjustments) == listed_anew(chain.get(), p));
         const llama_sampler_ptr twin(llama_sampler_clone(chain.get()));
 
         auto scratch = logits;
         std::vector<llama_token_data> all = all_of(logits), few;
-        const bool taken = common_shortlist(chain.get(), { chain.get(), p, vocab }, seed % 3, scratch.data(), scratch.size(), few);
+        const bool taken = common_shortlist(chain.get(), { chain.get(), p, vocab, adjustments }, seed % 3, scratch.data(), scratch.size(), few);
         n_taken += taken;
         longest = std::max(longest, taken ? few.size() : 0);
 
@@ -103,6 +126,7 @@ static double deviation(int seed, float spread, float top_p, float min_p, float 
     p.penalty_present = 1.0f;
 
     const auto chain = chain_of(p);
+    common_adjustments adjustments;
     for (int id = 0; id < 64; ++id) {
         llama_sampler_accept(chain.get(), id);
     }
@@ -115,7 +139,7 @@ static double deviation(int seed, float spread, float top_p, float min_p, float 
     std::vector<int> counts(logits.size());
     for (int i = 0; i < n_draws; ++i) {
         std::vector<llama_token_data> one;
-        GGML_ASSERT(common_shortlist(chain.get(), { chain.get(), p, vocab }, true, logits.data(), logits.size(), one));
+        GGML_ASSERT(common_shortlist(chain.get(), { chain.get(), p, vocab, adjustments }, true, logits.data(), logits.size(), one));
         counts[pick(chain.get(), one)]++;
     }
 
