@@ -249,7 +249,7 @@ def _version(client: _client.Client) -> str | None:
 
 
 def _model_for(job: Job) -> str:
-    """What the server calls the cell's model. One that has a single model answers to any name with it."""
+    """What the server calls the cell's model. Its only model may stand for a file, but not for another name."""
     wanted, served = job.settings.model, _endpoint(job).introduction[0]
     if "model" in job.request or not served:
         return str(job.request.get("model", wanted))
@@ -260,7 +260,9 @@ def _model_for(job: Job) -> str:
         str(job.model),
         PurePath(wanted).name,
     )
-    if found := next((name for name in spellings if name in served), served[0] if len(served) == 1 else None):
+    is_file = job.model != Path(wanted) or os.access(job.model, os.F_OK)
+    only = served[0] if len(served) == 1 and (is_file or wanted == drivers.SERVED_MODEL) else None
+    if found := next((name for name in spellings if name in served), only):
         return found
     named = "was given no model" if wanted == drivers.SERVED_MODEL else f"has no model `{wanted}`"
     raise InputError(

@@ -172,6 +172,12 @@ def test_what_a_running_server_cannot_do_is_refused(server, create, keys, messag
         create(**keys)
 
 
+def test_a_servers_only_model_stands_for_a_file_but_not_for_another_name(server, create, small_gguf):
+    with pytest.raises(InputError, match="has no model `llama3`"):
+        create(model="llama3")
+    assert "`small`, which is taken to be" in " ".join(create(model=str(small_gguf)).manifest.notes)
+
+
 def test_a_password_in_the_url_is_refused_without_being_shown(server, create):
     with pytest.raises(InputError, match="stored with the results") as refusal:
         create(build=server.url.replace("//", f"//me:{KEY}@"))
