@@ -103,7 +103,10 @@ def _prompts_in(text: str, path: Path) -> Iterator[Prompt | None]:
                 number += 1
                 yield _prompt(record)
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.", _FORMS) from None
+            rest = text[error.pos : error.pos + 30].partition("\n")[0]
+            place = f"{rest!a} (column {error.colno})" if rest else "the end of the line"
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            raise InputError(f"{path}:{error.lineno}: not valid JSON: {cause} at {place}.", _FORMS) from None
         except RecursionError:
             raise InputError(f"{path} is nested too deeply.", _FORMS) from None
         except ValueError as error:

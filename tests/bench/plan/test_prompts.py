@@ -57,7 +57,12 @@ def test_what_is_left_out_is_said(load):
     [
         (" \n", "p.txt", "is empty"),
         ("[]", "p.json", "holds no prompt"),
-        ('{"prompt": "a"}\n{"prompt": "b', "p.jsonl", r"p.jsonl:2: not valid JSON"),
+        (
+            '{"prompt": "a"}\n{"prompt": "b',
+            "p.jsonl",
+            r"p.jsonl:2: not valid JSON: Unterminated string at '.b'",
+        ),
+        ('[{"prompt": "a"},\n // {"prompt": "b"}\n]', "p.json", r":2: not valid JSON.* at '// .*column 2"),
         ('{"prompt": "a"}\n{"question": "b"}', "p.jsonl", r":2: expected `prompt`.*question"),
         ('[{"prompt": "a"}, {"prompt": " "}]', "p.json", "item 2: the prompt is empty"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "p.json", "an image"),
@@ -66,7 +71,7 @@ def test_what_is_left_out_is_said(load):
         (b"GGUF\3\0\0\0\xff", "p.txt", "not UTF-8"),
         ("prompt\nWhy?\n", "p.csv", "sent whole"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_broken_file_is_refused_with_its_place(load, content, name, message):
     with pytest.raises(InputError, match=message):
