@@ -25,7 +25,7 @@ _LEFT_OUT = (
 )
 _AXES = {
     "driver": "server, bench or python.",
-    "model": "A GGUF path, hf:OWNER/REPO[/FILE] or synth:SHAPE.",
+    "model": "A GGUF path, OWNER/REPO[:QUANT] on Hugging Face, or synth:NAME.",
     "build": "PROFILE[:stock][@REF] (a ref's code is run here), a folder or archive of binaries, or a server's URL.",
     "depth": "Tokens in the context before the timed generation.",
     "generate": "Tokens to generate.",

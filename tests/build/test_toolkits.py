@@ -15,7 +15,7 @@ from forkctl.build.recipe import Overrides
 from forkctl.build.toolchain import bundled, choice, compilers, cuda, doctor, wheels
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
-from forkctl.host import gpu
+from forkctl.host import gpu, resources
 from forkctl.series.source import materialize, source_tree
 from tests.real import ROOT
 
@@ -95,6 +95,19 @@ def test_where_none_fits_that_is_said_before_any_download(machine, make_fork, ca
     with pytest.raises(ForkctlError, match=fix):
         builder.plan(make_fork(), "cpu", Overrides(cmake={"GGML_CUDA": "ON"}))
     assert not any(bundle.folder.exists() for bundle in bundled.BUNDLES)
+
+
+def test_doctor_promises_no_download_that_the_disk_cannot_hold(machine, monkeypatch):
+    machine([89])
+    monkeypatch.setattr(resources, "free_disk", lambda _: 5 * resources.GIB // 2)
+    assert [(f.state, "2.5 GiB is free" in f.detail) for f in cuda_findings()] == [("missing", True)]
+
+
+@pytest.mark.parametrize(("version", "state"), [("2.25.1", "missing"), ("2.32.0 (Apple Git-132)", "ok")])
+def test_doctor_holds_git_to_its_least_version(tmp_path, monkeypatch, version, state):
+    script(tmp_path / "git", f"echo 'git version {version}'")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert next(doctor.examine()).state == state
 
 
 def test_a_compiler_too_new_for_the_toolkit_that_an_old_card_needs(machine, tmp_path, monkeypatch):

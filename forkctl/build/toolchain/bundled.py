@@ -31,10 +31,13 @@ class Bundle:
     def takes_glibc(self, version: str) -> bool:
         return not self.newest_glibc or tuple(map(int, re.findall(r"\d+", version)[:2])) <= self.newest_glibc
 
+    def require_room(self) -> None:
+        resources.require_disk(self.folder, 3 * resources.GIB, "The CUDA toolkit")
+
     def assemble(self, cc: Path) -> Path:
         with storage.locked(self.folder, "the CUDA toolkit"):
             if not self.folder.exists():
-                resources.require_disk(self.folder, 3 * resources.GIB, "The CUDA toolkit")
+                self.require_room()
                 with (
                     progress.task(f"Assembling CUDA {self.version} from {self.origin}"),
                     storage.staged(self.folder) as staging,

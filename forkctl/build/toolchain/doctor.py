@@ -1,6 +1,7 @@
 """What this machine lacks, each with its fix."""
 
 import importlib.util
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from forkctl.host import gpu, resources
 
 State = Literal["ok", "note", "missing"]
 
+_LEAST_GIT = (2, 32)  # for GIT_CONFIG_GLOBAL, which keeps the user's settings out of the source tree
 _EXTRAS = {
     "convert": ("hf: models in safetensors", ["torch", "transformers", "sentencepiece"]),
     "python": ("the python driver", ["diskcache", "jinja2"]),
@@ -68,7 +70,10 @@ def _attempt(topic: str, probe: Callable[[], str], state: State) -> Finding:
 def _git() -> str:
     if not shutil.which("git"):
         raise ForkctlError("git is not on the PATH.", "Install it, such as with `apt-get install git`.")
-    return process.run(["git", "--version"]).text
+    version = process.run(["git", "--version"]).text
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _LEAST_GIT:
+        raise ForkctlError(f"{version} is too old.", f"Install git {_LEAST_GIT[0]}.{_LEAST_GIT[1]} or later.")
+    return version
 
 
 def _compiler() -> str:
@@ -120,6 +125,8 @@ def _cuda() -> Iterator[Finding]:
     try:
         needs = choice.Needs(cuda.native_architectures(), True, compilers.find_cxx())
         best, passed_over = choice.survey(needs)
+        if isinstance(best, Bundle):
+            best.require_room()
     except ForkctlError as error:
         yield Finding(
             "CUDA", "missing" if gpu.devices() else "note", error.message.replace("\n", " "), error.fix
