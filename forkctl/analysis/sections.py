@@ -179,6 +179,7 @@ def _output_check(group: Group) -> list[Block]:
     if not checks:
         return []
     names = {"rounding": "within rounding", "differs": "different", "unchecked": "not checked"}
+    names["reference"] = "of another model, which only `forkctl quality` compares"
     tally = Counter(names.get(check.status, check.status) for check in checks)
     why = _distinct([check.detail.rstrip(".") for check in checks if check.status in ("unchecked", "lossy")])
     text = ", ".join(f"{number} {name}" for name, number in tally.items())
