@@ -140,6 +140,12 @@ class Build:
         files = self.libraries("libggml-cuda.*") or self._holding_ggml
         return any(elf.contains(file, b"GGML_CUDA_DISABLE_GRAPHS\0") for file in files)
 
+    def is_lean(self) -> bool:
+        """The library tells too, since a bin/ may have been copied without its record."""
+        if self.record:
+            return bool(self.record.lean)
+        return any(elf.contains(f, b"this lean CUDA build") for f in self.libraries("libggml-cuda.*"))
+
     def fingerprint(self) -> str:
         """Of the code itself. The programs are mere stubs over libraries, so those count too."""
         programs = [self.bin_dir / name for name in ("llama-server", "llama-bench")]

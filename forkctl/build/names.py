@@ -81,4 +81,5 @@ def profile_in(name: str) -> str:
 def as_file_name(name: str) -> str:
     """A ref may hold slashes, and a URL be long. Its end tells the most."""
     profile = profile_in(name)
-    return profile + re.sub(r"[^\w.+-]", "-", name.removeprefix(profile), flags=re.ASCII)[-60:]
+    rest = re.sub(r"\b([0-9a-f]{9})[0-9a-f]{31}\b", r"\1", name.removeprefix(profile))
+    return profile + re.sub(r"[^\w.+-]", "-", rest, flags=re.ASCII)[-60:]

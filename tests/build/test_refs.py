@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from forkctl.build import builder, changes
-from forkctl.build.names import BuildName, Ref
+from forkctl.build.names import BuildName, Ref, as_file_name
 from forkctl.build.sources import ConflictError
 from forkctl.errors import ForkctlError, InputError
 from forkctl.series.source import read_file
@@ -56,6 +56,10 @@ def test_the_page_of_a_pull_request_is_a_ref():
     assert Ref.parse("https://example.org/a/b/pull/12/files") == Ref(
         "pull/12/head", "https://example.org/a/b"
     )
+
+
+def test_a_builds_folder_abbreviates_commits():
+    assert as_file_name(f"cpu:with={40 * 'a'}..{40 * 'b'}") == "cpu-with-aaaaaaaaa..bbbbbbbbb"
 
 
 def test_parts_of_the_series(fork):

@@ -106,7 +106,7 @@ class Operations:
         if on_cpu and not any(elf.contains(f, b"cpu_set_use_ref") for f in self._code_of_tester()):
             raise CellError("this CPU build has no second implementation to be compared with")
         # A lean build aborts at the first kernel that it lacks, and the CPU is slow and compared only with itself.
-        by_model = not self._chosen and (on_cpu or bool(build.record and build.record.lean))
+        by_model = not self._chosen and (on_cpu or build.is_lean())
         scope = "the models' operations" if by_model else f"upstream's cases {' '.join(self._chosen)}".strip()
         scope += ", against the CPU's reference code" if on_cpu else ", against the CPU"
 

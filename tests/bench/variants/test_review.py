@@ -1,6 +1,10 @@
 import shutil
+from pathlib import Path
 
 import pytest
+
+from forkctl.build.binaries import Build
+from forkctl.build.lean import overlay
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +65,14 @@ def test_a_nan_in_memory_that_upstream_never_set_is_no_failure(
             (folder / f"test-{program}-ops").chmod(0o755)
     words = ["--build", f"{tmp_path / 'a'},{tmp_path / 'b'}", "--skip", "quality", "--skip", "op-speed"]
     assert "passed 1 case (the models' operations" in call("review", *words, *QUICK, status=status).stdout
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_a_lean_build_is_known_without_its_record(faulty_build, tmp_path, lean):
+    folder = shutil.copytree(faulty_build, tmp_path / "bin")
+    guard = Path(overlay.__file__).with_name("templates").joinpath("lean.cpp").read_bytes()
+    (folder / "libggml-cuda.so").write_bytes(guard if lean else b"every kernel")
+    assert Build.open(folder, "copied").is_lean() == lean
 
 
 @pytest.mark.parametrize(
