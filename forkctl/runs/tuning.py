@@ -51,6 +51,10 @@ class Choice(Record):
     env: dict[str, str] = {}
     lossy: bool = False
     """Whether it may change the output by more than rounding."""
+    promising: bool = False
+    """Whether it takes work away on most machines. Such choices get the first trial, together."""
+    frees_mib: float = 0
+    """The weights that it moves out of VRAM."""
 
     @property
     def label(self) -> str:
@@ -125,6 +129,8 @@ class Pick(Record):
     usage: str
     effects: dict[str, float] = {}
     """By the label of each of its choices: the estimated merit with it, over that without it."""
+    doubtful: tuple[str, ...] = ()
+    """The labels whose gain the trials could not tell from noise."""
 
 
 class Tuning(Record):
@@ -135,6 +141,7 @@ class Tuning(Record):
     space: tuple[Dimension, ...]
     notes: tuple[str, ...] = ()
     budget_seconds: float
+    checks_output: bool = True
     spent_seconds: float = 0
     stage: Literal["searching", "confirming", "done"] = "searching"
     trials: tuple[Trial, ...] = ()

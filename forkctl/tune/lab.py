@@ -23,6 +23,7 @@ from forkctl.bench.execute.worker import Worker
 from forkctl.runs.folder import MANIFEST, RunFolder
 from forkctl.runs.record import Cell, Measurement
 from forkctl.runs.tuning import Loss, Point, Trial, Tuning, values_of
+from forkctl.tune.session import SURE_ROUNDS
 
 _DEFAULT_SLOTS = 4
 
@@ -111,11 +112,11 @@ class MachineLab:
         )
 
     def confirm(self, seconds: float) -> None:
-        """The outputs are checked after the second round, so that a budget that runs out costs only rounds."""
+        """The outputs are checked after the first rounds, so that a budget that runs out costs only rounds."""
         until, lanes = self.clock() + seconds, [self._lane]
         manifest = self._folder.manifest.model_copy(update={"matrix": self._within(max(seconds, 30))})
         folder = RunFolder(self._folder.path, manifest)
-        schedule.measure(folder, lanes, rounds=range(2))
+        schedule.measure(folder, lanes, rounds=range(min(manifest.rounds, SURE_ROUNDS)))
         schedule.check_outputs(folder, self._lane)
         done = folder.read().measurements
         used = sum(measurement.seconds for measurement in done)

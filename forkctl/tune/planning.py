@@ -55,7 +55,12 @@ class Request:
             notes.append("The model is not here yet. Once it is, the search may gain dimensions.")
         budget = matrix.budget or BUDGET_SECONDS
         return Tuning(
-            need=need, base=job.settings, space=tuple(dimensions), notes=tuple(notes), budget_seconds=budget
+            need=need,
+            base=job.settings,
+            space=tuple(dimensions),
+            notes=tuple(notes),
+            budget_seconds=budget,
+            checks_output=matrix.check_output,
         )
 
     def create(self, path: Path, command: Sequence[str]) -> tuple[RunFolder, Tuning]:

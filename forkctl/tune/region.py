@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 
 from forkctl.bench import arguments
-from forkctl.runs.tuning import Point, Tuning
+from forkctl.runs.tuning import Limit, Point, Trial, Tuning
 
 _BATCH, _MICRO_BATCH = ("-b", "--batch-size"), ("-ub", "--ubatch-size")
 _DEFAULT_BATCH = 2048
+_PREDICTIONS = 4
 
 
 def changed(point: Point, dimension: int, choice: int) -> Point:
@@ -26,6 +27,14 @@ class Region:
     @property
     def size(self) -> int:
         return math.prod(map(len, self.open))
+
+    @property
+    def promising(self) -> Point:
+        """The start, with every promising choice."""
+        return tuple(
+            next((index for index in choices if dimension.choices[index].promising), own)
+            for dimension, choices, own in zip(self._tuning.space, self.open, self.start, strict=True)
+        )
 
     def holds(self, point: Point) -> bool:
         """False also where llama.cpp would refuse the flags together, or quietly change one."""
@@ -46,29 +55,60 @@ class Region:
             yield from filter(self.holds, others)
 
     def _fitted(self) -> tuple[Point, Point | None]:
-        """Bisects for the least offload with which the defaults run within the limit on VRAM."""
+        """The least offload with which the defaults run within the limit on VRAM.
+
+        Each trial loads the model, so the next step is predicted where that is possible, and else found by bisection.
+        """
         fits = self._fits(self.defaults)
         ladder = next((i for i, each in enumerate(self._tuning.space) if each.role == "offload"), None)
         if fits or fits is None or ladder is None:
             return self.defaults, self.defaults if fits is None else None
         low, high = 0, len(self._tuning.space[ladder].choices) - 1
+        tried = [self.defaults]
         while high - low > 1:
-            middle = changed(self.defaults, ladder, (low + high) // 2)
+            peaks = self._peaks(ladder, tried)
+            step = self._predicted(ladder, peaks) if len(tried) <= _PREDICTIONS else None
+            if step is not None and step >= high and high in peaks and len(peaks) > 1:
+                break
+            step = (low + high) // 2 if step is None else min(max(step, low + 1), high - 1)
+            tried.append(middle := changed(self.defaults, ladder, step))
             if (fits := self._fits(middle)) is None:
                 return self.defaults, middle
             low, high = (low, middle[ladder]) if fits else (middle[ladder], high)
         start = changed(self.defaults, ladder, high)
         return start, start if self._fits(start) is None else None
 
+    def _peaks(self, ladder: int, tried: list[Point]) -> dict[int, float]:
+        """The VRAM of each step that ran, the latest last."""
+        trials = filter(None, map(self._first_trial, tried))
+        return {t.point[ladder]: t.values["peak_vram"] for t in trials if "peak_vram" in t.values}
+
+    def _predicted(self, ladder: int, peaks: dict[int, float]) -> int | None:
+        """The first step within the limit. A layer's cache may move with its weights, which two peaks show."""
+        frees = [choice.frees_mib for choice in self._tuning.space[ladder].choices]
+        if not (peaks and any(frees) and self._vram_limits):
+            return None
+        *earlier, latest = peaks
+        moved = frees[latest] - frees[earlier[-1]] if earlier else 0
+        slope = (peaks[earlier[-1]] - peaks[latest]) / moved if moved else 1
+        excess = peaks[latest] - min(limit.bound for limit in self._vram_limits)
+        enough = (step for step, mib in enumerate(frees) if slope * (mib - frees[latest]) >= excess)
+        return next(enough, None) if slope > 0 else None
+
+    @property
+    def _vram_limits(self) -> list[Limit]:
+        return [limit for limit in self._tuning.need.limits if limit.metric == "peak_vram"]
+
+    def _first_trial(self, point: Point) -> Trial | None:
+        return next((trial for trial in self._tuning.trials if trial.point == point), None)
+
     def _fits(self, point: Point) -> bool | None:
         """By its first trial alone, so that later ones never move the start. None if it has had none."""
-        first = next((trial for trial in self._tuning.trials if trial.point == point), None)
-        limits = [limit for limit in self._tuning.need.limits if limit.metric == "peak_vram"]
-        if first is None:
+        if (first := self._first_trial(point)) is None:
             return None
         if first.failure:
             return first.too_slow
-        return all(limit.excess(first.values) <= 0 for limit in limits)
+        return all(limit.excess(first.values) <= 0 for limit in self._vram_limits)
 
     def _open(self, index: int) -> list[int]:
         tuning = self._tuning

@@ -115,12 +115,12 @@ class Search:
         merits = dict(zip(points, self._merit.mean(points), strict=True)) if points else {}
         return sorted(points, key=lambda p: (self._need.excess(self._means[p]), -merits[p]))
 
-    def effects(self, point: Point) -> dict[str, float]:
-        """The estimated merit of the point over that of the point without one choice, for each of its choices."""
+    def effects(self, point: Point) -> dict[str, tuple[float, float]]:
+        """For each of its choices, the estimated gain over the point without it, and its standard deviation."""
         own = [i for i, choice in enumerate(point) if choice and choice != self.region.start[i]]
-        gains, _ = self._merit.gains(point, [changed(point, i, self.region.start[i]) for i in own])
+        gains, errors = self._merit.gains(point, [changed(point, i, self.region.start[i]) for i in own])
         labels = (self._tuning.space[i].choices[point[i]].label for i in own)
-        return dict(zip(labels, np.exp(gains).tolist(), strict=True))
+        return dict(zip(labels, zip(gains.tolist(), errors.tolist(), strict=True), strict=True))
 
     def gain(self, point: Point) -> float:
         return math.exp(self._merit.gains(point, [self.region.start])[0][0])

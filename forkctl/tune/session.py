@@ -1,5 +1,6 @@
 """Spends the budget: on fitting, exploring and refining, and then on confirming the few best."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,13 +13,17 @@ from forkctl.tune.region import changed
 from forkctl.tune.search import Search
 
 # Shares of the budget.
-_EXPLORATION, _CONFIRMATION, _LONGEST_TRIAL = 0.25, 0.33, 0.25
+_EXPLORATION, _CONFIRMATION, _LONGEST_TRIAL, _LONGEST_FIT = 0.25, 0.33, 0.25, 0.5
+_LEAST_TO_EXPLORE = 24
+"""Measurements in the budget. With fewer, the search stays near its best guess."""
 _MOST_TRIALS, _MOST_TRIALS_A_POINT = 400, 8
 _HOPELESS = 12
 """Trials without one that ran."""
 _TOO_SLOW = 4
 """A trial is stopped when it has taken this many times as long as the best so far."""
-_MOST_FINALISTS, _ROUNDS_WANTED, _MOST_ROUNDS = 3, 6, 20
+_MOST_FINALISTS, _ROUNDS_KEPT, _ROUNDS_WANTED, _MOST_ROUNDS = 3, 4, 6, 20
+SURE_ROUNDS = 3
+"""Once planned, these are measured whatever the time."""
 _LIKELY, _SURE, _CERTAIN = 1.1, 1.7, 3.5
 """Standard deviations by which a flag must gain in order to stay. The confirmation decides between them."""
 _TOGETHER = 0.012
@@ -132,13 +137,25 @@ class _Session:
         if not search.meets_need(baseline):
             wanted.append(meeting[0])
         wanted = [point for point in dict.fromkeys(wanted) if point != baseline]
-        # Each cell also has its output checked, which takes about as long as two rounds.
         points = [baseline, *wanted[:_MOST_FINALISTS]]
-        while (rounds := int(self.left / sum(map(self._cost, points))) - 2) < _ROUNDS_WANTED and points[2:]:
-            points.pop()
-        rounds = max(min(rounds, _MOST_ROUNDS if wanted else _ROUNDS_WANTED), 2)
+        while self._rounds(points) < _ROUNDS_WANTED and points[2:]:
+            if not points[3:] and search.gain(points[2]) > (1 + _TOGETHER) * search.gain(points[1]):
+                points.pop(1)  # the only rival must not lack a gain that few trials could not prove
+            else:
+                points.pop()
+        rounds = max(min(self._rounds(points), _MOST_ROUNDS if wanted else _ROUNDS_WANTED), 2)
         self._lab.enter(points, rounds)
         self.update(stage="confirming", finalists=tuple(self._pick(search, point) for point in points))
+
+    def _rounds(self, finalists: Sequence[Point]) -> int:
+        """That the rest of the budget allows. A third makes the interval a third as wide, so it may overrun."""
+        rounds = self.left / sum(map(self._cost, finalists)) - self._output_check
+        return SURE_ROUNDS if round(rounds) == SURE_ROUNDS else int(rounds)
+
+    @property
+    def _output_check(self) -> int:
+        """What it costs, in rounds."""
+        return 2 if self.tuning.checks_output else 0
 
     def _search(self) -> Search:
         return Search(self.tuning, self._lab.seed)
@@ -147,11 +164,17 @@ class _Session:
         tuning, share = self.tuning, self.spent / self.tuning.budget_seconds
         most = min(_MOST_TRIALS, _MOST_TRIALS_A_POINT * search.region.size)
         if search.region.to_fit is not None:
-            return [search.region.to_fit] if self._searches_on or not tuning.trials else []
+            return [search.region.to_fit] if self.left > 0 or not tuning.trials else []
+        if tuning.trials and self.left > 0 and all(t.point != search.region.promising for t in tuning.trials):
+            return [search.region.promising]
         hopeless = len(tuning.trials) >= _HOPELESS and all(trial.failure for trial in tuning.trials)
         if hopeless or not self._searches_on or len(tuning.trials) >= most or search.region.size == 1:
             return []
-        if (share < _EXPLORATION and len(tuning.trials) < most / 3) or not search.ranked():
+        if not search.ranked() or (
+            share < _EXPLORATION
+            and len(tuning.trials) < most / 3
+            and tuning.budget_seconds >= _LEAST_TO_EXPLORE * self._cost()
+        ):
             return search.explore() or search.refine()
         if self._check_losses(search):
             return self._next_round(self._search())
@@ -167,17 +190,20 @@ class _Session:
         return 1.05 * statistics.median(trial.seconds for trial in own)
 
     def _timeout(self, search: Search) -> float:
-        longest = _LONGEST_TRIAL * self.tuning.budget_seconds
+        budget = self.tuning.budget_seconds
         if search.region.to_fit is None and (ranked := search.ranked()):
-            return min(max(_TOO_SLOW * self._cost(ranked[0]), 10), max(longest, 10))
-        return max(longest, 10)
+            usual = self._cost(ranked[0])
+            return max(min(_TOO_SLOW * usual, _LONGEST_TRIAL * budget), 1.5 * usual, 10)
+        return max(_LONGEST_FIT * budget, 10)
 
     @property
     def _searches_on(self) -> bool:
-        """A large budget needs only a small share for the confirmation."""
+        """A large budget needs only a small share for the confirmation, and a small one most of itself."""
         kept = _CONFIRMATION * self.tuning.budget_seconds
         if any(not trial.failure for trial in self.tuning.trials):
-            kept = min(kept, (_MOST_FINALISTS + 1) * (_MOST_ROUNDS + 2) * self._cost())
+            least = 2 * (_ROUNDS_KEPT + self._output_check) + 1
+            most = (_MOST_FINALISTS + 1) * (_MOST_ROUNDS + self._output_check)
+            kept = min(max(kept, least * self._cost()), most * self._cost())
         return self.left > kept
 
     def _try(self, point: Point, round: int, timeout: float) -> None:
@@ -218,7 +244,13 @@ class _Session:
         return leader
 
     def _pick(self, search: Search, point: Point) -> Pick:
-        return Pick(point=point, usage=self._lab.usage(point), effects=search.effects(point))
+        found = search.effects(point)
+        return Pick(
+            point=point,
+            usage=self._lab.usage(point),
+            effects={label: math.exp(gain) for label, (gain, _) in found.items()},
+            doubtful=tuple(label for label, (gain, error) in found.items() if gain < _SURE * error),
+        )
 
     def _give_up(self, search: Search) -> None:
         start = search.region.start

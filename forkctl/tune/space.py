@@ -14,6 +14,7 @@ from forkctl.bench.plan import cells, flags, options
 from forkctl.errors import InputError, suggest
 from forkctl.host import resources
 from forkctl.models import synth
+from forkctl.models.header import Header
 from forkctl.runs.record import Settings
 from forkctl.runs.tuning import Choice, Dimension, Need
 
@@ -100,6 +101,28 @@ def _marked(dimension: Dimension, lossy: bool) -> Dimension:
     return dimension.model_copy(update={"choices": (default, *marked)})
 
 
+def _promising(dimension: Dimension, promising: bool) -> Dimension:
+    """Marks its first choice after the default."""
+    choices = (
+        choice.model_copy(update={"promising": promising and index == 1})
+        for index, choice in enumerate(dimension.choices)
+    )
+    return dimension.model_copy(update={"choices": tuple(choices)})
+
+
+def moved_bytes(header: Header, args: Sequence[str]) -> int:
+    """Of the layers' weights that these flags keep on the CPU. `-ngl` counts the output as the last layer."""
+    experts_below = arguments.number(args, ("--n-cpu-moe",)) or 0
+    on_gpu = arguments.number(args, arguments.GPU_LAYERS)
+    all_below = 0 if on_gpu is None else max(header.numbers("block_count"), default=0) + 1 - on_gpu
+    layers = ((tensor, re.match(r"blk\.(\d+)\.", tensor.name)) for tensor in header.tensors)
+    return sum(
+        tensor.size
+        for tensor, layer in layers
+        if layer and int(layer[1]) < max(all_below, experts_below if "exps" in tensor.name else 0)
+    )
+
+
 class _Maker:
     def __init__(self, job: Job, need: Need) -> None:
         self._job, self._need, self._target = job, need, job.target
@@ -124,13 +147,13 @@ class _Maker:
         yield self._of("attention", [{"fa": "off" if automatic else "on"}])
         caches: list[Flags] = [{"ctk": kind, "ctv": kind} for kind in ("q8_0", "q4_0")]
         yield _marked(self._of("cache", caches), lossy=True)
-        yield self._of("slots", self._slots())
-        yield self._of("sampling", [{"backend-sampling": "on"}])
+        yield _promising(self._of("slots", self._slots()), not s.rate)
+        yield _promising(self._of("sampling", [{"backend-sampling": "on"}]), self._job.expects_gpu)
         yield self._of("speculation", self._speculation())
         for name in _IK_SWITCHES if target.is_ik else ():
             yield self._of(name, [{name: "on"}])
         if target.backend != "cpu":
-            yield self._of("offload", self._offloads(), role="offload")
+            yield self._weighed(self._of("offload", self._offloads(), role="offload"))
         for name, variable in self._job.declared.items():
             if cells.reads(target, s.driver, name):
                 choices = [
@@ -203,6 +226,15 @@ class _Maker:
             kinds["draft-mtp"] = [{"spec-draft-n-max": length} for length in _DRAFT_LENGTHS]
         offered = {kind: lengths for kind, lengths in kinds.items() if help_text is None or kind in help_text}
         return [{"spec-type": kind, **length} for kind, lengths in offered.items() for length in lengths]
+
+    def _weighed(self, offload: Dimension) -> Dimension:
+        if (header := self._job.header) is None:
+            return offload
+        choices = (
+            choice.model_copy(update={"frees_mib": moved_bytes(header, choice.args) / (1 << 20)})
+            for choice in offload.choices
+        )
+        return offload.model_copy(update={"choices": tuple(choices)})
 
     def _offloads(self) -> list[Flags]:
         """Experts leave the GPU first, since a token reads only a few of them."""

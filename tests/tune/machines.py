@@ -22,6 +22,7 @@ class Machine:
     `flat`: no flag does anything. `tuned`: the defaults are the best. `plain`: about half of the dimensions matter,
     and two pairs of choices act on each other. `harsh`: as `plain`, and one choice is three times slower, a pair runs
     out of memory, and one measurement in 20 is 5 to 30% slower. `limited`: as `plain`, under a limit on VRAM.
+    `hinted`: as `tuned`, but two choices that are tried first gain 5% and 10%.
     """
 
     def __init__(self, kind, seed, noise=0.03, sizes=SIZES):
@@ -49,11 +50,20 @@ class Machine:
         if kind == "harsh":
             self.effects[0][-1], self.fatal = -math.log(3), self._pair(sizes)
         if kind == "limited":
-            ladder = (Choice(), *(Choice(args=("-ncmoe", str(n))) for n in range(1, LAYERS + 1)))
+            ladder = (
+                Choice(),
+                *(Choice(args=("-ncmoe", str(n)), frees_mib=340 * n) for n in range(1, LAYERS + 1)),
+            )
             self.space.append(Dimension(name="offload", choices=ladder, role="offload"))
             self.effects.append(-np.log1p(0.04 * np.arange(LAYERS + 1)))
             limit = Limit(metric="peak_vram", bound=rng.uniform(8000, 16000))
             self.need = Need(objective="generation", limits=(limit,))
+        if kind == "hinted":
+            self.effects, self.pairs = [-np.abs(each) for each in self.effects], []
+            for d, gain in (4, 0.05), (5, 0.1):
+                default, first, *others = self.space[d].choices
+                choices = (default, first.model_copy(update={"promising": True}), *others)
+                self.space[d], self.effects[d][1] = Dimension(name=f"d{d}", choices=choices), gain
 
     def _pair(self, sizes):
         return [(d, self.rng.integers(1, sizes[d])) for d in self.rng.choice(len(sizes), 2, replace=False)]
@@ -121,7 +131,7 @@ class Machine:
         self.finalists, self.rounds = finalists, rounds
 
     def confirm(self, seconds):
-        self.now += 2 * len(self.finalists)  # the output check
+        self.now += 2 * len(self.finalists) * self.saved.checks_output
         self.measurements = [
             measurement(f"c{i}", round, values.get("generation"), sample={"metrics": values})
             for round in range(self.rounds)

@@ -9,9 +9,11 @@ import pytest
 from forkctl.analysis.reports import render
 from forkctl.analysis.summary import summarize
 from forkctl.analysis.tuning.outcome import outcome_of
+from forkctl.models.header import Header, Tensor
 from forkctl.runs.record import Output, Sample
 from forkctl.runs.tuning import Choice, Dimension, Limit, Need, Tuning, values_of
 from forkctl.tune.region import Region
+from forkctl.tune.space import moved_bytes
 from tests.analysis.runs import cell, stream
 from tests.analysis.test_reports import GARBAGE, Page
 from tests.tune.machines import Machine
@@ -48,6 +50,7 @@ def test_it_finds_what_matters_drops_the_rest_and_keeps_its_budget():
     assert outcome.winner.pick.effects == pytest.approx({"--d0 1": 1.105, "--d3 2": 1.062}, abs=0.02)
     assert simulated.now <= 120
     assert sum(trial.point[0] == 2 for trial in outcome.tuning.trials) < len(outcome.tuning.trials) / 5
+    assert "in doubt" not in report(simulated)
     assert report(simulated).endswith("llama-server -m a.gguf --d0 1 --d3 2")
     content = json.loads(report(simulated, "json"))
     assert (content["args"], content["env"], content["confirmed"]) == (["--d0", "1", "--d3", "2"], {}, True)
@@ -88,6 +91,35 @@ def test_under_a_limit_the_baseline_is_the_least_offload_that_fits(limited):
     assert outcome.finalists[0].pick.point == (0, 0, 0, 0, 20)
     assert outcome.winner.values["peak_vram"] <= 12_000 and outcome.gain.low > 1.05
     assert "so the baseline is -ncmoe 20" in report(simulated)
+
+
+@pytest.mark.parametrize(("freed", "most"), [(360, 2), (300, 3), (100, 3), (1000, 3), (0, 7)])
+def test_the_offload_is_predicted_from_the_weights_and_a_poor_prediction_only_costs_trials(freed, most):
+    simulated = machine([0], [0], [0], [0], kind="limited")
+    simulated.need = Need(objective="generation", limits=(Limit(metric="peak_vram", bound=12_000),))
+    steps = [c.model_copy(update={"frees_mib": freed * n}) for n, c in enumerate(simulated.space[-1].choices)]
+    simulated.space[-1] = simulated.space[-1].model_copy(update={"choices": tuple(steps)})
+    tuning = simulated.tuning(100)
+    while point := Region(tuning).to_fit:
+        tuning = tuning.model_copy(update={"trials": (*tuning.trials, simulated.trial(point, 0, 1))})
+    assert Region(tuning).start[-1] == 20 and len(tuning.trials) <= most
+
+
+@pytest.mark.parametrize(
+    ("args", "moved"), [("--n-cpu-moe 2", 200), ("--n-cpu-moe 3 -ngl 3", 301), ("-ngl 1", 303), ("-ngl 4", 0)]
+)
+def test_the_weights_that_an_offload_moves(args, moved):
+    sizes = {"ffn_up_exps": 100, "attn_q": 1}
+    tensors = [Tensor(f"blk.{n}.{name}.weight", (), "", sizes[name]) for n in range(3) for name in sizes]
+    header = Header({"general.architecture": "a", "a.block_count": 3}, tuple(tensors))
+    assert moved_bytes(header, args.split()) == moved
+
+
+def test_a_budget_of_eight_measurements_confirms_the_promising_choices_together():
+    simulated = Machine("hinted", 1, noise=0.003)
+    outcome = simulated.tune(8, simulated.tuning(8).model_copy(update={"checks_output": False}))
+    assert outcome.winner.pick.point == (0, 0, 0, 0, 1, 1, 0, 0) and simulated.now == 8
+    assert "in doubt" in report(simulated)
 
 
 @pytest.mark.slow

@@ -64,8 +64,10 @@ def result(summary: Summary, outcome: Outcome) -> list[Block]:
     objections = [f"{_label(outcome, f)}: {f.objection}." for f in outcome.finalists if f.objection]
     blocks += [Bullets(objections)] if objections else []
     if outcome.winner and (effects := outcome.winner.pick.effects):
+        doubtful = outcome.winner.pick.doubtful
         rows = [
-            [label, words.change(effects[label])] for label in sorted(effects, key=lambda key: -effects[key])
+            [label, words.change(effects[label]) + (", in doubt" if label in doubtful else "")]
+            for label in sorted(effects, key=lambda key: -effects[key])
         ]
         blocks.append(Table(["Flags that mattered", "gain, as the search estimated it"], rows))
     blocks.append(Paragraph(conclusion(summary, outcome)))
@@ -95,6 +97,8 @@ def headline(outcome: Outcome) -> str:
         return "an unfinished search"
     if not outcome.winner:
         return "tuned: nothing meets the need"
+    if outcome.winner.cell.is_baseline:
+        return f"tuned: keep {_label(outcome, outcome.winner)}"
     gain = f", {words.change(outcome.gain.ratio)}" if outcome.gain else ""
     return f"tuned{gain}: {_label(outcome, outcome.winner)}"
 

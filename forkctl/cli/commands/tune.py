@@ -51,6 +51,7 @@ _KEYS = {
 @click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 2m.")
 @click.option("--margin", metavar="PERCENT", help="A gain within this counts as none. Default: 1.")
 @click.option("--seed", metavar="N", help="For the search and for sampling. Default: random.")
+@click.option("--check-output/--no-check-output", default=None, help="Of the finalists. Default: on.")
 @options.toolchain_options
 @click.option("--gpus", metavar="GPU", help="The GPU to use, such as 1.")
 @click.option("--dry-run", is_flag=True, help="Show the need and the space, and measure nothing.")
@@ -99,7 +100,10 @@ def command(
         raise click.UsageError("A search is for one GPU. To split the model, give --args='-sm layer'.")
     if resume:
         changed = [
-            key for key, value in choices.items() if value and key not in ("cuda_arch", "jobs", "budget")
+            key
+            for key, value in choices.items()
+            if (value or (key, value) == ("check_output", False))
+            and key not in ("cuda_arch", "jobs", "budget")
         ]
         if model or output or dry_run or changed:
             raise click.UsageError("--resume takes the need from the run; only --budget can change.")
