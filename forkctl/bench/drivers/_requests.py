@@ -15,12 +15,16 @@ _FIELDS = """
     model n_cache_reuse n_discard n_indent n_keep n_probs parallel_tool_calls post_sampling_probs presence_penalty
     preserved_tokens reasoning_budget_message reasoning_budget_tokens reasoning_control reasoning_effort
     reasoning_format repeat_last_n repeat_penalty repetition_penalty response_format return_progress return_tokens
-    samplers seed speculative.n_max speculative.n_min speculative.p_min stop t_max_predict_ms t_max_prompt_ms
+    samplers seed speculative.n_max speculative.n_min speculative.p_min stop t_max_predict_ms
     temperature thinking_budget_tokens tool_choice tools top_k top_logprobs top_n_sigma top_p typical_p user verbose
     xtc_probability xtc_threshold
 """
 # What people carry over from the command line and from other servers, and llama-server's own name for it.
 _LLAMA_NAMES = {"temp": "temperature", "repetition_penalty": "repeat_penalty", "typical": "typical_p"}
+# Upstream has taken these out of requests, and reads them only from its flags.
+_FLAGS_ONLY = {
+    f"speculative.{name}": f"spec-draft-{name.replace('_', '-')}" for name in ("n_max", "n_min", "p_min")
+}
 
 
 def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
@@ -32,6 +36,11 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
             yield Problem(f"`{name}` is no field of llama-server's requests, so it would be ignored.", hint)
         elif name not in known:
             yield f"forkctl does not know the field `{name}`. A server that does not either ignores it in silence."
+    upstreams = (job for job in jobs if job.request and not job.target.driver and not job.target.is_ik)
+    for name in sorted({name for job in upstreams for name in job.request}.intersection(_FLAGS_ONLY)):
+        yield Problem(
+            f"llama-server ignores `{name}` in a request.", f"Use `flags` with {_FLAGS_ONLY[name]}."
+        )
     if any(job.settings.rate for job in jobs):
         yield (
             "With `rate`, generation is the throughput of the whole load, which the arrivals set until the server "

@@ -18,6 +18,17 @@ _DEFAULT_BATCH = "2048"
 _ONE_CHOICE = re.compile(r"TYPE|MODE|<t>|\[on\|.*|<\w+\|.*|\{.*")
 _GPU_ONLY = (*arguments.GPU_LAYERS, "-ts", "-sm", "-mg", "-ncmoe", "-cmoe")
 _SENT_IN_REQUESTS = {"--seed": "seed", "--n-predict": "generate"}
+_FLAGS_OF_FIELDS = {
+    "temperature": "--temp",
+    "typical_p": "--typical",
+    "dynatemp_exponent": "--dynatemp-exp",
+    "mirostat_eta": "--mirostat-lr",
+    "mirostat_tau": "--mirostat-ent",
+    "n_keep": "--keep",
+    "n_cache_reuse": "--cache-reuse",
+    "reasoning_budget_tokens": "--reasoning-budget",
+}
+"""Any other field of a request is spelt like its flag."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ def check(plan: Plan) -> Iterator[Problem | str]:
     default that some cells replace, and the report only says so."""
     jobs = [job for job in plan.jobs if not job.target.driver]
     distinct = {
-        (j.settings.driver, j.settings.build, j.settings.args, *j.settings.env.items()): j for j in jobs
+        (s.driver, s.build, s.args, *s.env.items(), *job.request): job for job in jobs for s in [job.settings]
     }
     cells_with: collections.Counter[str] = collections.Counter()
     lost_in: collections.Counter[str] = collections.Counter()
@@ -132,6 +143,19 @@ def _lost(plan: Plan, job: Job, given: Sequence[_Setting]) -> Iterator[tuple[_Se
             if flag in last:
                 cause = f"`{last[flag]}` is only a default, and each request brings its own."
                 yield last[flag], Problem(cause, f"Use the key `{key}`.")
+        yield from _replaced_by_requests(job, last)
+
+
+def _replaced_by_requests(job: Job, last: Mapping[str, _Setting]) -> Iterator[tuple[_Setting, Problem]]:
+    for field in job.request:
+        if setting := last.get(_FLAGS_OF_FIELDS.get(field, f"--{field.replace('_', '-')}")):
+            cause = f"`{setting}` is only a default, and the request's `{field}` overrides it."
+            yield setting, Problem(cause, "Give each setting in one place.")
+    sent_by_driver = ("cache_prompt",) if job.prompts else ("cache_prompt", "ignore_eos")
+    for field in sent_by_driver:
+        if field not in job.request and (setting := last.get(f"--{field.replace('_', '-')}")):
+            cause = f"`{setting}` is only a default, and each request brings its own."
+            yield setting, Problem(cause, f"Use `request` with the field {field}.")
 
 
 def _replaces(later: _Setting, earlier: _Setting) -> bool:

@@ -72,6 +72,11 @@ REFUSED = [
     ({"flags": {"ub": [2048, 4096]}}, "Add `-b 4096`"),
     ({"flags": {"ngl": [0, 99]}}, "does nothing in a CPU build"),
     ({"flags": {"seed": [1, 2]}}, "Use the key `seed`"),
+    ({"flags": {"temp": [0.1, 0.9]}, "request": {"temperature": 0}}, "`temperature` overrides it"),
+    ({"env": {"LLAMA_ARG_TOP_K": [1, 9]}, "request": {"top_k": 5}}, "`top_k` overrides it"),
+    ({"args": ["", "--no-cache-prompt"]}, "with the field cache_prompt"),
+    ({"args": ["", "--ignore-eos"]}, "with the field ignore_eos"),
+    ({"request": {"speculative.n_max": [4, 8]}}, "Use `flags` with spec-draft-n-max"),
     ({"args": "--lora-scaled nowhere.gguf:0.5"}, "no file nowhere.gguf."),
     ({"args": "-md nowhere.gguf"}, "-md: The model"),
     ({"args": "--mmproj synth:tiny"}, "is no projector"),
@@ -96,6 +101,8 @@ def test_what_takes_effect_is_not(plan):
     assert len(plan(args=args)[0].jobs) == 1
     _, notes = plan(args=["", "-t 2"], env={"LLAMA_ARG_THREADS": 1})
     assert "`-t 2` overrides `LLAMA_ARG_THREADS=1`." in notes
+    _, notes = plan(args="--top-p 0.5", request={"top_p": [None, 0.9]})
+    assert any("`top_p` overrides it" in note for note in notes)
 
 
 def test_the_advice_to_enlarge_the_context_spares_a_placement(plan):
