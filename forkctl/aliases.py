@@ -36,6 +36,8 @@ MOVED = {
     "forkctl.build.cuda_wheels": "forkctl.build.toolchain.bundled",
     "forkctl.build.doctor": "forkctl.build.toolchain.doctor",
     "forkctl.build.gpu": "forkctl.host.gpu",
+    "forkctl.build.package": "forkctl.build.release.package",
+    "forkctl.build.verify": "forkctl.build.release.verify",
     "forkctl.build.resources": "forkctl.host.resources",
     "forkctl.series.checkout": "forkctl.series.checkout.repository",
     "forkctl.series.journal": "forkctl.series.checkout.journal",

@@ -6,8 +6,8 @@ import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
 
 from forkctl import storage
 from forkctl.build.tar import tarfile
@@ -28,20 +28,35 @@ def write(archive: Path, top: str, files: Mapping[str, Path], time: int) -> None
             gzip.GzipFile("", "wb", 6, raw, mtime=0) as compressed,
             tarfile.open(fileobj=compressed, mode="w") as tar,
         ):
-            for name, file in sorted(files.items()):
-                member = tarfile.TarInfo(f"{top}/{name}")
-                member.mtime = time
-                if file.is_symlink():
-                    member.type, member.linkname, member.mode = tarfile.SYMTYPE, str(file.readlink()), 0o777
-                    tar.addfile(member)
-                    continue
-                member.size = file.stat().st_size
-                member.mode = 0o755 if file.stat().st_mode & 0o100 else 0o644
-                with file.open("rb") as content:
-                    tar.addfile(member, content)
+            _add(tar, {f"{top}/{name}": file for name, file in files.items()}, time)
         partial.replace(archive)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_plain(archive: Path, files: Mapping[str, Path], time: int, empty: Sequence[str] = ()) -> None:
+    """Uncompressed, with no top folder, and with an entry for each folder. Anyone may write in the `empty` ones."""
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]}
+    with tarfile.open(archive, "w") as tar:
+        for name in sorted({*folders, *empty}):
+            member = tarfile.TarInfo(name)
+            member.type, member.mtime, member.mode = tarfile.DIRTYPE, time, 0o1777 if name in empty else 0o755
+            tar.addfile(member)
+        _add(tar, files, time)
+
+
+def _add(tar: tarfile.TarFile, files: Mapping[str, Path], time: int) -> None:
+    for name, file in sorted(files.items()):
+        member = tarfile.TarInfo(name)
+        member.mtime = time
+        if file.is_symlink():
+            member.type, member.linkname, member.mode = tarfile.SYMTYPE, str(file.readlink()), 0o777
+            tar.addfile(member)
+            continue
+        member.size = file.stat().st_size
+        member.mode = 0o755 if file.stat().st_mode & 0o100 else 0o644
+        with file.open("rb") as content:
+            tar.addfile(member, content)
 
 
 def unpack(archive: Path, folder: Path) -> None:

@@ -1,7 +1,9 @@
 """A build as the later stages see it: a folder of programs, made by forkctl or anyone else."""
 
+import difflib
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self
@@ -9,7 +11,7 @@ from typing import ClassVar, Self
 import pydantic
 
 from forkctl import storage
-from forkctl.build import elf
+from forkctl.build import elf, names
 from forkctl.build.lean.kernels import Kernels
 from forkctl.build.toolchain import cuda
 from forkctl.errors import InputError, suggest
@@ -43,6 +45,9 @@ class BuildRecord(pydantic.BaseModel, frozen=True):
     options: dict[str, str]
     targets: tuple[str, ...]
     toolchain: dict[str, str]
+    web_ui: bool = False
+    release: str | None = None
+    """The version that it is published as."""
 
     @classmethod
     def read(cls, file: Path) -> Self:
@@ -106,8 +111,21 @@ class Build:
     def program(self, name: str) -> Path:
         programs = [file.name for file in self.bin_dir.iterdir() if _is_program(file)]
         if name not in programs:
-            raise InputError(f"The build {self.name} has no program `{name}`.", suggest(name, programs))
+            raise InputError(f"The build {self.name} has no program `{name}`.", self._advice(name, programs))
         return self.bin_dir / name
+
+    def _advice(self, name: str, programs: list[str]) -> str:
+        record = self.record
+        mistyped = f"llama-{name}" in programs or difflib.get_close_matches(name, programs, cutoff=0.88)
+        if record is None or mistyped or not re.fullmatch(r"\w[\w.+-]*", name):
+            return suggest(f"llama-{name}" if f"llama-{name}" in programs else name, programs)
+        file = f"builds/{names.profile_in(record.profile)}.yaml"
+        if "all" in record.targets or name in record.targets:
+            fix = f"check that its CMake option is on in {file}: LLAMA_BUILD_TESTS, say, or LLAMA_BUILD_EXAMPLES"
+        else:
+            target = "llama-app" if name == "llama" else name
+            fix = f"write `targets: [{', '.join([*record.targets, target])}]` in {file}, and build again"
+        return f"It has {', '.join(sorted(programs))}. If `{name}` is one of llama.cpp's, {fix}."
 
     @property
     def backend(self) -> str:

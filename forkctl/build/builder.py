@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.build import archive, names, sources
+from forkctl.build import archive, components, names, sources, web_ui
 from forkctl.build.binaries import RECORD, Build, BuildRecord
 from forkctl.build.profiles import Profile, is_on, load_profile, parse_name, profile_files
 from forkctl.build.recipe import Overrides, Recipe, make_recipe
@@ -108,6 +108,8 @@ def _preflight(fork: Fork, recipe: Recipe) -> None:
     tools = recipe.toolchain
     architectures = recipe.options["CMAKE_CUDA_ARCHITECTURES"].split(";") if tools.toolkit else []
     compilers.check_cxx(tools.cxx)
+    if recipe.web_ui:
+        web_ui.locate(recipe.source)
     resources.require_disk(storage.cache_dir(), (2 + len(architectures)) * resources.GIB // 2, "The build")
     resources.require_disk(fork.builds_dir, (1 + len(architectures)) * resources.GIB // 10, "The build")
 
@@ -119,16 +121,18 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
     jobs = jobs or resources.compile_jobs(
         bool(recipe.toolchain.toolkit), resources.usable_cpus(), resources.usable_memory()
     )
+    ui = web_ui.obtain(recipe.source, recipe.foreign) if recipe.web_ui else None
     workspace = Workspace(recipe)
     log_file = folder.with_name(f"{folder.name}.log")
     with storage.locked(workspace.root, "the same compiler output"):
-        workspace.compile(jobs, log_file)
+        workspace.compile(jobs, log_file, ui)
         shutil.rmtree(folder, ignore_errors=True)  # one without a record was never finished
         with storage.staged(folder) as staging:
             shutil.copytree(workspace.bin_dir, staging / "bin", symlinks=True)
             _gather_libraries(workspace, staging / "bin")
             _check_features(recipe, Build(recipe.name, staging / "bin", None))
             _copy_notices(recipe, workspace.source, staging)
+            _list_components(workspace.source, ui, staging)
             log_file.rename(staging / "build.log")
             storage.write_atomically(staging / RECORD, _record(fork, recipe).model_dump_json(indent=2) + "\n")
 
@@ -172,6 +176,14 @@ def _copy_notices(recipe: Recipe, source: Path, folder: Path) -> None:
     (patches / "series").write_text("".join(f"{patch.name}\n" for patch in recipe.source.patches))
 
 
+def _list_components(source: Path, ui: web_ui.WebUi | None, folder: Path) -> None:
+    found = components.vendored(source)
+    if ui:
+        found += components.read(ui.folder)
+        shutil.copyfile(ui.folder / web_ui.LICENCES, folder / "licenses" / web_ui.LICENCES)
+    components.write(folder, found)
+
+
 def _record(fork: Fork, recipe: Recipe) -> BuildRecord:
     source = recipe.source
     return BuildRecord(
@@ -192,4 +204,6 @@ def _record(fork: Fork, recipe: Recipe) -> BuildRecord:
         options=recipe.options,
         targets=recipe.targets,
         toolchain=recipe.toolchain.versions,
+        web_ui=recipe.web_ui,
+        release=recipe.release,
     )

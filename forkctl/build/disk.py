@@ -14,13 +14,13 @@ from forkctl.fork import Fork
 KINDS = {
     "old-builds": "finished builds that a newer one of their profile replaced, and logs of failed ones",
     "builds": "the latest build of each profile",
-    "workspaces": "compiler output, shared between forks",
+    "workspaces": "compiler output and the web UI, shared between forks",
     "ccache": "the compiler cache, shared between forks",
     "models": "synthetic and downloaded models",
-    "downloads": "upstream sources, CUDA toolkits and unpacked archives",
+    "downloads": "upstream sources, CUDA toolkits, Node.js and unpacked archives",
 }
 _IN_CACHE = {
-    "workspaces": ["work/*"],
+    "workspaces": ["work/*", "web-ui/*"],
     "ccache": ["ccache", "cuda-jit"],
     "models": ["models/*"],
     "downloads": ["upstream", ".*.partial", "toolkits/*", "archives/*"],

@@ -24,6 +24,7 @@ class _ProfileFile(userfile.Section):
     targets: Names | None = None
     cuda_architectures: Names | None = None
     cmake: dict[str, str | None] | None = None
+    web_ui: userfile.Switch | None = None
 
     @pydantic.field_validator("cmake", mode="before")
     @classmethod
@@ -51,6 +52,7 @@ class Profile:
     targets: tuple[str, ...] = DEFAULT_TARGETS
     cuda_architectures: tuple[str, ...] = ()
     cmake: dict[str, str] = field(default_factory=dict)
+    web_ui: bool = False
 
 
 def option_name(text: str) -> str:
@@ -106,4 +108,5 @@ def _load(files: dict[str, Path], name: str, where: str, extended_by: tuple[str,
         tuple(own.targets or parent.targets),
         tuple(own.cuda_architectures or parent.cuda_architectures),
         {key: value for key, value in options.items() if value is not None},
+        parent.web_ui if own.web_ui is None else own.web_ui,
     )

@@ -41,6 +41,8 @@ class Overrides:
     jobs: int | None = None
     tests: tuple[str, ...] = ()
     """Programs of upstream's tests/ to build as well, where the source has them."""
+    release: str | None = None
+    """The version that it is published as."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Recipe:
     pypi: PypiPin | None
     foreign: bool = False
     """Whether it holds code from another ref than the pin, which gets none of the user's secrets."""
+    web_ui: bool = False
+    release: str | None = None
 
     @property
     def native(self) -> bool:
@@ -89,7 +93,8 @@ class Recipe:
         source = self.source
         patches = [(patch.name, patch.sha256) for patch in source.patches]
         inputs = (self.targets, self.version, source.tree, patches, self.pypi and self.pypi.sha256)
-        return storage.digest(self.configuration, *inputs, *[overlay.VERSION] * bool(self.lean))
+        extras = [*([overlay.VERSION] if self.lean else []), *(["web-ui"] if self.web_ui else [])]
+        return storage.digest(self.configuration, *inputs, *extras)
 
 
 def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Recipe:
@@ -100,6 +105,8 @@ def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Ove
     version = source.upstream_commit[:9]
     if source.patches or source.unexported:
         version += f"+{fork.name}.{source.tree[:7]}" + (".unexported" if source.unexported else "")
+    if overrides.release:
+        version += f"{'.' if '+' in version else '+'}{overrides.release}"
     toolchain, architectures = _toolchain(options, wanted if with_cuda else None, bool(overrides.lean))
     if with_cuda:
         options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(architectures)
@@ -108,7 +115,19 @@ def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Ove
     tests = overrides.tests if is_on(options.get("LLAMA_BUILD_TESTS", "ON")) else ()
     targets = dict.fromkeys([*profile.targets, *(t for t in tests if read_file(source, f"tests/{t}.cpp"))])
     foreign = source.upstream_commit != fork.upstream.commit or ":with=" in profile.name
-    return Recipe(profile.name, source, options, tuple(targets), toolchain, lean, version, pypi, foreign)
+    return Recipe(
+        profile.name,
+        source,
+        options,
+        tuple(targets),
+        toolchain,
+        lean,
+        version,
+        pypi,
+        foreign,
+        profile.web_ui,
+        overrides.release,
+    )
 
 
 def _toolchain(

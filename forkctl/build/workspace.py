@@ -14,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.build import buildlog, strangers
+from forkctl.build import buildlog, strangers, web_ui
 from forkctl.build.lean import overlay
+from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
 from forkctl.build.toolchain import compilers
 from forkctl.errors import ForkctlError
@@ -37,12 +38,14 @@ class Workspace:
         self.bin_dir = self.build / "bin"
         self._ccache = shutil.which("ccache")
 
-    def compile(self, jobs: int, log_file: Path) -> None:
+    def compile(self, jobs: int, log_file: Path, ui: web_ui.WebUi | None = None) -> None:
         """Leaves exactly this recipe's programs in `bin_dir`. Hold `storage.locked(root)` around it."""
         self.build.mkdir(parents=True, exist_ok=True)
         log_file.write_bytes(b"")
         with progress.task(f"Configuring {self.recipe.name}"):
             materialize(self.recipe.source, self.source)
+            if ui:
+                ui.place_in(self.source)
             self._configure(log_file)
         shutil.rmtree(self.bin_dir, ignore_errors=True)  # another source may have left other libraries
         with progress.task(f"Building {self.recipe.name}") as update:
@@ -76,7 +79,20 @@ class Workspace:
             log_file,
         )
         _warn_of_unused(log_file.read_text(errors="replace"), self.recipe)
+        self._require_https()
         marker.write_text(state)
+
+    def _require_https(self) -> None:
+        """Without OpenSSL, upstream's CMake only warns. A commit that has no such option is left alone."""
+        if (
+            is_on(self.recipe.options.get("LLAMA_OPENSSL"))
+            and b"LLAMA_OPENSSL" in (self.source / "CMakeLists.txt").read_bytes()
+            and b"CPPHTTPLIB_OPENSSL_SUPPORT" not in (self.build / "build.ninja").read_bytes()
+        ):
+            raise CompileError(
+                f"The build {self.recipe.name} asks for HTTPS, and CMake finds no OpenSSL 3.",
+                "Install it, such as with `apt-get install libssl-dev`, or give -D LLAMA_OPENSSL=OFF.",
+            )
 
     def _options(self) -> dict[str, str]:
         tools = self.recipe.toolchain

@@ -14,10 +14,17 @@ option(GGML_NATIVE "" ON)
 add_library(llama SHARED word.c other.c)
 add_executable(llama-server main.c)
 target_link_libraries(llama-server llama)
+add_executable(llama-cli version.c)
+target_compile_definitions(llama-cli PRIVATE COMMIT="${LLAMA_BUILD_COMMIT}")
+option(LLAMA_OPENSSL "" OFF)
+if(EXISTS ${CMAKE_SOURCE_DIR}/ui/apps/chat/dist/index.html)
+  add_custom_command(TARGET llama-server POST_BUILD COMMAND cp ${CMAKE_SOURCE_DIR}/ui/apps/chat/dist/index.html bin)
+endif()
 """,
     "word.c": 'const char * word(void) { return "upstream"; }\n',
     "other.c": "const char * place(void) { return __FILE__; }\n",
     "main.c": "#include <stdio.h>\nconst char * word(void);\nint main(void) { puts(word()); }\n",
+    "version.c": "#include <stdio.h>\nint main(void) { puts(COMMIT); }\n",
     "LICENSE": "MIT\n",
 }
 PATCH = """\

@@ -7,8 +7,9 @@ import tarfile
 
 import pytest
 
-from forkctl.build import archive, builder, package, verify
+from forkctl.build import archive, builder
 from forkctl.build.recipe import Overrides
+from forkctl.build.release import package, verify
 from forkctl.errors import ForkctlError, InputError
 
 

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from forkctl.build import wheel
+from forkctl.build import components, wheel
 from forkctl.errors import InputError
+from forkctl.fork import Fork
 from forkctl.runs.folder import load_run
 from tests.real import ROOT
 
@@ -62,3 +63,12 @@ def test_the_wheel_generates_and_obeys_the_pad_in_a_clean_environment(forkctl, t
 def test_a_wheel_is_refused_for_a_build_that_the_bindings_do_not_match(cpu_build, change, message):
     with pytest.raises(InputError, match=message):
         wheel.require_match(replace(cpu_build, record=cpu_build.record.model_copy(update=change)))
+
+
+def test_the_vendored_libraries_are_listed_with_the_versions_in_their_headers():
+    source = Fork.load(ROOT).checkout
+    found = {part.name: part for part in components.vendored(source)}
+    assert all(part.version and part.licence for part in found.values())
+    version = found["yhirose/cpp-httplib"].version.removeprefix("v")
+    assert f'CPPHTTPLIB_VERSION "{version}"' in (source / "vendor/cpp-httplib/httplib.h").read_text()
+    assert {"nlohmann/json", "nothings/stb", "mackron/miniaudio"} <= found.keys()

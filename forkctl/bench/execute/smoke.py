@@ -3,10 +3,13 @@
 import tempfile
 from pathlib import Path
 
+import httpx
+
 from forkctl.bench import child
 from forkctl.bench.drivers import _client
 from forkctl.bench.execute import lanes
-from forkctl.build.verify import Unpacked
+from forkctl.build.binaries import BuildRecord
+from forkctl.build.release.verify import Unpacked
 from forkctl.errors import ForkctlError
 from forkctl.host import gpu
 from forkctl.models import catalog
@@ -38,12 +41,25 @@ def generate(unpacked: Unpacked, model_name: str) -> str:
             answer = client.post("/completion", request)
             if answer["timings"]["predicted_n"] != _TOKENS or not answer["content"]:
                 raise child.CellError(f"it generated {answer['timings']['predicted_n']} of {_TOKENS} tokens")
+            extras = _check_release(build.record, server, client) if build.record else ""
     except child.CellError as error:
-        raise ForkctlError(
-            f"The archive's llama-server cannot generate from {model_name}: {error.message}"
-        ) from None
+        raise ForkctlError(f"The archive's llama-server failed with {model_name}: {error.message}") from None
     shown = f"llama-server generated {_TOKENS} tokens from {model_name} on {devices[0].name if devices else 'the CPU'}."
     untried = " There is no NVIDIA GPU here, so the CUDA code was not run." * (
         build.backend == "cuda" and not devices
     )
-    return shown + untried
+    return shown + untried + extras
+
+
+def _check_release(record: BuildRecord, server: child.Child, client: _client.Client) -> str:
+    shown = ""
+    if record.release:
+        if record.version not in (given := client.get("/props")["build_info"]):
+            raise child.CellError(f"it gives its version as {given}, not {record.version}")
+        shown += f" It gives its version as {record.version}."
+    if record.web_ui:
+        page = httpx.get(f"http://127.0.0.1:{server.wait_for(_client.LISTENING)[1]}/", trust_env=False)
+        if not page.is_success or "<script" not in page.text:
+            raise child.CellError(f"it does not serve the web UI (HTTP {page.status_code})")
+        shown += " It serves the web UI."
+    return shown

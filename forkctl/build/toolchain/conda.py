@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from forkctl import process
@@ -32,8 +33,20 @@ _SHARED_WITH_GLIBC = {"sinpi": 41, "cospi": 41, "rsqrt": 42}
 def fill(root: Path, version: str) -> None:
     subdir = "linux-64" if platform.machine() == "x86_64" else f"linux-{platform.machine()}"
     specs = [f"cuda-version={version}", f"cuda-nvcc-dev_{subdir}", *_PACKAGES.split()]
+    by_hand = f"conda create -p DIR -c conda-forge {' '.join(specs)}"
+    fix = f"Check the network, or run `{by_hand}` and set CUDA_HOME=DIR."
+    scratch = install(root, specs, f"CUDA {version}", fix)
+    for header in root.glob("targets/*/include/crt/math_functions.h"):
+        header.write_text(agreeing_with_glibc(header.read_text()))
+    for licence in scratch.glob("cache/**/cuda-cudart-[0-9]*/info/licenses/LICENSE"):
+        shutil.copy(licence, root / "EULA.txt")
+    shutil.rmtree(scratch)
+
+
+def install(root: Path, specs: Sequence[str], what: str, fix: str) -> Path:
+    """Installs any of conda-forge's packages. Returns the folder of downloads, for the caller to remove."""
     scratch = root / "download"
-    wheels.unpack([_INSTALLER], scratch / "installer")
+    wheels.unpack([_INSTALLER], scratch / "installer", what, fix)
     try:
         process.run(
             [sys.executable, "-P", "-c", _INSTALL, root, scratch / "cache", *specs],
@@ -41,15 +54,8 @@ def fill(root: Path, version: str) -> None:
         )
     except CommandError as error:
         cause = next(reversed(error.output.strip().splitlines()), "no message")
-        raise ForkctlError(
-            f"Could not download CUDA {version} from conda-forge: {cause}",
-            f"Check the network, or run `conda create -p DIR -c conda-forge {' '.join(specs)}` and set CUDA_HOME=DIR.",
-        ) from None
-    for header in root.glob("targets/*/include/crt/math_functions.h"):
-        header.write_text(agreeing_with_glibc(header.read_text()))
-    for licence in scratch.glob("cache/**/cuda-cudart-[0-9]*/info/licenses/LICENSE"):
-        shutil.copy(licence, root / "EULA.txt")
-    shutil.rmtree(scratch)
+        raise ForkctlError(f"Could not download {what} from conda-forge: {cause}", fix) from None
+    return scratch
 
 
 def agreeing_with_glibc(header: str) -> str:

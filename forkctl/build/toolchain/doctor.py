@@ -51,6 +51,7 @@ def examine() -> Iterator[Finding]:
     yield _attempt("GPU", _gpus, "note")
     yield from _lean()
     yield from _cuda()
+    yield _attempt("release", _release, "note")
     for extra, (purpose, modules) in _EXTRAS.items():
         if all(importlib.util.find_spec(module) for module in modules):
             yield Finding(extra, "ok", f"extra installed, for {purpose}")
@@ -96,6 +97,22 @@ def _ccache() -> str:
             "Install it, such as with `apt-get install ccache`, and profiles share their work.",
         )
     return compilers.describe("ccache").version
+
+
+def _release() -> str:
+    header = b"#include <openssl/ssl.h>\n#if OPENSSL_VERSION_MAJOR < 3\n#error\n#endif\n"
+    probe = process.run([compilers.find_cxx().path, "-E", "-xc++", "-"], input=header, check=False)
+    needs = {
+        "libssl-dev": ("OpenSSL 3's headers, for the release profiles", probe.returncode == 0),
+        "openssh-client": ("ssh-keygen, for signatures", shutil.which("ssh-keygen")),
+        "umoci": ("umoci, for images", shutil.which("umoci")),
+    }
+    if lacking := {package: what for package, (what, found) in needs.items() if not found}:
+        raise ForkctlError(
+            f"Only releases need what is missing: {'; '.join(lacking.values())}.",
+            f"Install it, such as with `apt-get install {' '.join(lacking)}`.",
+        )
+    return "OpenSSL 3, ssh-keygen and umoci are installed"
 
 
 def _gpus() -> str:

@@ -12,6 +12,7 @@ from forkctl import process
 from forkctl.errors import CommandError, ForkctlError
 
 _CUDA_ERROR_STUB_LIBRARY = 34
+_FIX = "Check pip's access to its index, or install a toolkit and point CUDA_HOME at it."
 
 
 def fill(root: Path, version: str, cc: Path) -> None:
@@ -32,7 +33,9 @@ def fill(root: Path, version: str, cc: Path) -> None:
     _make_driver_stub(root, cc)
 
 
-def unpack(requirements: Sequence[str], folder: Path) -> None:
+def unpack(
+    requirements: Sequence[str], folder: Path, what: str = "the CUDA toolkit", fix: str = _FIX
+) -> None:
     """pip only downloads them, so a user's settings for where it installs, such as PIP_USER, do not matter."""
     try:
         process.run(
@@ -48,10 +51,7 @@ def unpack(requirements: Sequence[str], folder: Path) -> None:
             env=os.environ | {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_NO_DEPS": "0"},
         )
     except CommandError as error:
-        raise ForkctlError(
-            f"Could not download the CUDA toolkit: {error}",
-            "Check pip's access to its index, or install a toolkit and point CUDA_HOME at it.",
-        ) from None
+        raise ForkctlError(f"Could not download {what}: {error}", fix) from None
     for file in list(folder.glob("*.whl")):
         with zipfile.ZipFile(file) as wheel:
             for member in wheel.infolist():

@@ -1,9 +1,17 @@
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from forkctl.cli import options
+
+
+def _version(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    if text is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]{0,63}", text):
+        raise click.BadParameter("write up to 64 letters, digits and `.`, `_`, `+` or `-`, such as v1.2.0")
+    return text
 
 
 @click.command("package", cls=options.BuildCommand, short_help="Make a release archive of a build.")
@@ -14,20 +22,62 @@ from forkctl.cli import options
 @click.option(
     "--force", is_flag=True, help="Package a native, lean or unexported build; the manifest says so."
 )
-def command(name: str, output: Path, cuda_runtime: bool, force: bool, **choices: Any) -> None:
-    """Make a reproducible archive of BUILD (default: release), and a SHA256SUMS beside it.
+@click.option(
+    "--version",
+    "release",
+    metavar="VERSION",
+    callback=_version,
+    help="The release's version, such as v1.2.0, for the file names, the manifest and the programs' --version.",
+)
+@click.option(
+    "--since",
+    metavar="TAG|ARCHIVE",
+    help="The earlier release that the notes compare with. Default: the fork's latest other v* tag.",
+)
+@click.option(
+    "--sign",
+    "key",
+    metavar="KEY",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Sign each file with this OpenSSH key.",
+)
+@click.option("--image", "with_image", is_flag=True, help="Also make an OCI image. It needs umoci.")
+def command(
+    name: str,
+    output: Path,
+    cuda_runtime: bool,
+    force: bool,
+    release: str | None,
+    since: str | None,
+    key: Path | None,
+    with_image: bool,
+    **choices: Any,
+) -> None:
+    """Make a reproducible archive of BUILD (default: release), with checksums, release notes and an SBOM.
 
     \b
     Examples:
       forkctl package release -o dist --cuda-runtime
-      forkctl package release-cpu -o dist
+      forkctl package release-cpu --version v1.2.0 --sign release-key --image
     """
-    from forkctl.build import builder, package
+    from forkctl.build import builder
+    from forkctl.build.binaries import Build
+    from forkctl.build.release import image, package, previous, signing
 
     fork = options.optional_fork()
-    overrides = options.overrides(fork, **choices)
+    if key:
+        signing.require_usable(key)
+    if with_image:
+        image.require_tool()
+    overrides = replace(options.overrides(fork, **choices), release=release)
     planned = builder.plan(fork, name, overrides)
     package.require_fit(planned, force)
+    package.require_version(planned, release)
+    if isinstance(planned, Build) and planned.record:
+        release = planned.record.release
+    before = previous.find(fork, since, release)
     build = builder.finish(fork, planned, overrides.jobs)
-    for path in package.package(build, output, cuda_runtime=cuda_runtime, force=force):
+    for path in package.package(
+        build, output, cuda_runtime=cuda_runtime, force=force, with_image=with_image, key=key, since=before
+    ):
         click.echo(path)

@@ -8,19 +8,24 @@ import click
 @click.option(
     "--model", default="synth:tiny", metavar="MODEL", help="What to generate from. Default: synth:tiny."
 )
-def command(archive: Path, model: str) -> None:
+@click.option(
+    "--key",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The publisher's OpenSSH public key. Nothing is unpacked or run unless that key signed it.",
+)
+def command(archive: Path, model: str, key: Path | None) -> None:
     """Check every hash and library of ARCHIVE, then run its llama-server in an empty environment.
 
-    This runs the archive's programs. Its hashes show damage, not who made it.
+    This runs the archive's programs. Its hashes show damage; only --key shows who made it.
 
     \b
     Example:
-      forkctl verify dist/llama-*-linux-x86_64.tar.gz
+      forkctl verify dist/llama-*-linux-x86_64.tar.gz --key release-key.pub
     """
     from forkctl.bench.execute import smoke
-    from forkctl.build import verify
+    from forkctl.build.release import verify
 
-    with verify.verified(archive) as unpacked:
+    with verify.verified(archive, key) as unpacked:
         for finding in unpacked.findings:
             click.echo(finding)
         click.echo(smoke.generate(unpacked, model))

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl import process, storage
-from forkctl.build import archive, package
+from forkctl.build import archive
 from forkctl.build.binaries import Build
+from forkctl.build.release import naming, package, signing
 from forkctl.build.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
 from forkctl.host import gpu
@@ -26,12 +27,17 @@ class Unpacked:
 
 
 @contextlib.contextmanager
-def verified(path: Path) -> Iterator[Unpacked]:
-    """Unpacks the archive, and its companion if that lies beside it, into a temporary folder."""
+def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
+    """Unpacks the archive, and its companion if that lies beside it, into a temporary folder.
+
+    With a public `key`, nothing is unpacked or run unless that key signed it.
+    """
     if not path.is_file():
         raise InputError(f"There is no archive at {path}.", "Name a .tar.gz made by `forkctl package`.")
+    companion = _beside(path, f"{naming.COMPANION}.tar.gz")
+    findings = list(_check_signatures(path, companion, key))
     with tempfile.TemporaryDirectory(prefix="forkctl-verify-") as scratch:
-        findings = [_unpack_checked(path, Path(scratch))]
+        findings.append(_unpack_checked(path, Path(scratch)))
         tops = list(Path(scratch).iterdir())
         if len(tops) != 1 or not (tops[0] / package.MANIFEST).is_file():
             raise ForkctlError(
@@ -49,7 +55,6 @@ def verified(path: Path) -> Iterator[Unpacked]:
                 )
         findings.append(f"All {count} files have their listed hashes; it is {manifest['version']}.")
         findings += [f"Its manifest warns: {reason}." for reason in manifest["not_fit_for_release"]]
-        companion = path.with_name(path.name.removesuffix(".tar.gz") + f"{package.COMPANION}.tar.gz")
         if companion.is_file():
             findings.append(_unpack_checked(companion, Path(scratch)))
         build = Build.open(tops[0], path.name)
@@ -58,13 +63,31 @@ def verified(path: Path) -> Iterator[Unpacked]:
         yield Unpacked(build, environment, (*findings, finding))
 
 
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name.removesuffix(".tar.gz") + suffix)
+
+
+def _check_signatures(path: Path, companion: Path, key: Path | None) -> Iterator[str]:
+    if key is None:
+        if signing.signature_of(path).exists():
+            yield "Its signature was not checked: give the publisher's public key with --key."
+        return
+    keys = signing.public_keys(key)
+    extras = [_beside(path, suffix) for suffix in (naming.IMAGE, naming.SBOM, naming.NOTES)]
+    for file in filter(Path.is_file, [path, companion, *extras]):
+        if file in extras and not signing.signature_of(file).exists():
+            yield f"{file.name} has no signature beside it, so it was not checked."
+        else:
+            yield f"{file.name} was signed by the key {signing.check(file, keys)}."
+
+
 def _unpack_checked(path: Path, folder: Path) -> str:
     archive.unpack(path, folder)  # first, since it can tell a truncated archive from an altered one
     listed = archive.read_checksums(path.with_name(archive.CHECKSUMS)).get(path.name)
     if listed is None:
         return f"No {archive.CHECKSUMS} beside {path.name} lists it, so its own hash was not checked."
     if listed != storage.sha256_of(path):
-        for checksums in folder.glob(f"*/{archive.CHECKSUMS}") if package.COMPANION not in path.name else ():
+        for checksums in folder.glob(f"*/{archive.CHECKSUMS}") if naming.COMPANION not in path.name else ():
             archive.check_contents(checksums.parent, path.name)  # names the file, if it can
         raise ForkctlError(
             f"{path.name} was altered: it does not have the hash in the {archive.CHECKSUMS} beside it.",

@@ -1,19 +1,28 @@
-"""Makes a release archive of a finished build. It depends on the build's folder alone."""
+"""Makes a release of a finished build. Its archive depends on the build's folder alone."""
 
 import json
+import logging
+import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from forkctl import progress, storage
-from forkctl.build import archive, elf, names
+from forkctl.build import archive, components, elf
 from forkctl.build.binaries import RECORD, Build, BuildRecord
+from forkctl.build.profiles import is_on
 from forkctl.build.recipe import Recipe
+from forkctl.build.release import image, naming, notes, previous, sbom, signing
+from forkctl.build.release.naming import COMPANION as COMPANION
+from forkctl.build.release.naming import archive_name as archive_name
 from forkctl.build.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
 
+log = logging.getLogger(__name__)
+
 MANIFEST = "manifest.json"
 FORMAT = 1
-COMPANION = "-cudart"
+SBOM = "sbom.cdx.json"
 CUDA_RUNTIME = ("libcudart.so", "libcublas.so", "libcublasLt.so")
 
 
@@ -43,8 +52,29 @@ def require_fit(planned: Build | Recipe, force: bool) -> None:
         )
 
 
-def package(build: Build, output: Path, *, cuda_runtime: bool = False, force: bool = False) -> list[Path]:
-    """Returns the archives, then the checksum file, which keeps its entries for other archives."""
+def require_version(planned: Build | Recipe, release: str | None) -> None:
+    made = planned.record if isinstance(planned, Build) else planned
+    if release and made and made.release != release:
+        raise InputError(
+            f"{planned.name} was not built as {release}, so its programs would give another version.",
+            "Package its profile instead, which compiles only the new version into it.",
+        )
+
+
+def package(
+    build: Build,
+    output: Path,
+    *,
+    cuda_runtime: bool = False,
+    force: bool = False,
+    with_image: bool = False,
+    key: Path | None = None,
+    since: previous.Contents | None = None,
+) -> list[Path]:
+    """Returns the archives and the image, then the checksum file, which keeps its entries for other archives.
+
+    The notes, the SBOM and the signatures lie beside them, and are not in the checksum file.
+    """
     require_fit(build, force)
     record = build.record
     assert record
@@ -52,41 +82,71 @@ def package(build: Build, output: Path, *, cuda_runtime: bool = False, force: bo
         raise InputError(
             f"{build.name} is not a CUDA build, so it needs no CUDA runtime.", "Leave the option out."
         )
-    root, name = build.bin_dir.parent, archive_name(record)
-    files = {
-        path: file
-        for path, file in archive.contents(root).items()
-        if path == RECORD or path.startswith(("bin/", "licenses/", "patches/"))
-    }
     check_relocatable(build)
+    name, manifest = archive_name(record, naming.backends(build)), _manifest(build, record)
+    runtime = _runtime_files(record) if "cuda" in record.toolchain and (cuda_runtime or with_image) else {}
+    notes_file, sbom_file = output / f"{name}{naming.NOTES}", output / f"{name}{naming.SBOM}"
     output.mkdir(parents=True, exist_ok=True)
     with progress.task(f"Packaging {name}"), tempfile.TemporaryDirectory() as scratch:
-        files[MANIFEST] = Path(scratch, MANIFEST)
-        files[MANIFEST].write_text(json.dumps(_manifest(build, record), indent=2) + "\n")
-        files[archive.CHECKSUMS] = Path(scratch, archive.CHECKSUMS)
-        hashes = {path: storage.sha256_of(file) for path, file in files.items() if path != archive.CHECKSUMS}
-        files[archive.CHECKSUMS].write_text(archive.format_checksums(hashes))
+        files = _members(build, record, manifest, Path(scratch))
         # The companion has the same top folder, so unpacking both puts its libraries beside the programs.
         archives = {output / f"{name}.tar.gz": files}
         if cuda_runtime:
-            archives[output / f"{name}{COMPANION}.tar.gz"] = _runtime_files(record)
+            archives[output / f"{name}{COMPANION}.tar.gz"] = runtime
+        images = [output / f"{name}{naming.IMAGE}"] if with_image else []
+        made = [*archives, *images]
+        for path in images:
+            image.write(path, record, files | runtime)
         for path, members in archives.items():
             archive.write(path, name, members, record.upstream_time)
-    checksums = output / archive.CHECKSUMS
-    kept = {
-        path: sha256 for path, sha256 in archive.read_checksums(checksums).items() if (output / path).exists()
+        storage.write_atomically(sbom_file, files[SBOM].read_bytes())
+    hashes = {path.name: storage.sha256_of(path) for path in made}
+    checksums = _add_checksums(output, hashes)
+    contents = previous.Contents.of_build(build.bin_dir.parent)
+    downloads = notes.downloads(name, manifest, hashes)
+    storage.write_atomically(notes_file, notes.render(record, contents, since, downloads))
+    log.info("The release notes are in %s, and the SBOM is in %s.", notes_file, sbom_file)
+    _sign([*made, notes_file, sbom_file], key)
+    return [*made, checksums]
+
+
+def _members(build: Build, record: BuildRecord, manifest: dict[str, Any], scratch: Path) -> dict[str, Path]:
+    root = build.bin_dir.parent
+    files = {
+        path: file
+        for path, file in archive.contents(root).items()
+        if path in (RECORD, components.FILE) or path.startswith(("bin/", "licenses/", "patches/"))
     }
-    new = {path.name: storage.sha256_of(path) for path in archives}
-    storage.write_atomically(checksums, archive.format_checksums(kept | new))
-    return [*archives, checksums]
+    hashes = {path: storage.sha256_of(file) for path, file in files.items()}
+
+    def add(name: str, text: str) -> None:
+        files[name] = scratch / name
+        files[name].write_text(text, encoding="utf-8")
+        hashes[name] = storage.sha256_of(files[name])
+
+    code = {path: sha256 for path, sha256 in hashes.items() if path.startswith(("bin/", "patches/"))}
+    add(SBOM, sbom.render(record, root, code, manifest["requires"]["libraries"]))
+    add(MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    add(archive.CHECKSUMS, archive.format_checksums(hashes))
+    return files
 
 
-def archive_name(record: BuildRecord) -> str:
-    cuda_version = record.toolchain.get("cuda")
-    backend = f"cuda{cuda_version.rpartition('.')[0]}" if cuda_version else "cpu"
-    profile = names.as_file_name(record.profile).removesuffix(f"-{backend}") + "-lean" * bool(record.lean)
-    parts = [record.version.replace("+", "-"), *dict.fromkeys([profile, backend]), record.toolchain["system"]]
-    return "-".join(["llama", *parts])
+def _add_checksums(output: Path, hashes: dict[str, str]) -> Path:
+    file = output / archive.CHECKSUMS
+    kept = {path: sha256 for path, sha256 in archive.read_checksums(file).items() if (output / path).exists()}
+    storage.write_atomically(file, archive.format_checksums(kept | hashes))
+    return file
+
+
+def _sign(files: list[Path], key: Path | None) -> None:
+    for file in files:
+        if key:
+            signing.sign(file, key)
+        elif (signature := signing.signature_of(file)).exists():
+            signature.unlink()
+            log.warning("Removed %s, which signed the file that this one replaces.", signature)
+    if key:
+        log.info("Each file has its signature beside it, ending in .sig.")
 
 
 def binaries(build: Build) -> list[Path]:
@@ -107,7 +167,7 @@ def check_relocatable(build: Build) -> None:
                 )
 
 
-def _manifest(build: Build, record: BuildRecord) -> dict[str, object]:
+def _manifest(build: Build, record: BuildRecord) -> dict[str, Any]:
     versions = {version for file in binaries(build) for version in elf.symbol_versions(file)}
 
     def least(library: str) -> str | None:
@@ -117,11 +177,18 @@ def _manifest(build: Build, record: BuildRecord) -> dict[str, object]:
         )
 
     own = {file.name for file in build.bin_dir.iterdir()}
+    needed = sorted({name for file in binaries(build) for name in elf.needed(file)} - own)
     cuda_version = record.toolchain.get("cuda")
     return {
         "format": FORMAT,
         "fork": record.fork,
         "version": record.version,
+        "release": record.release,
+        "backends": ["cpu", *naming.backends(build)],
+        "programs": [f.name for f in binaries(build) if os.access(f, os.X_OK) and f.name[:3] != "lib"],
+        "web_ui": record.web_ui,
+        "https": any(name.startswith(("libssl.", "libcurl")) for name in needed)
+        or any(is_on(record.options.get(f"LLAMA_BUILD_{name}")) for name in ("BORINGSSL", "LIBRESSL")),
         "upstream": {"url": record.upstream_url, "commit": record.upstream_commit},
         "tree": record.tree,
         "patches": [{"name": name, "sha256": sha256} for name, sha256 in record.patches.items()],
@@ -134,7 +201,7 @@ def _manifest(build: Build, record: BuildRecord) -> dict[str, object]:
             "nvidia_driver": cuda.LEAST_DRIVER.get(int(cuda_version.partition(".")[0]))
             if cuda_version
             else None,
-            "libraries": sorted({name for file in binaries(build) for name in elf.needed(file)} - own),
+            "libraries": needed,
         },
         "not_fit_for_release": objections(record),
     }
