@@ -4,6 +4,7 @@ Upstream's CMake can run npm too, but when that fails it only warns and leaves t
 folder that it finds beside the UI's sources, so that is where the result goes.
 """
 
+import json
 import os
 import re
 import shutil
@@ -83,7 +84,7 @@ def _build(app: Path, output: Path, environment: dict[str, str], version: str) -
 
     # The UI's packages are all development dependencies, which NODE_ENV=production would leave out.
     npm("Installing the web UI's packages", "ci", "--include=dev", "--ignore-scripts", "--no-audit")
-    _fix_version(app, version)
+    _make_repeatable(app, version)
     npm("Building the web UI", "run", "build")
     if not (output / "dist/index.html").is_file():
         raise ForkctlError("The web UI's build made no index.html.", _WITHOUT)
@@ -99,8 +100,14 @@ def _build(app: Path, output: Path, environment: dict[str, str], version: str) -
     )
 
 
-def _fix_version(app: Path, version: str) -> None:
-    """SvelteKit's default for the app's version is the time, which would make every build differ."""
-    options = app / "node_modules/@sveltejs/kit/src/core/config/options.js"
-    if options.is_file():
-        options.write_bytes(options.read_bytes().replace(b"Date.now().toString()", f"'{version}'".encode()))
+def _make_repeatable(app: Path, version: str) -> None:
+    """By default SvelteKit stamps the app with the time, and Svelte names the CSS classes of a component outside
+    the app's folder by its absolute path. Upstream's configuration has no way to be told either."""
+    stamp = f"version: {{ name: '{version}' }},"
+    root = f"compilerOptions: {{ rootDir: {json.dumps(str(app.parents[2]))} }},"
+    for name, opening, settings in [
+        ("vite.config.ts", "sveltekit({", stamp + root),
+        ("svelte.config.js", "kit: {", stamp),
+    ]:
+        if (file := app / name).is_file():
+            file.write_bytes(file.read_bytes().replace(opening.encode(), (opening + settings).encode(), 1))
