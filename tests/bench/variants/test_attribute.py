@@ -35,6 +35,16 @@ def test_each_patch_gets_its_own_gain_also_from_binaries_alone(
     assert "data:image/svg" in (tmp_path / "run/attribution.html").read_text()
 
 
+def test_patches_between_two_named_builds_share_a_row(call):
+    words = ["--build", "cpu:stock,cpu:upto=idle,cpu", "--rounds", 2, "--no-check-output", "--format", "json"]
+    rows = json.loads(call("attribute", *words).stdout)
+    assert [(row["patch"], row["ratio"]) for row in rows] == [
+        ("stock", None),
+        ("quick + idle", pytest.approx(10 / 8)),
+        ("quicker", pytest.approx(8 / 4)),
+    ]
+
+
 def test_a_series_with_nothing_to_share_out_is_refused(call, fork_root):
     assert "not the series" in call("attribute", "--build", "cpu:stock", status=2).stderr
     (fork_root / "patches/series").write_text("")
