@@ -124,6 +124,7 @@ def test_a_ref_compiles_only_what_it_changed_and_is_handed_no_secret(fork, upstr
     for name in ("HF_TOKEN", "LLAMA_API_KEY", "DATABASE_URL"):
         monkeypatch.setenv(name, "hunter2")
     monkeypatch.setenv("GGML_SCHED_DEBUG", "1")
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/office.pem")
 
     builder.obtain(fork, "cpu:stock@idea")
     upstream.branch("idea", {"other.c": OTHER}, start="idea")
@@ -132,7 +133,7 @@ def test_a_ref_compiles_only_what_it_changed_and_is_handed_no_secret(fork, upstr
 
     assert [line.rpartition("/")[2] for line in log.splitlines() if "Building C" in line] == ["other.c.o"]
     for seen in (log, shown):
-        assert "GGML_SCHED_DEBUG=1" in seen and "hunter2" not in seen
+        assert "GGML_SCHED_DEBUG=1" in seen and "office.pem" in seen and "hunter2" not in seen
         assert f"HOME={os.environ['HOME']}\n" not in seen
 
 
