@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from forkctl.errors import ForkctlError, InputError
-from forkctl.series.bisect import _search, bisect
+from forkctl.series.bisect import bisect, search
 from forkctl.series.check import check
 from forkctl.series.source import read_file
 from tests.series.world import commit, files_of, git, source
@@ -87,4 +87,4 @@ def test_the_search_names_exactly_the_suspects(skipped):
     for first_bad in range(1, 17):
         verdicts = ["skip" if n in skipped else "bad" if n >= first_bad else "good" for n in range(17)]
         low = max(n for n in range(17) if verdicts[n] == "good")
-        assert _search(range(17), verdicts.__getitem__) == range(low + 1, verdicts.index("bad") + 1)
+        assert search(range(17), verdicts.__getitem__) == range(low + 1, verdicts.index("bad") + 1)
