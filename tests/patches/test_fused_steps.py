@@ -43,7 +43,8 @@ def walk(build, model, folder, *args, env=None):
     tokens = np.random.default_rng(5).integers(300, 4000, 60).tolist()
     prompts = [tokens[:length] for length in range(38, 61)]
     prompts[15:15] = [[*tokens[:52], 299]]
-    with serve(build, model, folder, "-c", 1024, "-fa", "on", *args, env=env) as (client, _):
+    # Without --swa-full, the server works through a prompt again until it is longer than the window.
+    with serve(build, model, folder, "-c", 1024, "-fa", "on", "--swa-full", *args, env=env) as (client, _):
         request = {"n_predict": 1, "n_probs": 40, "temperature": 0}
         answers = [client.post("/completion", request | {"prompt": prompt}) for prompt in prompts]
     assert sum(answer["timings"]["prompt_n"] == 1 for answer in answers) > 20
