@@ -1,16 +1,19 @@
 format: 1
 description: What each speed patch is worth. The baseline has them all, and each other cell switches one off.
 model: synth:small
+generate: 512
+prompt: 0
 build: cuda
 env:
-  LLAMA_SAMPLING_SHORTLIST: [null, 0]   # pays only where a step cannot run ahead
+  GGML_CUDA_STREAM: [null, 0]           # all the fused steps
+  GGML_CUDA_FA_DECODE: [null, 0]        # the pad then defaults to 256
+  LLAMA_SERVER_RUN_AHEAD: [null, 0]
   LLAMA_SERVER_PREPARE: [null, 0]       # this and the next two also stop running ahead
   LLAMA_SERVER_OVERLAP: [null, 0]       # this and the next also stop the preparing
   GGML_SCHED_QUEUE_INPUTS: [null, 0]
-  GGML_CUDA_FA_DECODE: [null, 0]        # the pad then defaults to 256
-  LLAMA_SERVER_RUN_AHEAD: [null, 0]
-  GGML_CUDA_QUANTIZE_ONCE: [null, 0]
+  LLAMA_SAMPLING_SHORTLIST: [null, 0]   # pays only where a step cannot run ahead
+  GGML_CUDA_QUANTIZE_ONCE: [null, 0]    # this and the next pay only where no fused step applies
   GGML_CUDA_MMVQ_PREFETCH: [null, 0]
 one_at_a_time: yes
-rounds: 5
+rounds: 3
 lean: yes
