@@ -175,6 +175,10 @@ def soak(server, http, seconds, clients):
                 server.terminate()  # which ends the other clients
                 failed[0].result()
             samples.append(memory(process, cards))
+            if time.monotonic() > end:
+                # Upstream wakes one waiting task when a slot is released. If that task only saves or restores,
+                # nothing is released after it, and the others wait for the next request.
+                Client(http, clients).generate([300], 1)
         outcomes = sum((job.result() for job in jobs), Counter())
     if known_answer() != before:
         raise AssertionError("a greedy request has another answer than at the start")

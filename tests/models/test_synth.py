@@ -21,7 +21,7 @@ def narrow(name, path, layers=None, threads=None):
     heads = max(2, 256 // shape.head_size)
     sizes = {"width": 256, "heads": heads, "kv_heads": heads // 2, "feed_forward": 256, "vocabulary": 4096}
     if shape.experts:
-        sizes |= {"experts": 8, "experts_used": 2, "expert_width": 256}
+        sizes |= {"experts": 4, "experts_used": 2, "expert_width": 256}  # llama-quantize has rules for 8
     if "ssm.state_size" in shape.settings:
         delta_net = {"ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": 256}
         sizes["settings"] = shape.settings | delta_net
