@@ -16,7 +16,7 @@ from forkctl.errors import InputError
 from forkctl.runs import tuning
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import METRICS, Metric
-from forkctl.runs.record import Cell, Manifest, Measurement, Profile, Workload
+from forkctl.runs.record import NO_DRAFTS, Cell, Manifest, Measurement, Profile, Workload
 from forkctl.runs.tuning import Tuning
 
 Status = Literal["ok", "failed", "skipped"]
@@ -85,8 +85,9 @@ class CellSummary:
 
     @property
     def caveats(self) -> list[str]:
-        """The driver's own, from any measurement."""
-        return list(dict.fromkeys(text for m in self.measurements if m.sample for text in m.sample.caveats))
+        """The driver's own, from any measurement. A round without drafts is no fault if another had some."""
+        texts = dict.fromkeys(text for m in self.measurements if m.sample for text in m.sample.caveats)
+        return [text for text in texts if not (text == NO_DRAFTS and self.drafts)]
 
     @property
     def drafts(self) -> bool:

@@ -13,6 +13,7 @@ from forkctl.runs.metrics import METRICS
 
 FORMAT = 1
 ANY_MODEL = "*"
+NO_DRAFTS = "Speculation was on and drafted nothing, so this does not show what it can gain."
 """The model of a workload in which models are compared."""
 
 Clock = Literal["program", "client"]

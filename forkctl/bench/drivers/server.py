@@ -10,7 +10,7 @@ from forkctl.bench import arguments, environment
 from forkctl.bench.child import CellError, Child
 from forkctl.bench.drivers import Problem, _chat, _client, _common, _completion, _requests
 from forkctl.bench.job import Job
-from forkctl.runs.record import Clock, Sample
+from forkctl.runs.record import NO_DRAFTS, Clock, Sample
 
 PROGRAM = "llama-server"
 OWN_FLAGS = (*_common.MODEL_FLAGS, "--host", "--port", "--api-key", "--api-key-file", "--log-disable")
@@ -92,7 +92,7 @@ def measure(job: Job, child: Child) -> Sample:
         sample = _chat.measure(job, client) if as_chat else _completion.measure(job, client)
     log, caveats = child.log, sample.caveats
     if _should_draft(job) and not sample.speculative:
-        caveats += ("Speculation was on and drafted nothing, so this does not show what it can gain.",)
+        caveats += (NO_DRAFTS,)
     found = {"backend": _common.backend_in(log), "pad": job.pad(PROGRAM, log), "caveats": caveats}
     return sample.model_copy(update=found).with_metrics({"load_time": load_time, "peak_ram": child.peak_ram})
 
