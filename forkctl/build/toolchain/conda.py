@@ -15,7 +15,7 @@ from forkctl.errors import CommandError, ForkctlError
 # conda's own library. It is as large as all else that forkctl needs, so it is fetched only for this.
 _INSTALLER = "py-rattler==0.30.*"
 _INSTALL = """
-import asyncio, pathlib, sys, rattler
+import asyncio, os, pathlib, sys, rattler
 
 async def install(prefix, cache, *specs):
     found = await rattler.solve(
@@ -24,6 +24,7 @@ async def install(prefix, cache, *specs):
     await rattler.install(found, prefix, pathlib.Path(cache), show_progress=False)
 
 asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # its threads can outlive the interpreter, and then crash a run that has succeeded
 """
 _PACKAGES = "cuda-nvcc-tools cuda-nvvm-impl cuda-cudart-dev cuda-driver-dev cuda-nvml-dev libcublas-dev cuda-cupti-dev"
 # The functions that CUDA and glibc both declare, and the glibc that first did.
