@@ -8,9 +8,10 @@ BIN := $(VENV)/bin
 run: $(VENV)/.installed
 	$(BIN)/forkctl run $(ARGS)
 
-# Everything, against real llama.cpp, which is compiled the first time.
+# Everything, against real llama.cpp. It is compiled first, so that no test's time limit has to cover that.
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/forkctl build cpu cpu:stock
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Everything that needs a GPU: the patches against stock and the CPU, the operation tests, and compute-sanitizer.
 BUILDS ?= cuda-test,cuda:stock

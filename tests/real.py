@@ -46,11 +46,12 @@ def real_model():
 def conda_build():
     """An older llama.cpp, built by somebody else."""
     prefix = storage.cache_dir() / "conda-llama"
-    if not (prefix / "bin/llama-server").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("conda-forge's llama.cpp needs micromamba")
-        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "llama.cpp=9222=cpu*"]
-        subprocess.run(create, check=True)
+    with storage.locked(prefix, "conda-forge's llama.cpp"):
+        if not (prefix / "bin/llama-server").exists():
+            if not shutil.which("micromamba"):
+                pytest.skip("conda-forge's llama.cpp needs micromamba")
+            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "llama.cpp=9222=cpu*"]
+            subprocess.run(create, check=True)
     return prefix
 
 

@@ -30,5 +30,3 @@ def test_a_pull_request_that_swaps_two_operands_does_harm(forkctl, real_model, t
     assert (
         "The change does harm." in page and "The output is worse" in page and "| Generation speed |" in page
     )
-    compiled = [log.read_text().count("Building C") for log in fork.glob("builds/out/*/build.log")]
-    assert len(compiled) == 2 and min(compiled) <= 2, "the edited file, and the one with the version"

@@ -58,7 +58,9 @@ def test_the_figures_are_those_of_upstreams_own_comparison(cpu_build, tiny_model
 
     score("base")
     score("other", "--rope-freq-base", "50")
-    theirs = score("base", "--rope-freq-base", "50", "--kl-divergence")
+    # llama-perplexity does not flush its log, so on a busy machine it can exit before the summary is out.
+    logs = (score("base", "--rope-freq-base", "50", "--kl-divergence") for _ in range(20))
+    theirs = next(log for log in logs if "Same top p:" in log)
     base, other = (Dump.read(tmp_path / name, None) for name in ("base", "other"))
     ours = other.against(base)
     assert ours.kl == pytest.approx(float(re.search(r"Mean +KLD: +(\S+)", theirs)[1]), rel=0.01)
