@@ -61,15 +61,16 @@ def test_the_figures_are_those_of_upstreams_own_comparison(cpu_build, tiny_model
     # llama-perplexity does not flush its log, so on a busy machine it can exit before the summary is out.
     logs = (score("base", "--rope-freq-base", "50", "--kl-divergence") for _ in range(20))
     theirs = next(log for log in logs if "Same top p:" in log)
-    base, other = (Dump.read(tmp_path / name, None) for name in ("base", "other"))
+    base, other = (Dump.read(tmp_path / name) for name in ("base", "other"))
     ours = other.against(base)
     assert ours.kl == pytest.approx(float(re.search(r"Mean +KLD: +(\S+)", theirs)[1]), rel=0.01)
     assert 100 * ours.same_top == pytest.approx(float(re.search(r"Same top p: +(\S+)", theirs)[1]), abs=0.01)
+    assert ours.perplexity == pytest.approx(float(re.search(r"Mean PPL\(Q\) +: +(\S+)", theirs)[1]), rel=1e-3)
     assert ours.kl > 0.01 and base.against(base).identical
 
     (tmp_path / "cut").write_bytes((tmp_path / "base").read_bytes()[:-2])
     with pytest.raises(CellError, match="only some"):
-        Dump.read(tmp_path / "cut", None)
+        Dump.read(tmp_path / "cut")
     base.ranges[3, 1] = np.nan
     assert base.against(other).kl is None
 

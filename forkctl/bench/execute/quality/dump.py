@@ -27,10 +27,11 @@ class Dump:
     """For each scored token a step and a least value."""
     codes: NDArray[np.uint16]
     """For each scored token and each word of the vocabulary, the steps above that value."""
-    perplexity: float | None
+    answers: NDArray[np.int32]
+    """The scored tokens."""
 
     @classmethod
-    def read(cls, file: Path, perplexity: float | None) -> Self:
+    def read(cls, file: Path) -> Self:
         size = file.stat().st_size if file.exists() else 0
         if size < _HEADER_BYTES or np.fromfile(file, np.uint8, len(_MAGIC)).tobytes() != _MAGIC:
             raise CellError("llama-perplexity saved no probabilities")
@@ -41,7 +42,14 @@ class Dump:
             raise CellError("llama-perplexity saved only some probabilities; is the temporary folder full?")
         data = np.asarray(np.memmap(file, "<u2", "r", start, (rows, width)))
         tokens = np.fromfile(file, "<i4", chunks * context, offset=_HEADER_BYTES)
-        return cls(tokens, data[:, :4].copy().view("<f4"), data[:, 4 : 4 + vocabulary], perplexity)
+        answers = tokens.reshape(chunks, context)[:, context // 2 + 1 :].ravel()
+        return cls(tokens, data[:, :4].copy().view("<f4"), data[:, 4 : 4 + vocabulary], answers)
+
+    @property
+    def perplexity(self) -> float:
+        """llama-perplexity logs it too, but on a busy machine it often exits before that line is written."""
+        step, least = self.ranges.astype(np.float64).T
+        return float(np.exp(-np.mean(least + step * self.codes[np.arange(len(step)), self.answers])))
 
     @property
     def finite(self) -> bool:

@@ -16,6 +16,7 @@ PROGRAM = "llama-perplexity"
 TOKEN_BY_TOKEN = ("-b", "1", "-ub", "1")
 """As in a generation: each token is a decode call of its own, and takes the kernels for a batch of one."""
 
+_BYTES_BEFORE_THE_TEXT = 12  # what it has saved when it finds the text too short
 _BATCH = ("-b", "--batch-size")
 # It takes these too, but they would undo its layout of the cache or keep the logits from it.
 _SERVING_FLAGS = (
@@ -82,13 +83,14 @@ def run(job: Job, sample: TextSample, text: Path, dump: Path, log: Path, last: S
     job = replace(job, timeout=job.timeout or 300 + sample.context * sample.chunks)
     with job.start(command(job, sample, text, dump, last), log) as child:
         child.wait()
-    # It exits with 0 after most errors.
-    if short := re.search(r"tokenizes to only (\d+) tokens", child.log):
+    # It exits with 0 after most errors, and may not flush its log.
+    short = re.search(r"tokenizes to only (\d+) tokens", child.log)
+    if short or (dump.exists() and dump.stat().st_size == _BYTES_BEFORE_THE_TEXT):
+        count = f"{int(short[1]):,}" if short else "too few"
         raise CellError(
-            f"{sample.name} has {int(short[1]):,} tokens, and two chunks need {2 * sample.context:,}; "
+            f"{sample.name} has {count} tokens, and two chunks need {2 * sample.context:,}; "
             "give a longer --text or a smaller --context"
         )
     if "failed to decode" in child.log:
         raise CellError("llama-perplexity failed to decode")
-    estimate = re.search(r"Final estimate: PPL[^=\n]*= (\d+\.\d+)", child.log)
-    return Dump.read(dump, float(estimate[1]) if estimate else None)
+    return Dump.read(dump)
