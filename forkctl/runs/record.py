@@ -13,8 +13,8 @@ from forkctl.runs.metrics import METRICS
 
 FORMAT = 1
 ANY_MODEL = "*"
-NO_DRAFTS = "Speculation was on and drafted nothing, so this does not show what it can gain."
 """The model of a workload in which models are compared."""
+NO_DRAFTS = "Speculation was on and drafted nothing, so this does not show what it can gain."
 
 Clock = Literal["program", "client"]
 """Who timed the generation: the measured program itself, or forkctl as the tokens arrived."""
