@@ -86,7 +86,7 @@ def test_a_job_asks_for_what_was_given_and_for_cpus_to_spare(forkctl, words, tmp
 def test_a_job_that_can_never_start_is_not_waited_for(forkctl, words, tmp_path):
     error = forkctl(*words, "--slurm-time", "2h", cwd=tmp_path, status=1).stderr
     # Slurm says PartitionConfig until its scheduler has looked at the job, and then PartitionTimeLimit.
-    assert "will never start the jobs; its reason is Partition" in error
+    assert "its reason is PartitionConfig." in error or "its reason is PartitionTimeLimit." in error
     assert subprocess.run(["squeue", "--noheader", "--states=PENDING"], capture_output=True).stdout == b""
 
 
