@@ -1,8 +1,6 @@
 format: 1
 description: What each speed patch is worth. The baseline has them all, and each other cell switches one off.
 model: synth:small
-generate: 512
-prompt: 0
 build: cuda
 env:
   GGML_CUDA_STREAM: [null, 0]           # all the fused steps
@@ -15,5 +13,5 @@ env:
   GGML_CUDA_QUANTIZE_ONCE: [null, 0]    # this and the next pay only where no fused step applies
   GGML_CUDA_MMVQ_PREFETCH: [null, 0]
 one_at_a_time: yes
-rounds: 3
+rounds: 5
 lean: yes
