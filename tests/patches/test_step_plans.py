@@ -42,9 +42,10 @@ def test_a_token_leaves_no_node_of_a_layer_to_upstream(launches, shrunk, name):
     assert LAYERS[name] in step and "copy" not in step
 
 
-def test_a_quantised_cache_costs_two_more_launches(launches, shrunk):
-    (step,) = launches(shrunk("qwen3-8b"), "q8_0", 1)
-    assert 2 * "products qkv attention MUL_MAT products products products " in step
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_quantised_cache_costs_one_more_launch(launches, shrunk, name):
+    _, step = launches(shrunk(name), "q8_0", 3, 1)
+    assert LAYERS[name].replace("attention", "qkv attention") in step and "copy" not in step
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "sliding_model", "recurrent_model"])
