@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from forkctl.bench.child import CellError
-from forkctl.bench.execute.quality.dump import Dump
+from forkctl.bench.execute.quality.dump import Dump, ends_before_the_text
 from forkctl.bench.execute.quality.sample import TextSample, bundled_text
 from forkctl.errors import InputError
 from tests.real import ROOT
@@ -67,6 +67,10 @@ def test_the_figures_are_those_of_upstreams_own_comparison(cpu_build, tiny_model
     assert 100 * ours.same_top == pytest.approx(float(re.search(r"Same top p: +(\S+)", theirs)[1]), abs=0.01)
     assert ours.perplexity == pytest.approx(float(re.search(r"Mean PPL\(Q\) +: +(\S+)", theirs)[1]), rel=1e-3)
     assert ours.kl > 0.01 and base.against(base).identical
+
+    score("short", "-c", "8192")
+    assert ends_before_the_text(tmp_path / "short")
+    assert not ends_before_the_text(tmp_path / "base") and not ends_before_the_text(tmp_path / "absent")
 
     (tmp_path / "cut").write_bytes((tmp_path / "base").read_bytes()[:-2])
     with pytest.raises(CellError, match="only some"):

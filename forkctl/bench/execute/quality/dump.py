@@ -20,6 +20,11 @@ _MAGIC = b"_logits_"
 _HEADER_BYTES = len(_MAGIC) + 12
 
 
+def ends_before_the_text(file: Path) -> bool:
+    """llama-perplexity saves the magic and the context, and then stops if the text has too few tokens."""
+    return file.exists() and file.stat().st_size == len(_MAGIC) + 4
+
+
 @dataclass(frozen=True)
 class Dump:
     tokens: NDArray[np.int32]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from forkctl.bench import arguments
 from forkctl.bench.child import CellError
-from forkctl.bench.execute.quality.dump import Dump
+from forkctl.bench.execute.quality.dump import Dump, ends_before_the_text
 from forkctl.bench.execute.quality.sample import TextSample
 from forkctl.bench.job import Job
 
@@ -16,7 +16,6 @@ PROGRAM = "llama-perplexity"
 TOKEN_BY_TOKEN = ("-b", "1", "-ub", "1")
 """As in a generation: each token is a decode call of its own, and takes the kernels for a batch of one."""
 
-_BYTES_BEFORE_THE_TEXT = 12  # what it has saved when it finds the text too short
 _BATCH = ("-b", "--batch-size")
 # It takes these too, but they would undo its layout of the cache or keep the logits from it.
 _SERVING_FLAGS = (
@@ -85,7 +84,7 @@ def run(job: Job, sample: TextSample, text: Path, dump: Path, log: Path, last: S
         child.wait()
     # It exits with 0 after most errors, and may not flush its log.
     short = re.search(r"tokenizes to only (\d+) tokens", child.log)
-    if short or (dump.exists() and dump.stat().st_size == _BYTES_BEFORE_THE_TEXT):
+    if short or ends_before_the_text(dump):
         count = f"{int(short[1]):,}" if short else "too few"
         raise CellError(
             f"{sample.name} has {count} tokens, and two chunks need {2 * sample.context:,}; "
