@@ -7,15 +7,15 @@ upstream:
     sha256: 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
 default_matrices: {gpu: pad-graphs, cpu: cpu}
 variables:              # what the patches read; docs/fork.md explains each
-  LLAMA_KV_PAD_MIN: {kind: pad, values: [256, 1024, 4096]}
+  LLAMA_KV_PAD_MIN: {kind: pad, values: [256, 1024, 4096], needs_gpu: yes}
   LLAMA_PIN_HOT_THREAD: {kind: cpus, default: auto, values: [off]}
   LLAMA_SYSFS_ROOT: {kind: text, default: /sys}
   LLAMA_SAMPLING_SHORTLIST: {kind: switch, default: 1, values: [0]}
   LLAMA_SAMPLING_RACE: {kind: switch, default: 1, values: [0]}
-  LLAMA_SERVER_OVERLAP: {kind: switch, values: [0, 1]}
-  LLAMA_SERVER_PREPARE: {kind: switch, default: 1, values: [0]}
-  LLAMA_SERVER_RUN_AHEAD: {kind: switch, values: [0, 1]}
-  GGML_SCHED_QUEUE_INPUTS: {kind: switch, default: 1, values: [0]}
+  LLAMA_SERVER_OVERLAP: {kind: switch, values: [0, 1], needs_gpu: yes}
+  LLAMA_SERVER_PREPARE: {kind: switch, default: 1, values: [0], needs_gpu: yes}
+  LLAMA_SERVER_RUN_AHEAD: {kind: switch, values: [0, 1], needs_gpu: yes}
+  GGML_SCHED_QUEUE_INPUTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   GGML_CUDA_FA_DECODE: {kind: switch, values: [0, 1]}
   GGML_CUDA_STREAM: {kind: switch, default: 1, values: [0]}
   GGML_CUDA_STREAM_PORTABLE: {kind: switch, default: 0}

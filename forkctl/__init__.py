@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from forkctl.runs.folder import Run, RunFolder, load_run
     from forkctl.runs.metrics import METRICS, Metric
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "METRICS",
     "Build",

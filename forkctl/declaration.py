@@ -20,6 +20,10 @@ class Variable(userfile.Section):
     values: Annotated[tuple[str, ...], pydantic.BeforeValidator(userfile.as_list)] = ()
     """The settings worth trying, besides leaving it unset."""
     description: str = ""
+    needs_gpu: bool = False
+    """Its values can pay only on a GPU, so a search on the CPU leaves it out."""
+    lossy: bool = False
+    """Its values can change the output by more than rounding, so a search has `quality` judge them."""
 
 
 def _checked(typed: object) -> object:

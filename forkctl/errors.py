@@ -2,6 +2,7 @@
 
 import difflib
 import shlex
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -45,3 +46,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if near:
         return f"Did you mean `{by_lower[near[0]]}`?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def install_extra(name: str) -> str:
+    """The command that adds an extra to this forkctl, whether it came from a clone, a wheel or a git URL."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"forkctl[{name}]"])

@@ -54,12 +54,13 @@ def _lines(description: str) -> Iterator[progress.Update]:
 def _bar(description: str) -> Iterator[progress.Update]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.table import Column
 
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
         TimeElapsedColumn(),
-        TextColumn("{task.fields[detail]}", markup=False),
+        TextColumn("{task.fields[detail]}", markup=False, table_column=Column(overflow="fold")),
     )
     started = time.monotonic()
     # Two redraws a second: the bar must not compete with a measurement.
@@ -71,5 +72,5 @@ def _bar(description: str) -> Iterator[progress.Update]:
             task,
             completed=done,
             total=total,
-            detail=f"{_state(done, total, started)}  {printable(detail)[:40]}",
+            detail=f"{_state(done, total, started)}  {printable(detail)}",
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.errors import CommandError, ForkctlError, InputError
+from forkctl.errors import CommandError, ForkctlError, InputError, install_extra
 from forkctl.fork import Fork
 from forkctl.series.source import materialize, source_tree
 
@@ -27,7 +27,7 @@ def require(fork: Fork | None) -> Fork:
     ]:
         raise InputError(
             f"Converting safetensors needs {', '.join(missing)}.",
-            "Install forkctl's `convert` extra: pip install '.[convert]' in its folder.",
+            f"Install forkctl's `convert` extra: {install_extra('convert')}",
         )
     if fork is None:
         raise InputError("Converting a model needs a fork, for its llama.cpp.", "Run `forkctl init` first.")

@@ -53,7 +53,8 @@ def derive(
     taken = maker.keys_of(job.settings).union(*map(maker.keys, own))
     # Flags that the user adds may change the output, unless they are ones that are known not to.
     harmless = _ALWAYS_HARMLESS.union(
-        job.declared, *(maker.keys(d) for d in derived if not d.choices[-1].lossy)
+        (name for name, variable in job.declared.items() if not variable.lossy),
+        *(maker.keys(d) for d in derived if not d.choices[-1].lossy),
     )
     harmless |= {key for name in _ALWAYS_HARMLESS for key in maker.keys_of_name(name)}
     kept = [d for d in derived if not maker.keys(d) & taken and (not only or is_named(d, only))]
@@ -155,11 +156,11 @@ class _Maker:
         if target.backend != "cpu":
             yield self._weighed(self._of("offload", self._offloads(), role="offload"))
         for name, variable in self._job.declared.items():
-            if cells.reads(target, s.driver, name):
+            if cells.reads(target, s.driver, name) and not (variable.needs_gpu and target.backend == "cpu"):
                 choices = [
                     Choice(env={name: value}) for value in variable.values if value != variable.default
                 ]
-                yield Dimension(name=name, choices=_distinct(choices))
+                yield _marked(Dimension(name=name, choices=_distinct(choices)), variable.lossy)
 
     def objection(self, dimension: Dimension) -> str | None:
         header = self._job.header

@@ -200,14 +200,15 @@ class TestWithEveryToolkit:
         found = choice.choose(choice.Needs(("61-real",), True, compilers.find_cxx()), None, "cc")
         assert found.version.startswith("12.9.") and "libcupti.so.12" in elf.needed(tracer.library())
 
-    def test_the_patched_kernels_compile_with_cuda_12(self, tmp_path):
+    @pytest.mark.parametrize("card", [61, 90])  # the first has none of the fast kernels, and the second all
+    def test_the_patched_kernels_compile_with_cuda_12(self, tmp_path, card):
         source = source_tree(Fork.load(ROOT), None)
         materialize(source, tmp_path / "src")
         text = "".join(patch.path.read_text() for patch in source.patches)
         files = sorted(set(re.findall(r"^\+\+\+ b/(\S+\.cu)$", text, re.MULTILINE)))
         flags = [
             "-std=c++17",
-            "-arch=sm_61",
+            f"-arch=sm_{card}",
             "-extended-lambda",
             "-DGGML_CUDA_USE_GRAPHS",
             "-Wno-deprecated-gpu-targets",

@@ -22,7 +22,7 @@ TESTED_ELSEWHERE = {
     r"forkctl compare": "tests/analysis/test_llama_bench.py",
     r"forkctl profile": "tests/bench/profiling, as far as that needs no GPU",
     r"forkctl tune": "tests/tune",
-    r"forkctl (package|verify)": "tests/build/test_real_releases.py",
+    r"forkctl (package|verify)": "tests/build/test_real_releases.py, with the cpu profile",
 }
 """These need GitHub, a GPU or minutes of their own. Here their words are only parsed, by test_pages.py."""
 

@@ -1,6 +1,7 @@
 """`forkctl tune` on real llama.cpp. It asserts no speed."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import pytest
 from forkctl.bench.plan import matrix
 from forkctl.bench.plan.experiment import Experiment
 from forkctl.errors import InputError
+from forkctl.fork import Fork
 from forkctl.runs import tuning as stored
 from forkctl.runs.folder import load_run
 from forkctl.runs.tuning import Need
 from forkctl.tune.planning import Request
+from tests.real import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache")]
 
@@ -51,6 +54,27 @@ def test_the_user_fixes_adds_and_removes_dimensions(space):
     ]
     assert "attention" not in space(env={"LLAMA_ARG_FLASH_ATTN": "on"})
     assert list(space(only=["slots"])) == ["slots"]
+
+
+def test_declared_variables_are_searched_as_their_declaration_says(cpu_build, tiny_model, tmp_path):
+    shutil.copy(ROOT / "fork.yaml", tmp_path)
+    text = (tmp_path / "fork.yaml").read_text()
+    (tmp_path / "fork.yaml").write_text(
+        text.replace("LLAMA_SAMPLING_RACE: {", "LLAMA_SAMPLING_RACE: {lossy: yes, ")
+    )
+
+    def lossy(need, **keys):
+        keys |= {"build": str(cpu_build.bin_dir), "model": str(tiny_model), "generate": 16}
+        experiment = Experiment(matrix.load(None, keys, on_gpu=False), Fork.load(tmp_path))
+        return {
+            each.name: each.choices[-1].lossy for each in Request(experiment, need, None, (), ()).plan().space
+        }
+
+    found = lossy(Need(allow_loss=True))
+    assert (found["LLAMA_SAMPLING_RACE"], found["LLAMA_SAMPLING_SHORTLIST"]) == (True, False)
+    assert "LLAMA_SERVER_RUN_AHEAD" not in found and "LLAMA_SAMPLING_RACE" not in lossy(Need())
+    own = lossy(Need(allow_loss=True), env={"LLAMA_SAMPLING_RACE": [1, 0], "LLAMA_SERVER_RUN_AHEAD": [0, 1]})
+    assert (own["LLAMA_SAMPLING_RACE"], own["LLAMA_SERVER_RUN_AHEAD"]) == (True, False)
 
 
 @pytest.mark.parametrize(

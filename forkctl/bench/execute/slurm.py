@@ -13,7 +13,7 @@ from typing import Any
 
 from forkctl.bench import arguments
 from forkctl.bench.execute import lanes, queue, resuming, schedule
-from forkctl.errors import ForkctlError, InputError
+from forkctl.errors import ForkctlError, InputError, install_extra
 from forkctl.runs.folder import RunFolder
 from forkctl.runs.record import Manifest
 
@@ -61,7 +61,7 @@ def require() -> None:
         import submitit  # noqa: F401
     except ImportError:
         raise InputError(
-            "--slurm needs submitit.", "Install forkctl's `slurm` extra: pip install '.[slurm]'."
+            "--slurm needs submitit.", f"Install forkctl's `slurm` extra: {install_extra('slurm')}"
         ) from None
     for program in ("sbatch", "srun", "squeue"):
         if not shutil.which(program):

@@ -10,7 +10,7 @@ from typing import Literal
 from forkctl import process, storage
 from forkctl.build.toolchain import choice, compilers, cuda
 from forkctl.build.toolchain.bundled import Bundle
-from forkctl.errors import ForkctlError
+from forkctl.errors import ForkctlError, install_extra
 from forkctl.host import gpu, resources
 
 State = Literal["ok", "note", "missing"]
@@ -56,9 +56,7 @@ def examine() -> Iterator[Finding]:
         if all(importlib.util.find_spec(module) for module in modules):
             yield Finding(extra, "ok", f"extra installed, for {purpose}")
         else:
-            yield Finding(
-                extra, "note", f"extra not installed; only for {purpose}", f"pip install '.[{extra}]'"
-            )
+            yield Finding(extra, "note", f"extra not installed; only for {purpose}", install_extra(extra))
 
 
 def _attempt(topic: str, probe: Callable[[], str], state: State) -> Finding:
