@@ -67,9 +67,18 @@ def _for_winner(faster: list[Rival]) -> list[str]:
         sentences.append("Its output was not checked.")
     if cell.output.status == "lossy":
         sentences.append("Its cache changes the probabilities; `forkctl quality` says by how much.")
+    if cell.output.status == "reference":
+        sentences.append(f"It is another model{_as_quality_found(cell)}.")
     if cell.failures:
         sentences.append(f"It failed {len(cell.failures)} of {words.count(len(cell.measurements), 'time')}.")
     return sentences
+
+
+def _as_quality_found(cell: CellSummary) -> str:
+    if not (cell.quality and cell.quality.verdict and cell.quality.found.baseline == cell.cell.baseline):
+        return "; `forkctl quality` says how far its probabilities are from the baseline's"
+    fault = cell.quality.fault
+    return f", and its quality is {cell.quality.verdict}" + (f": {fault}" if fault else "")
 
 
 def trade_offs(cell: CellSummary, margin: float) -> list[str]:

@@ -11,7 +11,7 @@ from forkctl.analysis.quality import Quality
 from forkctl.analysis.summary import summarize
 from forkctl.runs.quality import Divergence, Score
 from forkctl.runs.record import Output
-from tests.analysis.runs import cell, run_of
+from tests.analysis.runs import cell, measurement, run_of
 
 
 def found(decode, batch=0.0, name="b", yardstick=0.001):
@@ -64,6 +64,21 @@ def output(shift=0.0, noise=0.0):
         return ({1: math.log(0.6 - moved), 2: math.log(0.4 + moved)},) * 32
 
     return Output(cell="x", tokens=tuple(range(32)), probes=probes(shift), reprobes=probes(shift + noise))
+
+
+@pytest.mark.parametrize(
+    ("divergences", "said"),
+    [
+        ({}, "It is another model; `forkctl quality` says"),
+        ({"b": found(0.25)}, "It is another model, and its quality is worse: its KL divergence is 0.25"),
+        ({"b": found(0.002)}, "It is another model, and its quality is equivalent."),
+    ],
+)
+def test_another_model_is_not_recommended_without_a_word_on_its_quality(divergences, said):
+    cells = [cell("a"), cell("b", "a", model="q4_0.gguf")]
+    rates = [measurement(name, i, rate + i) for name, rate in (("a", 100), ("b", 150)) for i in range(6)]
+    run = run_of(cells, rates, [output().model_copy(update={"cell": name}) for name in "ab"])
+    assert said in " ".join(reports.render(summarize(replace(run, divergences=divergences)), "table").split())
 
 
 @pytest.mark.parametrize(
