@@ -13,6 +13,9 @@ from forkctl.fork import Fork, PypiPin
 from forkctl.host import resources
 from forkctl.series.source import SourceTree, read_file
 
+WORKAROUNDS = 1
+"""The version of workarounds.cmake, which is part of a build's identity."""
+
 _DEFAULTS = {
     "CMAKE_BUILD_TYPE": "Release",
     # Relocatable.
@@ -94,7 +97,7 @@ class Recipe:
         patches = [(patch.name, patch.sha256) for patch in source.patches]
         inputs = (self.targets, self.version, source.tree, patches, self.pypi and self.pypi.sha256)
         extras = [*([overlay.VERSION] if self.lean else []), *(["web-ui"] if self.web_ui else [])]
-        return storage.digest(self.configuration, *inputs, *extras)
+        return storage.digest(self.configuration, *inputs, *extras, WORKAROUNDS)
 
 
 def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Recipe:

@@ -24,6 +24,8 @@ from forkctl.series.source import materialize
 
 log = logging.getLogger(__name__)
 
+_WORKAROUNDS = Path(__file__).with_name("workarounds.cmake")
+
 
 class CompileError(ForkctlError):
     """CMake or a compiler refused the source."""
@@ -58,6 +60,7 @@ class Workspace:
 
     def _configure(self, log_file: Path) -> None:
         options = self._options()
+        shutil.copyfile(_WORKAROUNDS, self.root / _WORKAROUNDS.name)
         if self.recipe.lean:
             script = overlay.write(self.source, self.root / "lean", self.recipe.lean)
             options["CMAKE_PROJECT_llama.cpp_INCLUDE"] = str(script)
@@ -100,6 +103,7 @@ class Workspace:
             "CMAKE_MAKE_PROGRAM": str(compilers.build_tool("ninja")),
             "CMAKE_C_COMPILER": str(tools.cc.path),
             "CMAKE_CXX_COMPILER": str(tools.cxx.path),
+            "CMAKE_PROJECT_ggml_INCLUDE": str(self.root / _WORKAROUNDS.name),
         }
 
         def extend(name: str, *flags: str) -> None:

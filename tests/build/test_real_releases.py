@@ -1,13 +1,17 @@
 """Archives and wheels of real llama.cpp."""
 
 import os
+import platform
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 
-from forkctl.build import components, wheel
+from forkctl import storage
+from forkctl.build import builder, components, wheel
+from forkctl.build.recipe import Overrides
+from forkctl.build.workspace import Workspace
 from forkctl.errors import InputError
 from forkctl.fork import Fork
 from forkctl.runs.folder import load_run
@@ -27,6 +31,19 @@ def test_the_version_names_upstream_and_the_fork(forkctl, cpu_build, stock_build
     for name, version in [("cpu", f"{commit}+fork."), ("cpu:stock", f"{commit})")]:
         result = forkctl("exec", name, "--", "llama-server", "--version", cwd=ROOT)
         assert version in result.stdout + result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is Intel's")
+def test_the_amx_tile_configuration_survives_the_optimiser(tmp_path):
+    features = ("AVX512", "AVX512_VNNI", "AMX_TILE", "AMX_INT8")
+    options = {"GGML_NATIVE": "OFF"} | {f"GGML_{name}": "ON" for name in features}
+    target = "ggml/src/CMakeFiles/ggml-cpu.dir/ggml-cpu/amx/mmq.cpp.o"
+    recipe = builder.plan(Fork.load(ROOT), "cpu:stock", Overrides(cmake=options))
+    workspace = Workspace(replace(recipe, targets=(target,)))
+    with storage.locked(workspace.root, "the workspace"):
+        workspace.compile(1, tmp_path / "log")
+    rows_of_each_tile = bytes([8, 8, 16, 16, 16, 16, 16, 16])
+    assert (workspace.build / target).read_bytes().count(rows_of_each_tile)
 
 
 def test_an_archive_verifies_and_is_a_build_in_a_matrix(forkctl, tiny_model, tmp_path):
