@@ -49,18 +49,30 @@ class Region:
         return point == self.start or not (too_large or (quantised and without_attention))
 
     def around(self, point: Point) -> Iterator[Point]:
-        """The points that differ from it in one dimension."""
-        for dimension, choices in enumerate(self.open):
-            others = (changed(point, dimension, choice) for choice in choices if choice != point[dimension])
-            yield from filter(self.holds, others)
+        """The points that differ from it in one dimension, each at every step of the offload.
+
+        A smaller cache can pay only by making room for another layer, which neither change shows by itself.
+        """
+        ladder = self._ladder
+        steps = [point] if ladder is None else [changed(point, ladder, step) for step in self.open[ladder]]
+        others = dict.fromkeys(
+            changed(step, dimension, choice)
+            for step in steps
+            for dimension, choices in enumerate(self.open)
+            for choice in choices
+        )
+        yield from (other for other in others if other != point and self.holds(other))
+
+    @property
+    def _ladder(self) -> int | None:
+        return next((i for i, each in enumerate(self._tuning.space) if each.role == "offload"), None)
 
     def _fitted(self) -> tuple[Point, Point | None]:
         """The least offload with which the defaults run within the limit on VRAM.
 
         Each trial loads the model, so the next step is predicted where that is possible, and else found by bisection.
         """
-        fits = self._fits(self.defaults)
-        ladder = next((i for i, each in enumerate(self._tuning.space) if each.role == "offload"), None)
+        fits, ladder = self._fits(self.defaults), self._ladder
         if fits or fits is None or ladder is None:
             return self.defaults, self.defaults if fits is None else None
         low, high = 0, len(self._tuning.space[ladder].choices) - 1

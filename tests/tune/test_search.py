@@ -13,6 +13,7 @@ from forkctl.models.header import Header, Tensor
 from forkctl.runs.record import Output, Sample
 from forkctl.runs.tuning import Choice, Dimension, Limit, Need, Tuning, values_of
 from forkctl.tune.region import Region
+from forkctl.tune.search import Search
 from forkctl.tune.space import moved_bytes
 from tests.analysis.runs import cell, stream
 from tests.analysis.test_reports import GARBAGE, Page
@@ -91,6 +92,19 @@ def test_under_a_limit_the_baseline_is_the_least_offload_that_fits(limited):
     assert outcome.finalists[0].pick.point == (0, 0, 0, 0, 20)
     assert outcome.winner.values["peak_vram"] <= 12_000 and outcome.gain.low > 1.05
     assert "so the baseline is -ncmoe 20" in report(simulated)
+
+
+def test_a_slower_cache_is_chosen_where_it_makes_room_for_more_layers():
+    simulated = machine([0], [-0.1, 0, 0], [0], [-0.1, -0.01], kind="limited")
+    simulated.need = Need(objective="generation", limits=(Limit(metric="peak_vram", bound=12_000),))
+    tuning = simulated.tuning(100)
+    # The trade itself has had no trial: each half of it is slower, or over the limit.
+    points = [(0, 0, 0, cache, step) for cache in (0, 1) for step in (0, 18, 19, 20, 21, 22)]
+    points += [(0, 0, 0, 2, step) for step in (0, 20, 21, 22)] + [(0, 0, 0, 0, 20)] * 5
+    trials = tuple(simulated.trial(point, 0, 1) for point in points)
+    search = Search(tuning.model_copy(update={"trials": trials}), 1)
+    assert search.ranked()[0] == (0, 0, 0, 0, 20)
+    assert search.best()[3:] == (2, 18)
 
 
 @pytest.mark.parametrize(("freed", "most"), [(360, 2), (300, 3), (100, 3), (1000, 3), (0, 7)])
