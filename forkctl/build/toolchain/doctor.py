@@ -107,7 +107,7 @@ def _release() -> str:
     }
     if lacking := {package: what for package, (what, found) in needs.items() if not found}:
         raise ForkctlError(
-            f"Only releases need what is missing: {'; '.join(lacking.values())}.",
+            f"Only releases need what is not installed: {'; '.join(lacking.values())}.",
             f"Install it, such as with `apt-get install {' '.join(lacking)}`.",
         )
     return "OpenSSL 3, ssh-keygen and umoci are installed"
