@@ -44,6 +44,9 @@ SAMPLING = [
     {"backend_sampling": True},
 ]
 
+DRAFTS = ("--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", 4)
+DRAFTS += ("--spec-ngram-mod-n-min", 3, "--spec-ngram-mod-n-max", 3)
+
 
 @pytest.fixture
 def as_stock(builds, tmp_path):
@@ -149,6 +152,35 @@ def test_slots_that_stop_at_different_times(as_stock, tiny_model, args, temperat
 
     lengths = list(map(len, as_stock(tiny_model, conversation, *args)))
     assert lengths[:3] == [101] * 3 and len(set(lengths[3:])) > 1
+
+
+@pytest.mark.parametrize("model", ["tiny_model", "sliding_model", "recurrent_model"])
+def test_drafts_that_are_accepted_rejected_and_cut_short(as_stock, request, model):
+    def conversation(talk):
+        # Three tokens at about 70, 20 and 10%, whatever the model prefers.
+        options = {"n_predict": 200, "temperature": 50, "logit_bias": [[400, 5000], [401, 4940], [402, 4900]]}
+        options |= {"top_p": 1, "min_p": 0}
+        whole = talk.all(prompt=[300, 301], **options)
+        words = [text_of(whole[end - 12 : end]) for end in range(150, 154)]
+        stopped = [talk.all(prompt=[300, 301], stop=[word], cache_prompt=False, **options) for word in words]
+        together = talk.at_once([[500, 501], [600, 601]], **options | {"n_predict": 100})
+        return whole, stopped, [[event["tokens"] for event in events] for events in together]
+
+    whole, stopped, together = as_stock(request.getfixturevalue(model), conversation, *DRAFTS)
+    assert 10 < whole[-1]["draft_n_accepted"] < whole[-1]["draft_n"] - 10
+    assert [events[-1]["stop_type"] for events in stopped] == ["word"] * 4
+    assert list(map(len, together)) == [101, 101]
+
+
+@pytest.mark.parametrize(("overlap", "waking"), [("1", False), ("0", True)])
+def test_drafts_of_one_size_wake_no_thread_between_steps(builds, tiny_model, tmp_path, overlap, waking):
+    args, env = ("-c", 512, "-lv", 5, *PLACEMENT, *DRAFTS), FORCED | {"LLAMA_SERVER_OVERLAP": overlap}
+    with serve(builds[0], tiny_model, tmp_path, *args, env=env) as (_, server):
+        events = Talk(server).all(prompt=[300, 301], n_predict=400, logit_bias=[[400, 100.0]])
+        server.wait_for("stop processing")
+        steps, yields = server.log.count("accepted 3/3 draft"), server.log.count("done yielding to queue")
+    assert len(events) == 401 and steps > 80
+    assert yields > steps if waking else yields < 10
 
 
 def test_a_client_that_leaves_frees_its_slot(as_stock, tiny_model):
