@@ -38,6 +38,11 @@ SAMPLING = [
     {"logit_bias": [[400, 2.5]]},
     {"grammar": "root ::= [a-m ]{999}", "ignore_eos": False},
 ]
+CACHE_FULL = (
+    "Context size has been exceeded",
+    "No available space",
+    "is not inside the current sub-batch",  # upstream halves a batch that does not fit, and cannot split a draft
+)
 
 
 class Client:
@@ -76,7 +81,7 @@ class Client:
         raise AssertionError("a stream ended without its last event")
 
     def refusal(self, message):
-        if "Context size has been exceeded" not in message and "No available space" not in message:
+        if not any(words in message for words in CACHE_FULL):
             raise AssertionError(message)
         return "cache full"
 
@@ -135,7 +140,8 @@ def serve(command, log):
                 yield server, http
         except (AssertionError, httpx.HTTPError, psutil.Error) as error:
             tail = log.read_text(errors="replace")[-2000:]
-            sys.exit(f"{tail}\nFailed: {error!r}. The server's exit status is {server.poll()}.")
+            status = f"The server's exit status is {server.poll()}, where -9 may be this script's doing."
+            sys.exit(f"{tail}\nFailed: {error!r}. {status}")
         finally:
             server.kill()
 
@@ -172,7 +178,7 @@ def soak(server, http, seconds, clients):
         jobs = [pool.submit(Client(http, seed).work, end, seed == 0) for seed in range(clients)]
         while wait(jobs, min(1, seconds / 30), FIRST_EXCEPTION).not_done:
             if failed := [job for job in jobs if job.done() and job.exception()]:
-                server.terminate()  # which ends the other clients
+                server.kill()  # which ends the other clients; a gentle end waits minutes for them
                 failed[0].result()
             samples.append(memory(process, cards))
             if time.monotonic() > end:

@@ -143,14 +143,15 @@ def test_windows_and_states_take_a_step_back(builds, without_host_patches, shrun
     assert right > 600 and wrong > 0
 
 
-def test_the_soak_passes_with_every_step_run_ahead(builds, tiny_model):
+@pytest.mark.parametrize("flags", ["", "--spec-type ngram-simple --spec-ngram-simple-size-n 2"])
+def test_the_soak_passes_with_every_step_run_ahead(builds, tiny_model, flags):
     script = [
         sys.executable,
         ROOT / "scripts/soak_server.py",
         "--build",
         builds[0].program("llama-server").parent,
     ]
-    script += ["--model", tiny_model, "--seconds", "6", "--slack", "200", "--", "-t", "1"]
+    script += ["--model", tiny_model, "--seconds", "6", "--slack", "200", "--", "-t", "1", *flags.split()]
     assert "stopped by limit" in subprocess.check_output(script, env=os.environ | FORCED, text=True)
 
 
