@@ -4,6 +4,7 @@ These run on the CPU, with overlapping and guessing forced on. With TEST_GPU_BUI
 they run on those CUDA builds.
 """
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,6 +47,13 @@ SAMPLING = [
 
 DRAFTS = ("--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", 4)
 DRAFTS += ("--spec-ngram-mod-n-min", 3, "--spec-ngram-mod-n-max", 3)
+# At about 70, 20 and 10%, whatever the model prefers.
+THREE_TOKENS = {
+    "logit_bias": [[400, 5000], [401, 4940], [402, 4900]],
+    "temperature": 50,
+    "top_p": 1,
+    "min_p": 0,
+}
 
 
 @pytest.fixture
@@ -157,9 +165,7 @@ def test_slots_that_stop_at_different_times(as_stock, tiny_model, args, temperat
 @pytest.mark.parametrize("model", ["tiny_model", "sliding_model", "recurrent_model"])
 def test_drafts_that_are_accepted_rejected_and_cut_short(as_stock, request, model):
     def conversation(talk):
-        # Three tokens at about 70, 20 and 10%, whatever the model prefers.
-        options = {"n_predict": 200, "temperature": 50, "logit_bias": [[400, 5000], [401, 4940], [402, 4900]]}
-        options |= {"top_p": 1, "min_p": 0}
+        options = {"n_predict": 200} | THREE_TOKENS
         whole = talk.all(prompt=[300, 301], **options)
         words = [text_of(whole[end - 12 : end]) for end in range(150, 154)]
         stopped = [talk.all(prompt=[300, 301], stop=[word], cache_prompt=False, **options) for word in words]
@@ -181,6 +187,17 @@ def test_drafts_of_one_size_wake_no_thread_between_steps(builds, tiny_model, tmp
         steps, yields = server.log.count("accepted 3/3 draft"), server.log.count("done yielding to queue")
     assert len(events) == 401 and steps > 80
     assert yields > steps if waking else yields < 10
+
+
+def test_nothing_is_prepared_during_a_draft_or_the_step_after_it(builds, tiny_model, tmp_path):
+    marks = {"generate_draft": "D", "slot decode token": "T", "next step prepared": "p"}
+    with serve(
+        builds[0], tiny_model, tmp_path, "-c", 512, "-lv", 5, *PLACEMENT, *DRAFTS, env=FORCED
+    ) as served:
+        Talk(served[1]).all(prompt=[300, 301], n_predict=200, **THREE_TOKENS)
+        served[1].wait_for("stop processing")
+        steps = "".join(marks[line] for line in re.findall("|".join(marks), served[1].log))
+    assert "DTTp" in steps and "Dp" not in steps and "DTp" not in steps
 
 
 def test_a_client_that_leaves_frees_its_slot(as_stock, tiny_model):
