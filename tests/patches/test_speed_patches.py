@@ -71,6 +71,20 @@ def as_stock(builds, tmp_path):
     return compare
 
 
+@pytest.fixture
+def logged(builds, tiny_model, tmp_path):
+    """Sends the fork one request, and returns its events with the server's debug log."""
+
+    def ask(*args, env, **options):
+        args = ("-c", 512, "-lv", 5, *PLACEMENT, *args)
+        with serve(builds[0], tiny_model, tmp_path, *args, env=env) as (_, server):
+            events = Talk(server).all(prompt=[300, 301], **options)
+            server.wait_for("stop processing")
+            return events, server.log
+
+    return ask
+
+
 def test_a_context_shift_discards_the_prepared_step(as_stock, tiny_model):
     def conversation(talk):
         return talk.all(prompt=[300, 301], n_predict=540, n_discard=1, n_probs=2, temperature=0)
@@ -179,24 +193,18 @@ def test_drafts_that_are_accepted_rejected_and_cut_short(as_stock, request, mode
 
 
 @pytest.mark.parametrize(("overlap", "waking"), [("1", False), ("0", True)])
-def test_drafts_of_one_size_wake_no_thread_between_steps(builds, tiny_model, tmp_path, overlap, waking):
-    args, env = ("-c", 512, "-lv", 5, *PLACEMENT, *DRAFTS), FORCED | {"LLAMA_SERVER_OVERLAP": overlap}
-    with serve(builds[0], tiny_model, tmp_path, *args, env=env) as (_, server):
-        events = Talk(server).all(prompt=[300, 301], n_predict=400, logit_bias=[[400, 100.0]])
-        server.wait_for("stop processing")
-        steps, yields = server.log.count("accepted 3/3 draft"), server.log.count("done yielding to queue")
+def test_drafts_of_one_size_wake_no_thread_between_steps(logged, overlap, waking):
+    env = FORCED | {"LLAMA_SERVER_OVERLAP": overlap}
+    events, log = logged(*DRAFTS, env=env, n_predict=400, logit_bias=[[400, 100.0]])
+    steps, yields = log.count("accepted 3/3 draft"), log.count("done yielding to queue")
     assert len(events) == 401 and steps > 80
     assert yields > steps if waking else yields < 10
 
 
-def test_nothing_is_prepared_during_a_draft_or_the_step_after_it(builds, tiny_model, tmp_path):
+def test_nothing_is_prepared_during_a_draft_or_the_step_after_it(logged):
     marks = {"generate_draft": "D", "slot decode token": "T", "next step prepared": "p"}
-    with serve(
-        builds[0], tiny_model, tmp_path, "-c", 512, "-lv", 5, *PLACEMENT, *DRAFTS, env=FORCED
-    ) as served:
-        Talk(served[1]).all(prompt=[300, 301], n_predict=200, **THREE_TOKENS)
-        served[1].wait_for("stop processing")
-        steps = "".join(marks[line] for line in re.findall("|".join(marks), served[1].log))
+    _, log = logged(*DRAFTS, env=FORCED, n_predict=200, **THREE_TOKENS)
+    steps = "".join(marks[line] for line in re.findall("|".join(marks), log))
     assert "DTTp" in steps and "Dp" not in steps and "DTp" not in steps
 
 
@@ -259,12 +267,9 @@ def test_steps_are_prepared_wherever_the_graph_stays_the_same(
         pytest.param({"top_k": 128, "top_p": 1, "min_p": 0, "temperature": 2}, {}, (197, 0), marks=on_gpu),
     ],
 )
-def test_guesses_are_right_or_else_rare(builds, tiny_model, tmp_path, options, env, guesses):
-    args = ("-c", 512, "-lv", 5, *PLACEMENT)
-    with serve(builds[0], tiny_model, tmp_path, *args, env=AT_UPSTREAMS_PAD | env) as (_, server):
-        Talk(server).all(prompt=[300, 301], n_predict=200, **options)
-        server.wait_for("stop processing")
-        assert tuple(server.log.count(f"guess_is_right: {word}") for word in ("yes", "no")) == guesses
+def test_guesses_are_right_or_else_rare(logged, options, env, guesses):
+    _, log = logged(env=AT_UPSTREAMS_PAD | env, n_predict=200, **options)
+    assert tuple(log.count(f"guess_is_right: {word}") for word in ("yes", "no")) == guesses
 
 
 def test_polling_wastes_no_guess(builds, tiny_model, tmp_path):
