@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import httpx
 import pytest
@@ -12,6 +13,8 @@ GPU_BUILDS = os.environ.get("TEST_GPU_BUILDS")
 on_gpu = pytest.mark.skipif(not GPU_BUILDS, reason="needs a GPU and TEST_GPU_BUILDS=FORK,STOCK")
 PLACEMENT = ("--device", "CUDA0", "-ngl", 99) if GPU_BUILDS else ()
 FORCED = {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
+DRAFTS = ("--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", 4)
+DRAFTS += ("--spec-ngram-mod-n-min", 3, "--spec-ngram-mod-n-max", 3)
 
 STORY = "Once upon a time, one two three, one two three, one two"
 
@@ -40,6 +43,10 @@ class Talk:
 
     def busy(self):
         return [slot["is_processing"] for slot in httpx.get(f"{self.url}/slots", trust_env=False).json()]
+
+
+def fast_paths(log):
+    return re.findall(r"fast path ([\w-]+): (.*)", log)
 
 
 def text_of(events):

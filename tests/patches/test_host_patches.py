@@ -2,13 +2,12 @@
 
 import functools
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.patches.serving import FORCED, GPU_BUILDS, PLACEMENT, Talk, on_gpu, text_of
+from tests.patches.serving import FORCED, GPU_BUILDS, PLACEMENT, Talk, fast_paths, on_gpu, text_of
 from tests.real import ROOT, serve
 
 pytestmark = pytest.mark.slow
@@ -19,12 +18,9 @@ SWITCHES = {
     "queue-inputs": "GGML_SCHED_QUEUE_INPUTS",
     "prepare-ahead": "LLAMA_SERVER_PREPARE",
     "run-ahead": "LLAMA_SERVER_RUN_AHEAD",
+    "draft-ahead": "LLAMA_SERVER_DRAFT_AHEAD",
 }
 ALL_OFF = dict.fromkeys(SWITCHES.values(), "0")
-
-
-def fast_paths(log):
-    return re.findall(r"fast path ([\w-]+): (.*)", log)
 
 
 def test_the_shortlist_samples_as_the_whole_vocabulary_would(compile_harness, tiny_model):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.patches.serving import FORCED, PLACEMENT, Talk, on_gpu, text_of
+from tests.patches.serving import DRAFTS, FORCED, PLACEMENT, Talk, on_gpu, text_of
 from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
@@ -45,8 +45,6 @@ SAMPLING = [
     {"backend_sampling": True},
 ]
 
-DRAFTS = ("--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", 4)
-DRAFTS += ("--spec-ngram-mod-n-min", 3, "--spec-ngram-mod-n-max", 3)
 # At about 70, 20 and 10%, whatever the model prefers.
 THREE_TOKENS = {
     "logit_bias": [[400, 5000], [401, 4940], [402, 4900]],
@@ -201,7 +199,7 @@ def test_drafts_of_one_size_wake_no_thread_between_steps(logged, overlap, waking
     assert yields > steps if waking else yields < 10
 
 
-def test_nothing_is_prepared_during_a_draft_or_the_step_after_it(logged):
+def test_no_single_token_is_prepared_during_a_draft_or_the_step_after_it(logged):
     marks = {"generate_draft": "D", "slot decode token": "T", "next step prepared": "p"}
     _, log = logged(*DRAFTS, env=FORCED, n_predict=200, **THREE_TOKENS)
     steps = "".join(marks[line] for line in re.findall("|".join(marks), log))
