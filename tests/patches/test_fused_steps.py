@@ -38,16 +38,16 @@ def test_no_kernel_leaves_its_memory(builds, env):
     assert run_operations(builds[0], prefix=("compute-sanitizer", "--error-exitcode", "1"), env=env) > 180
 
 
-def walk(build, model, folder, *args, env=None):
-    """The log-probabilities of 24 steps of one token. They cross a window of 48, and one is taken back."""
-    tokens = np.random.default_rng(5).integers(300, 4000, 60).tolist()
-    prompts = [tokens[:length] for length in range(38, 61)]
-    prompts[15:15] = [[*tokens[:52], 299]]
+def walk(build, model, folder, *args, env=None, stride=1):
+    """The log-probabilities of 24 steps of `stride` tokens. They cross a window of 48, and one is taken back."""
+    tokens = np.random.default_rng(5).integers(300, 4000, 38 + 22 * stride).tolist()
+    prompts = [tokens[:length] for length in range(38, len(tokens) + 1, stride)]
+    prompts[15:15] = [prompts[14] + [299] * stride]
     # Without --swa-full, the server works through a prompt again until it is longer than the window.
     with serve(build, model, folder, "-c", 1024, "-fa", "on", "--swa-full", *args, env=env) as (client, _):
         request = {"n_predict": 1, "n_probs": 40, "temperature": 0}
         answers = [client.post("/completion", request | {"prompt": prompt}) for prompt in prompts]
-    assert sum(answer["timings"]["prompt_n"] == 1 for answer in answers) > 20
+    assert sum(answer["timings"]["prompt_n"] == stride for answer in answers) > 20
     tops = [answer["completion_probabilities"][0]["top_logprobs"] for answer in answers]
     return [{top["id"]: top["logprob"] for top in step} for step in tops]
 
@@ -63,10 +63,10 @@ def errors(steps, reference):
 def as_close_as_upstream(builds, tmp_path):
     """Requires the fused kernels to stay about as near to the CPU as upstream's do."""
 
-    def check(model, *args):
-        reference = walk(builds[0], model, tmp_path, *args, *ON_THE_CPU)
+    def check(model, *args, stride=1):
+        reference = walk(builds[0], model, tmp_path, *args, *ON_THE_CPU, stride=stride)
         fused, upstream = (
-            errors(walk(builds[0], model, tmp_path, *PLACEMENT, *args, env=env), reference)
+            errors(walk(builds[0], model, tmp_path, *PLACEMENT, *args, env=env, stride=stride), reference)
             for env in ({}, UPSTREAMS_KERNELS)
         )
         # Rounding can change the choice of an expert, and with it a step or two.
@@ -89,6 +89,12 @@ def as_close_as_upstream(builds, tmp_path):
 )
 def test_each_architecture_token_by_token(as_close_as_upstream, shrunk, name):
     as_close_as_upstream(shrunk(name))
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b", "gemma3-4b", "gpt-oss-20b"])
+@pytest.mark.parametrize("args", [(), ("-np", 2), ("-ctk", "q8_0", "-ctv", "q8_0")])
+def test_steps_as_long_as_a_draft(as_close_as_upstream, shrunk, name, args):
+    as_close_as_upstream(shrunk(name), *args, stride=4)
 
 
 @pytest.mark.parametrize("args", [("-ngl", 2), ("-ncmoe", 1), ("-ctk", "q8_0", "-ctv", "q8_0"), ("-nkvo",)])

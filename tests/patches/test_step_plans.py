@@ -48,6 +48,13 @@ def test_a_quantised_cache_costs_one_more_launch(launches, shrunk, name):
     assert LAYERS[name].replace("attention", "qkv attention") in step and "copy" not in step
 
 
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_a_draft_is_stored_before_it_is_attended_to(launches, shrunk, name, cache):
+    _, step = launches(shrunk(name), cache, 3, 4)
+    assert step.count("qkv attention") == step.count("attention") == LAYERS[name].count("attention")
+
+
 @pytest.mark.parametrize("name", [*LAYERS, "sliding_model", "recurrent_model"])
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 def test_nothing_is_read_after_its_memory_was_reused(launches, shrunk, request, name, cache):
