@@ -16,10 +16,11 @@ from forkctl.bench.job import Job
 from forkctl.bench.profiling import tracer
 from forkctl.bench.profiling.trace import Trace
 from forkctl.bench.profiling.traffic import bytes_a_step as bytes_a_step
+from forkctl.bench.profiling.traffic import bytes_moved
 from forkctl.errors import InputError
 from forkctl.models.header import read_header
 from forkctl.runs.folder import RunFolder
-from forkctl.runs.record import Cell, Profile
+from forkctl.runs.record import Cell, Profile, Sample
 
 log = logging.getLogger(__name__)
 
@@ -58,16 +59,15 @@ def profile(folder: RunFolder, chosen: Sequence[Cell], lane: Lane, nsys: str | N
 
 def _profile_cell(folder: RunFolder, cell: str, job: Job, lane: Lane) -> Profile:
     # Tracing each kernel of a graph slows the graph, so times come from one pass and kernels from a short one.
-    whole, tokens = _trace(job, folder.path / "logs" / f"profile-{cell}.log", whole_graphs=True)
+    whole, sample, tokens = _trace(job, folder.path / "logs" / f"profile-{cell}.log", whole_graphs=True)
     shorter = job.settings.model_copy(update={"generate": min(job.settings.generate, _KERNEL_PASS_TOKENS)})
-    detailed, few = _trace(
+    detailed, _, few = _trace(
         replace(job, settings=shorter), folder.path / "logs" / f"kernels-{cell}.log", False
     )
     kernels, timeline = detailed.kernels(few), f"timelines/{cell}.json.gz"
     whole.write_timeline(folder.path / timeline)
     peak = sum(device.bandwidth or 0 for device in lane.devices)
-    steps = tokens / job.settings.concurrency
-    moved = steps * bytes_a_step(read_header(job.model), job.settings)
+    moved = bytes_moved(read_header(job.model), job.settings, sample, tokens)
     return Profile(
         cell=cell,
         tokens=tokens,
@@ -78,14 +78,14 @@ def _profile_cell(folder: RunFolder, cell: str, job: Job, lane: Lane) -> Profile
         kernels_per_token=sum(kernel.calls_per_token for kernel in kernels),
         busy_ms_per_token=whole.busy_ns() / 1e6 / tokens,
         waiting_ms_per_token=max(0, whole.length_ns - whole.busy_ns()) / 1e6 / tokens,
-        bandwidth_share=moved / (peak * whole.length_ns / 1e9) if peak else None,
+        bandwidth_share=moved / (peak * whole.length_ns / 1e9) if peak and moved else None,
         kernels=tuple(kernels[:_KERNELS_KEPT]),
         timeline=timeline,
     )
 
 
-def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, int]:
-    """The trace of the last turn's generation, and its tokens."""
+def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, Sample, int]:
+    """The trace of the last turn's generation, what was measured, and its tokens."""
     settings, driver = job.settings, drivers.get(job.settings.driver)
     with tempfile.TemporaryDirectory(prefix="forkctl-") as scratch:
         file = Path(scratch, "trace")
@@ -102,7 +102,7 @@ def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, int]:
         seconds = tokens / sample.tokens_per_second
         if settings.turns > 1 and settings.concurrency == 1:
             seconds = float(sample.streams[-1].times_us[-1] - sample.streams[-1].times_us[0]) / 1e6
-        return Trace.read(file, seconds), tokens
+        return Trace.read(file, seconds), sample, tokens
 
 
 def _record_with_nsys(folder: RunFolder, cell: str, job: Job, nsys: str) -> None:

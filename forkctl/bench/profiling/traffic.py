@@ -7,7 +7,7 @@ from gguf import GGML_QUANT_SIZES
 
 from forkctl.bench import arguments
 from forkctl.models.header import Header
-from forkctl.runs.record import Settings
+from forkctl.runs.record import Sample, Settings
 
 # A step reads one row of these for each stream, which is too little to count.
 _LOOKUP_TABLES = ("token_embd.weight", "per_layer_token_embd.weight", "position_embd.weight")
@@ -42,6 +42,13 @@ def bytes_a_step(header: Header, settings: Settings, start: int | None = None) -
         if f"blk.{layer}.ssm_conv1d.weight" in names:
             a_stream += 2 * _state(header)  # it is read, and written back whole
     return _weights(header, layers, settings.concurrency) + settings.concurrency * a_stream
+
+
+def bytes_moved(header: Header, settings: Settings, sample: Sample, tokens: int) -> float | None:
+    """For so many tokens of all streams. None with drafts, where a step yields any number of tokens."""
+    if sample.speculative:
+        return None
+    return tokens / settings.concurrency * bytes_a_step(header, settings)
 
 
 def _weights(header: Header, layers: int, streams: int) -> float:

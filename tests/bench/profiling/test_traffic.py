@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from forkctl.bench.profiling.traffic import bytes_a_step
+from forkctl.bench.profiling.traffic import bytes_a_step, bytes_moved
 from forkctl.models import synth
 from forkctl.models.header import Header, Tensor
-from forkctl.runs.record import Settings
+from forkctl.runs.record import Sample, Settings
 
 Q4, Q5, Q6, Q8, IQ4, MX = 4.5 / 8, 5.5 / 8, 6.5625 / 8, 8.5 / 8, 4.25 / 8, 4.25 / 8
 MIXED = (Q4 + Q6) / 2  # V and FFN-down have Q6_K in half of the layers
@@ -106,3 +106,12 @@ def test_latent_attention_keeps_no_values():
     latent = {"llama.attention.key_length": 576, "llama.attention.key_length_mla": 192}
     header = replace(tiny, metadata=tiny.metadata | latent)
     assert step(header, depth=10) - step(header) == 2 * 10 * 576 * 2
+
+
+def test_streams_share_their_steps_and_drafts_leave_them_unknown():
+    header = synth.header_of("tiny")
+    settings = Settings(driver="server", model="m", build="b", depth=0, generate=100, concurrency=4)
+    plain = Sample(tokens_per_second=500)
+    assert bytes_moved(header, settings, plain, 400) == 100 * bytes_a_step(header, settings)
+    drafted = Sample(tokens_per_second=500, speculative=True)
+    assert bytes_moved(header, settings, drafted, 400) is None
