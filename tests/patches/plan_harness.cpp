@@ -26,7 +26,9 @@ ggml_backend_buffer_type_t ggml_backend_cuda_buffer_type(int) { return nullptr; 
 
 bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) { return args.input.ntokens == 1; }
 bool ggml_cuda_mmv_stream_supported(int, const mmv_stream_args & args) { return ggml_is_quantized(args.jobs[0].type); }
-bool ggml_cuda_flash_attn_ext_decode_applies(int, const ggml_tensor * op) { return op->src[0]->ne[1] <= 4; }
+
+// A draft of two tokens stands for one on a long cache, which is left to upstream's attention.
+bool ggml_cuda_flash_attn_ext_decode_applies(int, const ggml_tensor * op) { return op->src[0]->ne[1] <= 4 && op->src[0]->ne[1] != 2; }
 
 size_t ggml_cuda_fattn_decode_scan_size(const ggml_tensor *) { return 64; }
 
