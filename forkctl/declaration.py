@@ -49,19 +49,15 @@ Variables = Annotated[
 
 
 # What a fork.yaml or a run without a declaration is taken to have, since release 0.1.0 had these built in.
-RELEASED_PAD = "LLAMA_KV_PAD_MIN"
-RELEASED_PIN = "LLAMA_PIN_HOT_THREAD"
 UNDECLARED = {
-    RELEASED_PAD: Variable(kind="pad"),
-    RELEASED_PIN: Variable(kind="cpus", default="auto"),
+    "LLAMA_KV_PAD_MIN": Variable(kind="pad"),
+    "LLAMA_PIN_HOT_THREAD": Variable(kind="cpus", default="auto"),
     "LLAMA_SYSFS_ROOT": Variable(kind="text"),
 }
-RELEASED_GPU_MATRIX = "pad-graphs"
-RELEASED_CPU_MATRIX = "cpu"
 
 
 class DefaultMatrices(userfile.Section):
     """What `forkctl run` measures when it is given no matrix: names in matrices/."""
 
-    gpu: str = RELEASED_GPU_MATRIX
-    cpu: str = RELEASED_CPU_MATRIX
+    gpu: str = "pad-graphs"
+    cpu: str = "cpu"

@@ -17,9 +17,9 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from forkctl.bench.drivers import _client, _stream, server
-from forkctl.bench.execute import lanes
-from forkctl.bench.execute.worker import Worker
+from forkctl.measure.drivers import _client, _stream, server
+from forkctl.measure.execute import lanes
+from forkctl.measure.execute.worker import Worker
 from forkctl.runs.folder import RunFolder
 
 FORKCTL = [sys.executable, "-m", "forkctl"]

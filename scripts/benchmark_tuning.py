@@ -13,16 +13,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from forkctl.analysis import words
-from forkctl.analysis.pairing import Pairs
-from forkctl.analysis.summary import summarize
-from forkctl.analysis.tuning.outcome import outcome_of
-from forkctl.bench.execute import lanes, schedule
+from forkctl.measure.execute import lanes, schedule
 from forkctl.runs.folder import RunFolder
 from forkctl.runs.record import Measurement
-from forkctl.runs.tuning import Point, Tuning, values_of
-from forkctl.tune.lab import MachineLab
-from forkctl.tune.region import Region
+from forkctl.stats import words
+from forkctl.stats.pairing import Pairs
+from forkctl.stats.summary import summarize
+from forkctl.studies.tune.lab import MachineLab
+from forkctl.studies.tune.outcome import outcome_of
+from forkctl.studies.tune.record import Point, Tuning, values_of
+from forkctl.studies.tune.region import Region
 
 
 def grid(tuning: Tuning, names: list[str]) -> list[Point]:

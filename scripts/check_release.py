@@ -19,10 +19,10 @@ from pathlib import Path
 from playwright.sync_api import expect, sync_playwright
 
 from forkctl import process, storage
-from forkctl.bench import child
-from forkctl.bench.drivers import _client
-from forkctl.build.release import naming, verify
+from forkctl.measure import child
+from forkctl.measure.drivers import _client
 from forkctl.models import catalog
+from forkctl.release import naming, verify
 
 TOOLS = "cli completion server bench batched-bench perplexity quantize imatrix gguf-split tokenize mtmd-cli"
 SMALL = ["-c", "4096", "-t", "1", "-n", "24", "--temp", "0"]

@@ -8,8 +8,8 @@ import collections
 
 import numpy as np
 
-from forkctl.analysis import regression
 from forkctl.errors import ForkctlError
+from forkctl.studies.bisect import search as regression
 
 COMMITS, MOST_ROUNDS, BROKEN = 200, 60, 0.05
 NOISES = {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from tests.tune.machines import SIZES, Machine
+from tests.studies.tune.machines import SIZES, Machine
 
 KINDS = ("plain", "harsh", "limited", "flat", "tuned")
 

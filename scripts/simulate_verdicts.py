@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from forkctl.analysis import intervals
+from forkctl.stats import intervals
 
 CAP = 60
 MARGIN = 0.01

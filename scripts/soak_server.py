@@ -22,10 +22,10 @@ import httpx
 import psutil
 import pynvml
 
-from forkctl.bench.drivers import _client
-from forkctl.build import builder
+from forkctl.builds import builder
 from forkctl.fork import Fork
 from forkctl.host import gpu
+from forkctl.measure.drivers import _client
 from forkctl.models import catalog
 
 SLOTS, CONTEXT = 4, 2048

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from forkctl import storage
-from forkctl.bench import child
-from forkctl.bench.drivers import _client
-from forkctl.build import builder
+from forkctl.builds import builder
 from forkctl.fork import Fork
+from forkctl.measure import child
+from forkctl.measure.drivers import _client
 from forkctl.models import catalog
 
 ROOT = Path(__file__).parent.parent

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from forkctl.bench.plan import matrix
 from forkctl.errors import InputError
 from forkctl.fork import Fork
+from forkctl.measure.plan import matrix
 from forkctl.series import init
 from tests.real import ROOT
 

@@ -1,4 +1,4 @@
-"""Imports point one way, as docs/architecture.md says."""
+"""Rules of the code that no import shows."""
 
 import ast
 import re
@@ -8,17 +8,6 @@ import forkctl
 from forkctl.fork import Fork
 
 ROOT = Path(forkctl.__file__).parent
-LAYERS = [
-    *("cli", "tune", "analysis", "bench.profiling", "bench.plan", "bench.execute", "bench.drivers", "bench"),
-    *("runs", "models", "build", "series", "host"),
-]
-
-
-def depth(path):
-    """The modules beside the packages, such as errors.py, are below them all."""
-    return next(
-        (i for i, layer in enumerate(LAYERS) if f"{path}.".startswith(f"forkctl.{layer}.")), len(LAYERS)
-    )
 
 
 def imports():
@@ -31,15 +20,12 @@ def imports():
                 yield from ((module, name.name) for name in node.names)
 
 
-def test_no_module_imports_from_a_layer_above_it():
-    upward = [(m, used) for m, used in imports() if depth(used) < depth(m) and ".__" not in m[:10]]
-    assert upward == []
-
-
 def test_the_analysis_starts_no_process():
-    starters = ("subprocess", "forkctl.process", "forkctl.bench.execute", "forkctl.bench.child")
+    starters = ("subprocess", "forkctl.process", "forkctl.measure.execute", "forkctl.measure.child")
     assert [
-        pair for pair in imports() if pair[0].startswith("forkctl.analysis") and pair[1].startswith(starters)
+        pair
+        for pair in imports()
+        if pair[0].startswith(("forkctl.stats", "forkctl.report")) and pair[1].startswith(starters)
     ] == []
 
 

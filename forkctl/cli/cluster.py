@@ -8,7 +8,7 @@ import click
 from forkctl.cli import options
 
 if TYPE_CHECKING:
-    from forkctl.bench.execute.slurm import Cluster
+    from forkctl.measure.execute.slurm import Cluster
 
 slurm_options = options.combine(
     click.option("--slurm", is_flag=True, help="Send each round to a Slurm cluster as a job."),
@@ -42,8 +42,8 @@ slurm_options = options.combine(
 
 def take_cluster(choices: dict[str, Any], slurm: bool) -> "Cluster":
     """Removes the --slurm-* options from a command's `choices`."""
-    from forkctl.bench.execute.slurm import Cluster
-    from forkctl.bench.plan.matrix import parse_seconds
+    from forkctl.measure.execute.slurm import Cluster
+    from forkctl.measure.plan.matrix import parse_seconds
 
     given = {
         key.removeprefix("slurm_"): choices.pop(key) for key in list(choices) if key.startswith("slurm_")

@@ -15,9 +15,9 @@ from forkctl.cli import options
 from forkctl.text import printable
 
 if TYPE_CHECKING:
-    from forkctl.bench.plan.experiment import Experiment
     from forkctl.declaration import Declared
     from forkctl.fork import Fork
+    from forkctl.measure.plan.experiment import Experiment
 
 _LEFT_OUT = (
     "There is no NVIDIA GPU here, so this is matrices/{0.cpu}.yaml. Left out: the CUDA build and what is "
@@ -87,10 +87,10 @@ def experiment_from(
     name: str | None, force: bool, slurm: bool, cuda_arch: Any, cmake: Any, jobs: Any, **keys: Any
 ) -> tuple["Experiment", str]:
     """Also gives a name for the run. `keys` are the matrix's keys, as typed on the command line."""
-    from forkctl.bench.plan import matrix, prompts
-    from forkctl.bench.plan.experiment import Experiment
     from forkctl.declaration import UNDECLARED, DefaultMatrices
     from forkctl.host import gpu
+    from forkctl.measure.plan import matrix, prompts
+    from forkctl.measure.plan.experiment import Experiment
 
     fork = options.optional_fork()
     on_gpu = bool(gpu.devices() or (slurm and cuda_arch))
@@ -128,7 +128,7 @@ def _anchored(build: str, fork: "Fork") -> str:
     """With the path of the repository in `PROFILE@PATH#REF` made absolute."""
     from dataclasses import replace
 
-    from forkctl.build import builder, profiles
+    from forkctl.builds import builder, profiles
 
     if builder.is_profile(fork, build) and (name := profiles.parse_name(fork, build)).ref:
         return str(replace(name, ref=name.ref.anchored(Path.cwd())))
@@ -140,7 +140,7 @@ def _is_path(value: str, fork: "Fork | None") -> bool:
 
 
 def _typed(key: str, value: Any, declared: "Declared") -> Any:
-    from forkctl.bench import variables
+    from forkctl.measure import variables
 
     for item in value if key in _AXES and key not in ("args", "model", "build", "prompts") else ():
         if re.search(r"\d,0\d\d\b", item):
@@ -171,7 +171,7 @@ def _typed(key: str, value: Any, declared: "Declared") -> Any:
 
 
 def _named_axes(key: str, items: tuple[str, ...]) -> dict[str, list[str | None]]:
-    from forkctl.bench.plan import flags, request
+    from forkctl.measure.plan import flags, request
 
     axes: dict[str, list[str | None]] = {}
     for item in items:
@@ -240,7 +240,7 @@ def own_command() -> list[str]:
 
 
 def show_plan(experiment: "Experiment") -> None:
-    from forkctl.bench.plan.experiment import command_line
+    from forkctl.measure.plan.experiment import command_line
 
     plan, notes = experiment.plan()
     for index, cell in enumerate(plan.cells):

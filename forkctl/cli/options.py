@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 if TYPE_CHECKING:
-    from forkctl.build.recipe import Overrides
+    from forkctl.builds.recipe import Overrides
     from forkctl.fork import Fork
 
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
@@ -103,8 +103,8 @@ def overrides(
     models: tuple[str, ...] = (),
     kv_types: tuple[str, ...] = (),
 ) -> "Overrides":
-    from forkctl.build.profiles import option_name
-    from forkctl.build.recipe import Overrides
+    from forkctl.builds.profiles import option_name
+    from forkctl.builds.recipe import Overrides
 
     options = {}
     for item in cmake:

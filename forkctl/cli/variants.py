@@ -8,7 +8,7 @@ import click
 from forkctl.cli import matrices, options
 
 if TYPE_CHECKING:
-    from forkctl.bench.plan.experiment import Experiment
+    from forkctl.measure.plan.experiment import Experiment
 
 measuring_options = options.combine(
     matrices.matrix_options,
@@ -29,7 +29,7 @@ measuring_options = options.combine(
 
 def experiment_from(matrix: str | None, choices: dict[str, Any]) -> "Experiment":
     """With no matrix the workload is the default one, and not the fork's default matrix."""
-    from forkctl.bench import drivers
+    from forkctl.measure import drivers
 
     driver = choices["driver"] or (() if matrix else (drivers.DEFAULT,))
     keys: dict[str, Any] = choices | {"driver": driver}
@@ -49,7 +49,7 @@ def refuse_changes(*given: object, choices: dict[str, Any]) -> None:
 def build_only(experiment: "Experiment") -> None:
     from dataclasses import replace
 
-    from forkctl.build import builder
+    from forkctl.builds import builder
 
     plan, _ = replace(experiment, gpus_elsewhere=True).plan()
     builds = [

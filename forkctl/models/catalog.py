@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkctl.build.lean.kernels import Kernels
+from forkctl.builds.lean.kernels import Kernels
 from forkctl.errors import InputError
 from forkctl.fork import Fork
 from forkctl.models import hub, synth

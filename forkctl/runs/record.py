@@ -8,7 +8,7 @@ import pydantic
 from numpy.typing import NDArray
 
 from forkctl.declaration import UNDECLARED, Variable
-from forkctl.models.facts import ModelFacts as ModelFacts
+from forkctl.models.facts import ModelFacts
 from forkctl.runs.metrics import METRICS
 
 FORMAT = 1

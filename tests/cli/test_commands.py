@@ -94,7 +94,7 @@ def test_installed_from_a_wheel_init_then_run_does_the_main_job(user_cache, cpu_
     assert [bool(m.sample) for m in load_run(run).measurements] == 6 * [True] and "Recommendation" in table
     status = installed("-m", "forkctl", "-C", fork, "status")
     assert "kv-pad-min.patch" in status and "6 of 6 measurements" in status and "Builds (1)" in status
-    assert (site / "forkctl/build/lean/templates/lean.cmake").exists()
+    assert (site / "forkctl/builds/lean/templates/lean.cmake").exists()
 
 
 @pytest.mark.parametrize("name", ["build", "exec", "package", "wheel"])

@@ -17,12 +17,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.usefixture
 TESTED_ELSEWHERE = {
     r"venv|pip install": "tests/cli/test_commands.py",
     r"^make ": ".ci/run",
-    r"pull/12345|forkctl (bisect|check|rebase)": "tests/series and tests/bench/variants, on local repositories",
-    r"forkctl attribute": "tests/bench/variants/test_attribute.py",
-    r"forkctl compare": "tests/analysis/test_llama_bench.py",
-    r"forkctl profile": "tests/bench/profiling, as far as that needs no GPU",
-    r"forkctl tune": "tests/tune",
-    r"forkctl (package|verify)": "tests/build/test_real_releases.py, with the cpu profile",
+    r"pull/12345|forkctl (bisect|check|rebase)": "tests/series and tests/studies/variants, on local repositories",
+    r"forkctl attribute": "tests/studies/variants/test_attribute.py",
+    r"forkctl compare": "tests/studies/compare/test_llama_bench.py",
+    r"forkctl profile": "tests/studies/profile, as far as that needs no GPU",
+    r"forkctl tune": "tests/studies/tune",
+    r"forkctl (package|verify)": "tests/release/test_real_releases.py, with the cpu profile",
 }
 """These need GitHub, a GPU or minutes of their own. Here their words are only parsed, by test_pages.py."""
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from forkctl.build import builder, compilers
+from forkctl.builds import builder
+from forkctl.builds.toolchain import compilers
 from forkctl.fork import Fork
 from forkctl.models import synth
 from forkctl.models.header import Header, Tensor

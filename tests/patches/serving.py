@@ -7,7 +7,7 @@ import re
 import httpx
 import pytest
 
-from forkctl.bench.drivers._client import LISTENING
+from forkctl.measure.drivers._client import LISTENING
 
 GPU_BUILDS = os.environ.get("TEST_GPU_BUILDS")
 on_gpu = pytest.mark.skipif(not GPU_BUILDS, reason="needs a GPU and TEST_GPU_BUILDS=FORK,STOCK")

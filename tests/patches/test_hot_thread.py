@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from forkctl.build import compilers
+from forkctl.builds.toolchain import compilers
 from forkctl.fork import Fork
 from forkctl.series.source import read_file, source_tree
 from tests.real import ROOT, greedy, serve

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import forkctl
-from forkctl.build.profiles import load_profile
+from forkctl.builds.profiles import load_profile
 from forkctl.series.apply import apply
 
 STORED = Path(__file__).with_name("format1")

@@ -55,7 +55,7 @@ def test_a_failed_build_fails_the_check(world, run, monkeypatch):
     def fail(fork, source, profile):
         raise ForkctlError(f"no {profile} build of {source.upstream_commit}")
 
-    monkeypatch.setattr("forkctl.build.builder.build_source", fail)
+    monkeypatch.setattr("forkctl.builds.builder.build_source", fail)
     new = world.advance(l20="x")
     result = run("check", "--build", "master", status=1)
     assert f"no cpu build of {new}" in result.stderr

@@ -37,11 +37,12 @@ def command(
       forkctl attribute results/20270104-093000-attribute --format svg > gains.svg
     """
     from forkctl import storage
-    from forkctl.analysis import attribution, verdicts
-    from forkctl.bench.execute import lanes, outcome, resuming, schedule
-    from forkctl.bench.plan.variants import of_builds, patch_by_patch, profile_of
     from forkctl.errors import ForkctlError
+    from forkctl.measure.execute import lanes, outcome, resuming, schedule
     from forkctl.runs.folder import MANIFEST, load_run
+    from forkctl.stats import verdicts
+    from forkctl.studies.attribute import page as attribution
+    from forkctl.studies.variants import of_builds, patch_by_patch, profile_of
     from forkctl.text import printable
 
     if matrix and not resume and Path(matrix, MANIFEST).is_file():

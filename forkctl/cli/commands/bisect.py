@@ -68,12 +68,12 @@ def _by_speed(
 ) -> None:
     from collections.abc import Sequence
 
-    from forkctl.analysis import regression
-    from forkctl.bench.plan.bisection import MOST_ROUNDS, Bisection
-    from forkctl.bench.plan.variants import of_builds
     from forkctl.errors import ForkctlError
     from forkctl.series import commits
     from forkctl.series.upstream import store
+    from forkctl.studies.bisect import search as regression
+    from forkctl.studies.bisect.workflow import MOST_ROUNDS, Bisection
+    from forkctl.studies.variants import of_builds
     from forkctl.text import printable
 
     planned = variants.experiment_from(matrix, choices)

@@ -30,7 +30,7 @@ def command(names: tuple[str, ...], as_json: bool, models: tuple[str, ...], **ch
       forkctl build cpu
       forkctl build cuda cuda:stock --cuda-arch 90 --for synth:small synth:8b
     """
-    from forkctl.build import builder
+    from forkctl.builds import builder
     from forkctl.host import gpu
 
     fork = options.optional_fork()

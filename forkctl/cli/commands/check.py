@@ -64,13 +64,13 @@ def command(refs: tuple[str, ...], as_json: bool, profile: str | None) -> None:
 
 
 def _is_profile(fork: "Fork", name: str) -> bool:
-    from forkctl.build.profiles import profile_files
+    from forkctl.builds.profiles import profile_files
 
     return name in profile_files(fork)
 
 
 def _build(fork: "Fork", ref: str, trial: "Trial", profile: str) -> str:
-    from forkctl.build.builder import build_source
+    from forkctl.builds.builder import build_source
     from forkctl.errors import ForkctlError, InputError
 
     if not trial.source:

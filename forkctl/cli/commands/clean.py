@@ -21,7 +21,7 @@ def command(kinds: tuple[str, ...], dry_run: bool) -> None:
     """
     from rich.filesize import decimal
 
-    from forkctl.build import disk
+    from forkctl.builds import disk
 
     items = disk.inventory(options.optional_fork())
     if not kinds:

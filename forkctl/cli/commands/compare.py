@@ -42,8 +42,9 @@ def command(
       forkctl compare results/before results/after
       forkctl compare master.json branch.json --format md
     """
-    from forkctl.analysis.compare import changes, report
     from forkctl.cli.results import choose_format, emit
+    from forkctl.studies.compare import changes
+    from forkctl.studies.compare import page as report
 
     format = choose_format(format, output, report.FORMATS)
     found = changes.compare(old, new, changes.PROCESS_NOISE if noise is None else noise / 100, same_model)

@@ -11,7 +11,7 @@ def command() -> None:
     Example:
       forkctl doctor
     """
-    from forkctl.build.toolchain import doctor
+    from forkctl.builds.toolchain import doctor
 
     findings = list(doctor.examine())
     colours = {"ok": "green", "note": "yellow", "missing": "red"}

@@ -23,9 +23,9 @@ def command(name: str, program: str, args: tuple[str, ...], **choices: Any) -> N
       forkctl exec cuda -- llama-server -m "$(forkctl model synth:small)"
     """
     from forkctl import storage
-    from forkctl.bench.execute import lanes
-    from forkctl.build import builder, strangers
+    from forkctl.builds import builder, strangers
     from forkctl.host import gpu
+    from forkctl.measure.execute import lanes
 
     fork = options.optional_fork()
     build = builder.obtain(fork, name, options.overrides(fork, **choices))

@@ -30,9 +30,10 @@ def command(folders: tuple[Path, ...], format: str | None, output: Path | None, 
       forkctl history
       forkctl history results ci-results --by-hardware -o history.html
     """
-    from forkctl.analysis.history import entries, report
     from forkctl.cli.results import choose_format, emit, results_folder
     from forkctl.runs.finding import runs_in
+    from forkctl.studies.history import entries
+    from forkctl.studies.history import page as report
 
     format = choose_format(format, output, report.FORMATS)
     paths = [path for folder in folders or [results_folder()] for path in runs_in(folder)]

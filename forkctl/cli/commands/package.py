@@ -60,9 +60,9 @@ def command(
       forkctl package release -o dist --cuda-runtime
       forkctl package release-cpu --version v1.2.0 --sign release-key --image
     """
-    from forkctl.build import builder
-    from forkctl.build.binaries import Build
-    from forkctl.build.release import image, package, previous, signing
+    from forkctl.builds import builder
+    from forkctl.builds.binaries import Build
+    from forkctl.release import image, package, previous, signing
 
     fork = options.optional_fork()
     if key:

@@ -29,13 +29,13 @@ def command(
       forkctl profile --build cuda:stock,cuda --generate 8192
       forkctl profile results/20270104-093000-pad-graphs
     """
-    from forkctl.analysis import reports
-    from forkctl.analysis.summary import cells_named, summarize
-    from forkctl.bench.execute import lanes, resuming
-    from forkctl.bench.profiling import profiler
     from forkctl.errors import ForkctlError, InputError
     from forkctl.host import gpu
+    from forkctl.measure.execute import lanes, resuming
+    from forkctl.report import formats
     from forkctl.runs.folder import MANIFEST
+    from forkctl.stats.summary import cells_named, summarize
+    from forkctl.studies.profile import profiler
 
     nsys_path = profiler.find_nsys() if nsys else None
     if not dry_run and not gpu.devices():
@@ -60,7 +60,7 @@ def command(
     with resuming.filling(folder):
         profiler.profile(folder, chosen, lane, nsys_path)
     run = folder.read()
-    click.echo(reports.render(summarize(run), "table").rstrip("\n"))
+    click.echo(formats.render(summarize(run), "table").rstrip("\n"))
     if failed := [cell for cell, profile in run.profiles.items() if profile.failure]:
         raise ForkctlError(
             f"These cells have no profile: {', '.join(failed)}. Logs are in {folder.path / 'logs'}."

@@ -6,8 +6,8 @@ import click
 from forkctl.cli import matrices
 
 if TYPE_CHECKING:
-    from forkctl.bench.execute.quality.sample import TextSample
-    from forkctl.bench.plan.cells import Plan
+    from forkctl.measure.plan.cells import Plan
+    from forkctl.studies.quality.sample import TextSample
 
 
 @click.command("quality", short_help="Say whether each cell computes what its baseline does.")
@@ -52,12 +52,12 @@ def command(
       forkctl quality --model model.gguf --args= --args='-ctk q8_0 -ctv q8_0' --text wiki.txt --chunks 8
       forkctl quality results/20270104-093000-speed
     """
-    from forkctl.analysis import reports
-    from forkctl.analysis.summary import summarize
-    from forkctl.bench.execute import lanes, resuming
-    from forkctl.bench.execute.quality import check, sample
     from forkctl.errors import ForkctlError
+    from forkctl.measure.execute import lanes, resuming
+    from forkctl.report import formats
     from forkctl.runs.folder import MANIFEST
+    from forkctl.stats.summary import summarize
+    from forkctl.studies.quality import check, sample
 
     chosen = sample.TextSample.read(text, context or sample.CONTEXT, chunks or sample.CHUNKS)
     if matrix and (Path(matrix) / MANIFEST).is_file():
@@ -78,7 +78,7 @@ def command(
     with resuming.filling(folder, "quality"):
         check.check(folder, lane, chosen)
     summary = summarize(folder.read())
-    click.echo(reports.render(summary, format).rstrip("\n"))
+    click.echo(formats.render(summary, format).rstrip("\n"))
     problems = [
         f"Cell {cell.cell.id} is worse: {quality.fault}."
         if quality.fault
@@ -91,7 +91,7 @@ def command(
 
 
 def _show_plan(plan: "Plan", sample: "TextSample") -> None:
-    from forkctl.bench.execute.quality import check, perplexity
+    from forkctl.studies.quality import check, perplexity
 
     for cell in plan.cells:
         role = f"against {cell.baseline}" if cell.baseline else "baseline"

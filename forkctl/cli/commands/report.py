@@ -35,14 +35,14 @@ def command(
       forkctl report
       forkctl report results/pad --format html -o pad.html
     """
-    from forkctl.analysis import reports
-    from forkctl.analysis.summary import against, narrowed, summarize
     from forkctl.cli.results import choose_format, emit, results_folder
+    from forkctl.report import formats
     from forkctl.runs.finding import latest
     from forkctl.runs.folder import MANIFEST, load_run
+    from forkctl.stats.summary import against, narrowed, summarize
     from forkctl.text import printable
 
-    format = choose_format(format, output, reports.formats())
+    format = choose_format(format, output, formats.names())
     if run is None:
         run = latest(results_folder())
         click.echo(printable(f"The latest run is {run}"), err=True)
@@ -50,4 +50,4 @@ def command(
     summary = summarize(against(loaded, options.cell_ids(baseline)) if baseline else loaded)
     if cells:
         summary = narrowed(summary, options.cell_ids(cells))
-    emit(reports.render(summary, format), output)
+    emit(formats.render(summary, format), output)

@@ -6,7 +6,7 @@ import click
 from forkctl.cli import matrices, results, variants
 
 if TYPE_CHECKING:
-    from forkctl.bench.plan.experiment import Experiment
+    from forkctl.measure.plan.experiment import Experiment
 
 
 @click.command("review", short_help="Say whether a change is faster, and whether it is safe.")
@@ -47,10 +47,11 @@ def command(
       forkctl review https://github.com/someone/llama.cpp#idea --on-fork --lean
     """
     from forkctl import storage
-    from forkctl.analysis import verdicts
-    from forkctl.analysis.review import page
-    from forkctl.bench.execute import lanes, resuming, reviewing, schedule
-    from forkctl.runs.review import Review
+    from forkctl.measure.execute import lanes, resuming, schedule
+    from forkctl.stats import verdicts
+    from forkctl.studies.review import workflow as reviewing
+    from forkctl.studies.review.page import page
+    from forkctl.studies.review.record import Review
     from forkctl.text import printable
 
     if resume:
@@ -83,10 +84,10 @@ def _plan(
 ) -> tuple["Experiment", str]:
     from dataclasses import replace
 
-    from forkctl.bench import drivers
-    from forkctl.bench.execute import operations
-    from forkctl.bench.plan.variants import before_and_after, of_builds, profile_of
-    from forkctl.build.names import Ref
+    from forkctl.builds.names import Ref
+    from forkctl.measure import drivers
+    from forkctl.studies.review import operations
+    from forkctl.studies.variants import before_and_after, of_builds, profile_of
 
     if matrix is None and ref and ref.endswith((".yaml", ".yml")):
         ref, matrix = None, ref

@@ -72,13 +72,14 @@ def command(
     """
     from dataclasses import replace
 
-    from forkctl.analysis import reports, verdicts
-    from forkctl.analysis.summary import summarize
-    from forkctl.bench.execute import lanes, outcome, resuming, schedule
-    from forkctl.bench.execute import slurm as cluster
     from forkctl.errors import ForkctlError, InputError
     from forkctl.host import gpu
-    from forkctl.runs import tuning
+    from forkctl.measure.execute import lanes, outcome, resuming, schedule
+    from forkctl.measure.execute import slurm as cluster
+    from forkctl.report import formats
+    from forkctl.stats import verdicts
+    from forkctl.stats.summary import summarize
+    from forkctl.studies.tune import record as tuning
     from forkctl.text import printable
 
     if slurm and gpus:
@@ -120,7 +121,7 @@ def command(
             schedule.measure(folder, chosen, verdicts.unsettled_cells)
             schedule.check_outputs(folder, chosen[0])
     summary = summarize(folder.read())
-    click.echo(reports.render(summary, "table").rstrip("\n"))
+    click.echo(formats.render(summary, "table").rstrip("\n"))
     problems = [] if fail_if_slower is None else verdicts.gate(summary, fail_if_slower)
     problems += [text for name, percent in fail_if_worse for text in verdicts.gate(summary, percent, name)]
     problems += outcome.failures(summary.run)

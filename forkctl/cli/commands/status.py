@@ -13,7 +13,7 @@ def command() -> None:
     Example:
       forkctl status
     """
-    from forkctl.build.builder import finished_builds
+    from forkctl.builds.builder import finished_builds
     from forkctl.errors import InputError
     from forkctl.fork import Fork
     from forkctl.runs.folder import MANIFEST, RunFolder

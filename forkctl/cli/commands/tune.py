@@ -7,8 +7,8 @@ from forkctl.cli import matrices, options
 
 if TYPE_CHECKING:
     from forkctl.runs.folder import RunFolder
-    from forkctl.runs.tuning import Tuning
-    from forkctl.tune.planning import Request
+    from forkctl.studies.tune.plan import Request
+    from forkctl.studies.tune.record import Tuning
 
 _FORMATS = ["table", "md", "json", "csv", "html", "llama-swap", "preset"]
 _KEYS = {
@@ -87,14 +87,14 @@ def command(
       forkctl tune synth:qwen3-30b-a3b --build cuda:stock --limit peak_vram=12GiB
       forkctl tune --resume results/20270104-093000-tune --format llama-swap
     """
-    from forkctl.analysis.tuning import report
-    from forkctl.analysis.writers import text
-    from forkctl.bench.execute import lanes, resuming
     from forkctl.cli.results import emit
     from forkctl.host import gpu
+    from forkctl.measure.execute import lanes, resuming
+    from forkctl.report.writers import text
+    from forkctl.studies.tune import page as report
+    from forkctl.studies.tune import session
+    from forkctl.studies.tune.lab import MachineLab
     from forkctl.text import printable
-    from forkctl.tune import session
-    from forkctl.tune.lab import MachineLab
 
     if len(lanes.select(matrices.gpu_list(gpus), gpu.devices())) > 1:
         raise click.UsageError("A search is for one GPU. To split the model, give --args='-sm layer'.")
@@ -143,9 +143,9 @@ def _request(
     **keys: Any,
 ) -> "Request":
     from forkctl.host import gpu
-    from forkctl.runs.tuning import REQUEST
-    from forkctl.tune import need
-    from forkctl.tune.planning import Request
+    from forkctl.studies.tune import need
+    from forkctl.studies.tune.plan import Request
+    from forkctl.studies.tune.record import REQUEST
     from forkctl.userfile import parse_count
 
     try:
@@ -160,11 +160,11 @@ def _request(
 
 
 def _reopen(path: Path, budget: str | None) -> tuple["RunFolder", "Tuning"]:
-    from forkctl.bench.execute import resuming
-    from forkctl.bench.plan.matrix import parse_seconds
     from forkctl.errors import InputError
-    from forkctl.runs import tuning as stored
+    from forkctl.measure.execute import resuming
+    from forkctl.measure.plan.matrix import parse_seconds
     from forkctl.runs.folder import RunFolder
+    from forkctl.studies.tune import record as stored
 
     folder, tuning = RunFolder.open(path), stored.load(path)
     if tuning is None:
@@ -183,19 +183,20 @@ def _reopen(path: Path, budget: str | None) -> tuple["RunFolder", "Tuning"]:
 
 
 def _show(path: Path, format: str) -> None:
-    from forkctl.analysis import reports
-    from forkctl.analysis.summary import summarize
-    from forkctl.analysis.tuning import configs, report
-    from forkctl.analysis.tuning.outcome import outcome_of
     from forkctl.cli.results import emit
     from forkctl.errors import ForkctlError
+    from forkctl.report import formats
     from forkctl.runs.folder import load_run
+    from forkctl.stats.summary import summarize
+    from forkctl.studies.tune import configs
+    from forkctl.studies.tune import page as report
+    from forkctl.studies.tune.outcome import outcome_of
 
     summary = summarize(load_run(path))
     assert summary.tuning
     outcome = outcome_of(summary, summary.tuning)
     if format not in configs.FORMATS:
-        emit(reports.render(summary, format), None)
+        emit(formats.render(summary, format), None)
     elif outcome.winner:
         emit(configs.FORMATS[format](configs.Server.of(outcome.winner.pick, summary.manifest)), None)
     if summary.tuning.stage == "done" and not outcome.winner:

@@ -22,8 +22,8 @@ def command(archive: Path, model: str, key: Path | None) -> None:
     Example:
       forkctl verify dist/llama-*-linux-x86_64.tar.gz --key release-key.pub
     """
-    from forkctl.bench.execute import smoke
-    from forkctl.build.release import verify
+    from forkctl.release import verify
+    from forkctl.studies import verify as smoke
 
     with verify.verified(archive, key) as unpacked:
         for finding in unpacked.findings:

@@ -19,7 +19,8 @@ def command(name: str, output: Path, **choices: Any) -> None:
     Example:
       pip install "$(forkctl wheel cuda)"
     """
-    from forkctl.build import builder, wheel
+    from forkctl.builds import builder
+    from forkctl.release import wheel
 
     fork = options.optional_fork()
     overrides = options.overrides(fork, **choices)

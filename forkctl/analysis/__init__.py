@@ -1,1 +1,0 @@
-"""Statistics, stalls and reports. Reads a run and starts no process."""

@@ -1,1 +1,0 @@
-"""What a search for the best flags has shown."""

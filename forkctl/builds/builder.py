@@ -1,0 +1,209 @@
+"""From a BUILD on the command line to finished binaries."""
+
+import logging
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from forkctl import storage
+from forkctl.builds import archive, components, names, sources, web_ui
+from forkctl.builds.binaries import RECORD, Build, BuildRecord
+from forkctl.builds.profiles import Profile, is_on, load_profile, parse_name, profile_files
+from forkctl.builds.recipe import Overrides, Recipe, make_recipe
+from forkctl.builds.toolchain import compilers
+from forkctl.builds.workspace import Workspace
+from forkctl.errors import ForkctlError, InputError, suggest
+from forkctl.fork import Fork
+from forkctl.host import resources
+from forkctl.series.source import SourceTree
+from forkctl.userfile import resolve_path
+
+log = logging.getLogger(__name__)
+
+_NO_OVERRIDES = Overrides()
+_LICENCES = ("LICENSE", "licenses/*", "vendor/**/LICENSE*")
+
+
+def plan(
+    fork: Fork | None, name: str, overrides: Overrides = _NO_OVERRIDES, base: Path = Path()
+) -> Build | Recipe:
+    """The build if it exists, else the recipe for it. `name` is a profile, or a path relative to `base`."""
+    profiles = profile_files(fork) if fork else {}
+    if fork is None or not is_profile(fork, name, base):
+        path = resolve_path(name, base)
+        if path.exists():
+            return Build.open(path if path.is_dir() else archive.unpacked(path), name)
+        if "@" in name:
+            name = names.BuildName.parse(name).profile  # the rest may hold a token
+        if "/" in name or name.endswith(archive.SUFFIXES):
+            raise InputError(f"There is no build at {path}.", "Check the path.")
+        if fork is None:
+            raise InputError(
+                f"`{name}` is not a folder, and there is no fork.yaml here to make it a profile.",
+                "Run `forkctl init` to start a fork, or name a folder of binaries.",
+            )
+        raise InputError(f"There is no build profile or folder `{name}`.", suggest(name, profiles))
+    profile, parsed = load_profile(fork, name), parse_name(fork, name)
+    source = sources.source_of(fork, profile, replace(parsed, ref=parsed.ref and parsed.ref.anchored(base)))
+    return _plan_profile(fork, profile, source, overrides)
+
+
+def is_profile(fork: Fork, name: str, base: Path = Path()) -> bool:
+    """Whether the BUILD starts with a profile, and so is no path."""
+    profiles = profile_files(fork)
+    if name.partition(":")[0] in profiles:
+        return True
+    return names.profile_in(name) in profiles and not os.access(resolve_path(name, base), os.F_OK)
+
+
+def obtain(fork: Fork | None, name: str, overrides: Overrides = _NO_OVERRIDES, base: Path = Path()) -> Build:
+    """Builds it, or finds it built."""
+    return finish(fork, plan(fork, name, overrides, base), overrides.jobs)
+
+
+def build_source(fork: Fork, source: SourceTree, profile: str = "cpu") -> Build:
+    """Builds any source tree with one of the fork's profiles."""
+    return finish(fork, _plan_profile(fork, load_profile(fork, profile), source, _NO_OVERRIDES))
+
+
+def finish(fork: Fork | None, planned: Build | Recipe, jobs: int | None = None) -> Build:
+    if isinstance(planned, Build):
+        return planned
+    assert fork, "only a fork has recipes"
+    folder = folder_of(fork, planned)
+    with storage.locked(folder, f"the build {planned.name}"):
+        if not (folder / RECORD).exists():
+            _make(fork, planned, folder, jobs)
+    return Build.open(folder, planned.name)
+
+
+def finished_builds(fork: Fork) -> list[Build]:
+    """The most recently used first."""
+    records = sorted(fork.builds_dir.glob(f"[!.]*/{RECORD}"), key=lambda file: -file.parent.stat().st_mtime)
+    return [
+        Build(record.profile, file.parent / "bin", record)
+        for file in records
+        for record in [BuildRecord.read(file)]
+    ]
+
+
+def _plan_profile(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Build | Recipe:
+    recipe = make_recipe(fork, profile, source, overrides)
+    folder = folder_of(fork, recipe)
+    if not (folder / RECORD).exists():
+        _preflight(fork, recipe)
+        return recipe
+    if os.access(folder, os.W_OK):
+        folder.touch()  # `clean` keeps the builds in use
+    return Build.open(folder, recipe.name)
+
+
+def folder_of(fork: Fork, recipe: Recipe) -> Path:
+    return fork.builds_dir / f"{names.as_file_name(recipe.name)}{'-lean' * bool(recipe.lean)}-{recipe.id}"
+
+
+def _preflight(fork: Fork, recipe: Recipe) -> None:
+    tools = recipe.toolchain
+    architectures = recipe.options["CMAKE_CUDA_ARCHITECTURES"].split(";") if tools.toolkit else []
+    compilers.check_cxx(tools.cxx)
+    if recipe.web_ui:
+        web_ui.locate(recipe.source)
+    resources.require_disk(storage.cache_dir(), (2 + len(architectures)) * resources.GIB // 2, "The build")
+    resources.require_disk(fork.builds_dir, (1 + len(architectures)) * resources.GIB // 10, "The build")
+
+
+def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
+    for name in compilers.HIDDEN_INPUTS:
+        if os.environ.get(name) and name != "SOURCE_DATE_EPOCH":
+            log.warning("%s is ignored, since a build must record its flags: put them in the profile.", name)
+    jobs = jobs or resources.compile_jobs(
+        bool(recipe.toolchain.toolkit), resources.usable_cpus(), resources.usable_memory()
+    )
+    ui = web_ui.obtain(recipe.source, recipe.foreign) if recipe.web_ui else None
+    workspace = Workspace(recipe)
+    log_file = folder.with_name(f"{folder.name}.log")
+    with storage.locked(workspace.root, "the same compiler output"):
+        workspace.compile(jobs, log_file, ui)
+        shutil.rmtree(folder, ignore_errors=True)  # one without a record was never finished
+        with storage.staged(folder) as staging:
+            shutil.copytree(workspace.bin_dir, staging / "bin", symlinks=True)
+            _gather_libraries(workspace, staging / "bin")
+            _check_features(recipe, Build(recipe.name, staging / "bin", None))
+            _copy_notices(recipe, workspace.source, staging)
+            _list_components(workspace.source, ui, staging)
+            log_file.rename(staging / "build.log")
+            storage.write_atomically(staging / RECORD, _record(fork, recipe).model_dump_json(indent=2) + "\n")
+
+
+def _gather_libraries(workspace: Workspace, bin_dir: Path) -> None:
+    """ik_llama.cpp and early llama.cpp leave them beside their sources, and $ORIGIN looks beside the programs."""
+    if not any(bin_dir.glob("lib*")):
+        for folder in Build(workspace.recipe.name, workspace.bin_dir, None).library_dirs:
+            for library in folder.glob("lib*.so*"):
+                shutil.copy2(library, bin_dir, follow_symlinks=False)
+
+
+def _check_features(recipe: Recipe, build: Build) -> None:
+    if not recipe.toolchain.toolkit:
+        return
+    if build.backend != "cuda":
+        raise ForkctlError(
+            f"The build {recipe.name} came out without CUDA.", "Add ggml-cuda to its `targets`."
+        )
+    if is_on(recipe.options.get("GGML_CUDA_GRAPHS", "ON")) and not build.has_cuda_graphs():
+        raise ForkctlError(
+            f"The build {recipe.name} came out without CUDA graphs.",
+            "Set GGML_CUDA_GRAPHS to ON in its profile, or to OFF if that is what you want.",
+        )
+
+
+def _copy_notices(recipe: Recipe, source: Path, folder: Path) -> None:
+    """With its licences and patches, the folder can be packaged after the fork has moved on."""
+    (folder / "licenses").mkdir()
+    for file in (file for pattern in _LICENCES for file in source.glob(pattern) if file.is_file()):
+        parts = [part for part in file.relative_to(source).parts if part != "licenses"]
+        shutil.copyfile(file, folder / "licenses" / "-".join(["llama.cpp", *parts]))
+    patches = folder / "patches"
+    patches.mkdir()
+    for patch in recipe.source.patches:
+        (patches / patch.name).parent.mkdir(parents=True, exist_ok=True)
+        if storage.sha256_of(shutil.copyfile(patch.path, patches / patch.name)) != patch.sha256:
+            raise ForkctlError(
+                f"{patch.name} changed during the build.", "Build again; little will recompile."
+            )
+    (patches / "series").write_text("".join(f"{patch.name}\n" for patch in recipe.source.patches))
+
+
+def _list_components(source: Path, ui: web_ui.WebUi | None, folder: Path) -> None:
+    found = components.vendored(source)
+    if ui:
+        found += components.read(ui.folder)
+        shutil.copyfile(ui.folder / web_ui.LICENCES, folder / "licenses" / web_ui.LICENCES)
+    components.write(folder, found)
+
+
+def _record(fork: Fork, recipe: Recipe) -> BuildRecord:
+    source = recipe.source
+    return BuildRecord(
+        id=recipe.id,
+        profile=recipe.name,
+        fork=fork.name,
+        version=recipe.version,
+        upstream_url=re.sub(r"(?<=://)[^/]*@", "", fork.upstream.url),  # without credentials
+        upstream_commit=source.upstream_commit,
+        upstream_time=source.upstream_time,
+        pypi=recipe.pypi,
+        tree=source.tree,
+        patches={patch.name: patch.sha256 for patch in source.patches},
+        unexported=source.unexported,
+        foreign=recipe.foreign,
+        native=recipe.native,
+        lean=recipe.lean,
+        options=recipe.options,
+        targets=recipe.targets,
+        toolchain=recipe.toolchain.versions,
+        web_ui=recipe.web_ui,
+        release=recipe.release,
+    )

@@ -1,0 +1,76 @@
+"""What forkctl keeps on disk, and freeing it. Results and the checkout are never candidates."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from forkctl import storage
+from forkctl.builds import archive, builder
+from forkctl.fork import Fork
+
+KINDS = {
+    "old-builds": "finished builds that a newer one of their profile replaced, and logs of failed ones",
+    "builds": "the latest build of each profile",
+    "workspaces": "compiler output and the web UI, shared between forks",
+    "ccache": "the compiler cache, shared between forks",
+    "models": "synthetic and downloaded models",
+    "downloads": "upstream sources, CUDA toolkits, Node.js and unpacked archives",
+}
+_IN_CACHE = {
+    "workspaces": ["work/*", "web-ui/*"],
+    "ccache": ["ccache", "cuda-jit"],
+    "models": ["models/*"],
+    "downloads": ["upstream", ".*.partial", "toolkits/*", "archives/*"],
+}
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    path: Path
+    size: int
+
+
+def inventory(fork: Fork | None) -> list[Item]:
+    found = list(_builds(fork)) if fork else []
+    for kind, patterns in _IN_CACHE.items():
+        found += [(kind, path) for pattern in patterns for path in storage.cache_dir().glob(pattern)]
+    return [Item(kind, path, size_of(path)) for kind, path in found if path.suffix != ".lock"]
+
+
+def size_of(path: Path) -> int:
+    files = archive.contents(path).values() if path.is_dir() else [path]
+    return sum(file.lstat().st_size for file in files if file.exists())
+
+
+def remove(item: Item) -> bool:
+    """False if another forkctl is working on it."""
+    path = item.path
+    owner = path.with_name(path.name.removeprefix(".").removesuffix(".partial").removesuffix(".log"))
+    try:
+        with filelock.FileLock(storage.lock_file(owner), blocking=False):
+            if path.is_dir() and not path.is_symlink():
+                # Renamed first: a half-deleted folder must not pass for a finished one.
+                doomed = owner.with_name(f".{owner.name}.partial")
+                if path != doomed:
+                    shutil.rmtree(doomed, ignore_errors=True)
+                    path.rename(doomed)
+                shutil.rmtree(doomed)
+            else:
+                path.unlink(missing_ok=True)
+    except filelock.Timeout:
+        return False
+    return True
+
+
+def _builds(fork: Fork) -> Iterator[tuple[str, Path]]:
+    seen = set()
+    for build in builder.finished_builds(fork):
+        variant = (build.name, build.record and build.record.lean)
+        yield "old-builds" if variant in seen else "builds", build.bin_dir.parent
+        seen.add(variant)
+    for pattern in ("*.log", ".*.partial"):
+        yield from (("old-builds", path) for path in fork.builds_dir.glob(pattern))

@@ -1,0 +1,172 @@
+"""Everything that a driver needs to measure one cell once."""
+
+import contextlib
+import json
+import math
+import re
+import shlex
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forkctl.declaration import UNDECLARED, Declared
+from forkctl.measure import arguments, child, environment, variables
+from forkctl.measure.target import Target
+from forkctl.models.header import Header
+from forkctl.runs.record import Prompt, Settings
+
+_CONVERSATIONS = 4
+_ARRIVAL_SECONDS = 10
+_LEAST_ARRIVALS = 16
+_MOST_ARRIVALS = 1000
+_TEMPLATE_TOKENS = 256  # for a chat template's own text, in each turn
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    target: Target
+    model: Path
+    seed: int = 0
+    timeout: float | None = None
+    env: dict[str, str | None] = field(default_factory=dict)
+    """Besides the cell's own: the device to use, or a profiler."""
+    wrapper: tuple[str, ...] = ()
+    """A program to start the command with."""
+    cancel: threading.Event | None = None
+    declared: Declared = field(default_factory=UNDECLARED.copy)
+    """The fork's variables."""
+    header: Header | None = None
+    """The model's, while the run is planned, if the model is there."""
+    round: int = 0
+    prompts: tuple[Prompt, ...] = ()
+    """Those that `settings.prompts` names. None stand for filler."""
+    mark: Callable[[], None] = field(default=lambda: None, compare=False)
+    """A driver calls this just before and just after its timed requests, for what is measured from outside."""
+
+    @property
+    def conversations(self) -> int:
+        """In one measurement. By default no prompt is used twice, unless the load needs more than there are."""
+        s = self.settings
+        if s.requests:
+            return max(s.requests, s.concurrency)
+        if s.rate:
+            return max(
+                min(math.ceil(_ARRIVAL_SECONDS * s.rate), _MOST_ARRIVALS), _LEAST_ARRIVALS, s.concurrency
+            )
+        wanted = max(_CONVERSATIONS // s.turns, 2 * s.concurrency if s.concurrency > 1 else 1)
+        return max(min(wanted, len(self.prompts) // s.turns), s.concurrency)
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """The cell's own fields of each request."""
+        return {name: value for name, value in self.settings.request.items() if value is not None}
+
+    @property
+    def request_comment(self) -> str:
+        """For the end of a shell command, which has no other place for them."""
+        return f"  # and in each request: {json.dumps(self.request)}" if self.request else ""
+
+    @property
+    def chosen_pad(self) -> str | None:
+        """The cell's value for the fork's `pad` variable."""
+        return self.settings.env.get(variables.pad_variable(self.declared))
+
+    @property
+    def context_needed(self) -> int:
+        """By one stream. For real prompts it is the least that the longest can need."""
+        s = self.settings
+        if self.prompts:
+            return max(s.depth + max(prompt.words for prompt in self.prompts), s.prompt) + 2
+        return max(max(s.depth, 1) + s.turns * s.generate + (s.turns - 1) * s.prompt, s.prompt + 64) + 1
+
+    @property
+    def context(self) -> int:
+        """For one stream: enough that no pad is clipped by the end of the cache."""
+        pad = variables.pad_step(self.chosen_pad or "0")
+        return variables.round_up(self._context_expected, max(pad, variables.CUDA_PAD))
+
+    @property
+    def _context_expected(self) -> int:
+        """Text is counted only once a server runs. Tokenizers rarely make more than a token of two bytes."""
+        s = self.settings
+        if not self.prompts:
+            return self.context_needed + (s.turns * _TEMPLATE_TOKENS if s.clock == "client" else 0)
+        longest = max(prompt.size_bytes for prompt in self.prompts) // 2
+        return max(s.depth + s.turns * (longest + s.generate + _TEMPLATE_TOKENS), s.prompt + _TEMPLATE_TOKENS)
+
+    @property
+    def expects_gpu(self) -> bool:
+        args, env = self.settings.args, self.settings.env
+        layers = [env.get("LLAMA_ARG_N_GPU_LAYERS"), *arguments.values(args, arguments.GPU_LAYERS)]
+        devices = [env.get("LLAMA_ARG_DEVICE"), *arguments.values(args, ("-dev", "--device"))]
+        declined = layers[-1] == "0" or devices[-1] == "none"
+        return self.target.backend == "cuda" and not declined
+
+    def sets(self, flags: Sequence[str], *names: str) -> bool:
+        """Whether the cell has one of these flags or variables. A flag of the driver's would override either."""
+        return arguments.has(self.settings.args, flags) or any(self.settings.env.get(name) for name in names)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the cell asks llama.cpp to choose the GPU layers, which it does only if none are given."""
+        values = [
+            self.settings.env.get("LLAMA_ARG_FIT"),
+            *arguments.values(self.settings.args, arguments.FIT),
+        ]
+        if self.target.is_ik and arguments.has(self.settings.args, arguments.FIT):
+            return values[-1] != "0"
+        return (values[-1] or "off").lower() in ("on", "1", "true", "enabled")
+
+    def placement(self, program: str) -> list[str]:
+        """Flags that keep the work where it was meant to run, unless the cell has its own."""
+        flags = []
+        own_layers = self.sets(arguments.GPU_LAYERS, "LLAMA_ARG_N_GPU_LAYERS")
+        if self.target.backend != "cpu" and not own_layers and not self.fits:
+            flags += ["-ngl", "999"]
+        # Without it, a CUDA build that finds no GPU runs on the CPU with a mere warning.
+        if (
+            self.expects_gpu
+            and self.target.takes(program, "--device")
+            and not self.sets(arguments.DEVICES, *variables.PLACING)
+        ):
+            flags += ["--device", "CUDA0"]
+        # The default counts the host's cores, whatever the affinity or the cgroup allows.
+        if self.target.thread_limit and not self.sets(arguments.THREADS, "LLAMA_ARG_THREADS"):
+            flags += ["-t", str(self.target.thread_limit)]
+        return flags
+
+    def pad(self, program: str, log: str) -> int | None:
+        """The step in force, where the log or the settings tell."""
+        name, value = variables.pad_variable(self.declared), self.chosen_pad
+        if name and (logged := re.search(rf"{name} = (\d+)", log)):
+            return int(logged[1])
+        if name not in self.target.variables(program):
+            return variables.UPSTREAM_PAD
+        return variables.pad_step(value) if value and value != "0" else None
+
+    def in_shell(self, command: Sequence[str]) -> str:
+        """The command after the cell's variables, as a shell would take them."""
+        env = [
+            f"{name}={shlex.quote(value)}" for name, value in self.settings.env.items() if value is not None
+        ]
+        return " ".join([*env, shlex.join(command)])
+
+    @property
+    def time_limit(self) -> float:
+        """Generous even for a large model on a CPU, which makes a few tokens a second."""
+        arriving = self.conversations / self.settings.rate if self.settings.rate else 0
+        return self.timeout or 300 + arriving + self._context_expected * self.conversations // 2
+
+    @contextlib.contextmanager
+    def start(self, command: Sequence[str], log_file: Path) -> Iterator[child.Child]:
+        if self.cancel and self.cancel.is_set():
+            raise child.Cancelled
+        env = environment.controlled(self.target.library_path, self.env | self.settings.env)
+        slow_to_end = self.wrapper or "CUDA_INJECTION64_PATH" in env
+        with child.start(
+            [*self.wrapper, *command], env, log_file, self.time_limit, self.cancel, 120 if slow_to_end else 5
+        ) as c:
+            yield c

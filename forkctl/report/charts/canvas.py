@@ -1,0 +1,67 @@
+"""One look for every picture, whatever the user's matplotlib settings."""
+
+import contextlib
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from forkctl.text import printable
+
+WIDTH_INCHES = 7.0
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
+SERIES = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
+MARKERS = "osD^vPX*"
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "forkctl",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 9,
+    "axes.titlelocation": "left",
+    "axes.titley": 1.0,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+}
+
+
+@contextlib.contextmanager
+def canvas(height: float, *, left: float = 0.65, top: float = 0.3, bottom: float = 0.5) -> Iterator[Figure]:
+    """In inches. Fixed margins cost a third of what a layout engine does. Call `svg_of` within it."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
+        figure = Figure(figsize=(WIDTH_INCHES, height))
+        figure.subplots_adjust(left / WIDTH_INCHES, bottom / height, 0.97, 1 - top / height)
+        yield figure
+
+
+def svg_of(figure: Figure) -> str:
+    output = io.StringIO()
+    figure.savefig(
+        output, format="svg", dpi=120, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    )
+    svg = output.getvalue()
+    svg = re.sub(r"(?m)^ +", "", svg[svg.index("<svg") :])
+    return re.sub(r"<(?:path|use) [^>]*>", lambda tag: re.sub(r"(\.\d\d)\d+", r"\1", tag[0]), svg)
+
+
+def fit(text: str, width: int = 90, lines: int = 1) -> str:
+    """Shortens it in the middle, as labels tend to differ at their ends."""
+    text, room = printable(text), width * lines
+    if len(text) > room:
+        text = f"{text[: room // 2 - 1]}…{text[-(room // 2) :]}"
+    wrapped = textwrap.wrap(text, width, break_on_hyphens=False)
+    if len(wrapped) > lines:
+        wrapped = [text[i : i + width] for i in range(0, len(text), width)]
+    return "\n".join(wrapped)

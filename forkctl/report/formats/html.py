@@ -1,0 +1,88 @@
+"""One offline page, with pictures."""
+
+from forkctl.report import provenance, sections
+from forkctl.report.charts import depth, latency, load, profile, ratios
+from forkctl.report.document import Block, Bullets, Heading, Picture
+from forkctl.report.writers import html
+from forkctl.runs.metrics import METRICS
+from forkctl.stats import words
+from forkctl.stats.summary import Summary
+from forkctl.studies.tune import chart as memory
+from forkctl.studies.tune.outcome import outcome_of
+
+
+def render(summary: Summary) -> str:
+    notes = [f"Note: {note}" for note in provenance.notes(summary)]
+    blocks: list[Block] = [Bullets(notes)] if notes else []
+    blocks += sections.recommendation(summary)
+    blocks += _section("Speed against memory", _memory(summary))
+    blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
+    blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])
+    blocks += _section("Latency against context position", _latency(summary))
+    blocks += _section("Speed against depth", [Picture(*picture) for picture in depth.draw(summary)])
+    blocks += _section("Where a decode step's time goes", _profile(summary))
+    blocks += sections.results(summary)
+    blocks += [Heading("Machine and method"), Bullets(provenance.facts(summary))]
+    return html.write(provenance.title(summary), blocks + provenance.how_to_repeat(summary))
+
+
+def _section(title: str, pictures: list[Picture]) -> list[Block]:
+    return [Heading(title), *pictures] if pictures else []
+
+
+def _memory(summary: Summary) -> list[Picture]:
+    svg = memory.draw(outcome_of(summary, summary.tuning)) if summary.tuning else None
+    caption = "Each setting that ran in the search, most of them once. Higher and further left is better."
+    return [Picture(svg, caption)] if svg else []
+
+
+def _ratios(summary: Summary) -> list[Picture]:
+    margin = summary.manifest.margin
+    rows = [
+        ratios.Row(group.title, cell.marked_label, cell.speed.versus)
+        for group in summary.groups
+        for cell in group.cells
+        if cell.speed.versus
+    ]
+    caption = (
+        "Dots are the changes, bars their 95% intervals (cut off at the edge), and ticks the single rounds. "
+        f"Within the grey band of {margin * 100:g}%, speeds count as the same."
+    )
+    if len(rows) > ratios.MOST_ROWS:
+        caption += f" These are the {ratios.MOST_ROWS} largest of {len(rows):,} changes; the tables have all."
+    svg = ratios.draw(rows, margin)
+    return [Picture(svg, caption)] if svg else []
+
+
+def _other_ratios(summary: Summary) -> list[Picture]:
+    rows = [
+        ratios.Row(
+            words.capital(metric.title) + (f" ({group.title})" if len(summary.groups) > 1 else ""),
+            cell.marked_label,
+            measure.versus,
+            measure.verdict,
+        )
+        for name, metric in METRICS.items()
+        for group in summary.groups
+        for cell in group.cells
+        if name != "generation" and (measure := cell.metrics.get(name)) and measure.versus
+        if measure.verdict in ("better", "worse")
+    ]
+    caption = "The other metrics, where they are shown to differ. The tables have all."
+    svg = ratios.draw(rows, summary.manifest.margin, of="the metric")
+    return [Picture(svg, caption)] if svg else []
+
+
+def _latency(summary: Summary) -> list[Picture]:
+    svg = latency.draw(summary.groups)
+    return (
+        [Picture(svg, "The time of each token. The line is the measurement of median speed.")] if svg else []
+    )
+
+
+def _profile(summary: Summary) -> list[Picture]:
+    caption = "From a separate, profiled process, which runs a little more slowly."
+    if len(summary.run.profiles) > profile.MOST_ROWS:
+        caption += f" These are the first {profile.MOST_ROWS} cells; the tables have all."
+    svg = profile.draw(summary)
+    return [Picture(svg, caption)] if svg else []

@@ -1,0 +1,102 @@
+"""For programs: everything but the token times."""
+
+from dataclasses import asdict
+from typing import Any
+
+from forkctl.report import provenance
+from forkctl.report.advice import advise
+from forkctl.report.writers.data import write_json
+from forkctl.stats import stalls
+from forkctl.stats.stalls import Latency
+from forkctl.stats.summary import CellSummary, Group, Measure, Speed, Summary
+from forkctl.studies.tune import page as report
+from forkctl.studies.tune.outcome import outcome_of
+
+FORMAT = 1
+
+
+def render(summary: Summary) -> str:
+    manifest = summary.manifest
+    return write_json(
+        {
+            "format": FORMAT,
+            **manifest.model_dump(mode="json", exclude={"format", "cells", "notes"}),
+            "notes": provenance.notes(summary),
+            "comparisons": summary.comparisons,
+            "cells": [_cell(cell) for cell in summary.cells],
+            "recommendations": [_recommendation(group, manifest.margin) for group in summary.groups],
+            **(report.as_json(summary, outcome_of(summary, summary.tuning)) if summary.tuning else {}),
+        }
+    )
+
+
+def _cell(cell: CellSummary) -> dict[str, Any]:
+    return {
+        "id": cell.cell.id,
+        "label": cell.label,
+        "baseline": cell.cell.baseline,
+        "settings": cell.cell.settings.model_dump(mode="json"),
+        "status": cell.status,
+        **({"reason": cell.reason} if cell.reason else {}),
+        **_speed(cell.speed),
+        "prompt": _speed(cell.prompt_speed) if cell.prompt_speed.samples else None,
+        "metrics": {name: _measure(measure) for name, measure in cell.metrics.items()},
+        "loops": asdict(cell.loops) if cell.loops else None,
+        "caveats": cell.caveats,
+        "latency": _latency(cell.latency) if cell.latency else None,
+        "output": asdict(cell.output) | {"flagged": cell.output.flagged},
+        "profile": cell.profile.model_dump(mode="json", exclude={"cell"}) if cell.profile else None,
+        "quality": cell.quality.as_json() if cell.quality else None,
+        "waiting_share": cell.waiting_share,
+        "measurements": [
+            m.model_dump(mode="json", exclude={"cell": True, "command": True, "sample": {"streams", "rows"}})
+            for m in cell.measurements
+        ],
+    }
+
+
+def _speed(speed: Speed) -> dict[str, Any]:
+    return {
+        "samples": speed.samples,
+        "tokens_per_second": speed.mean,
+        "versus_baseline": asdict(speed.versus) if speed.versus else None,
+    }
+
+
+def _measure(measure: Measure) -> dict[str, Any]:
+    return {
+        "value": measure.value,
+        "unit": measure.metric.unit,
+        "better": measure.metric.better,
+        "samples": measure.samples,
+        "versus_baseline": asdict(measure.versus) | {"verdict": measure.verdict} if measure.versus else None,
+    }
+
+
+def _latency(latency: Latency) -> dict[str, Any]:
+    names = (
+        "speculative",
+        "pad",
+        "streams",
+        "p50_ms",
+        "p99_ms",
+        "p999_ms",
+        "max_ms",
+        "lost_ms",
+        "lost_share",
+    )
+    return {name: getattr(latency, name) for name in names} | {
+        "stalls": latency.stalls.ms.size,
+        "period": asdict(latency.period) if latency.period else None,
+        "description": stalls.describe(latency),
+    }
+
+
+def _recommendation(group: Group, margin: float) -> dict[str, Any]:
+    advice = advise(group, margin)
+    return {
+        "workload": group.workload._asdict(),
+        "text": advice.text,
+        "cell": advice.cell.cell.id if advice.cell else None,
+        "usage": advice.cell.cell.usage if advice.cell else None,
+    }

@@ -1,0 +1,15 @@
+"""The picture of latency against context position, for a README or a pull request."""
+
+from forkctl.errors import InputError
+from forkctl.report.charts import latency
+from forkctl.stats.summary import Summary
+
+
+def render(summary: Summary) -> str:
+    svg = latency.draw(summary.groups)
+    if svg is None:
+        raise InputError(
+            f"{summary.run.path} has no token times to draw.",
+            "Measure with `driver: server`, or use `--format html` for the other pictures.",
+        )
+    return svg

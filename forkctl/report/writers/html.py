@@ -1,0 +1,21 @@
+"""One page that needs no network and runs no script."""
+
+import base64
+from importlib import resources
+
+import jinja2
+
+from forkctl.report.document import Block
+from forkctl.text import printable
+
+
+def write(title: str, blocks: list[Block]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "printable": printable,
+        "base64": lambda text: base64.b64encode(text.encode()).decode(),
+    }
+    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(title=title, blocks=[(type(block).__name__, block) for block in blocks]) + "\n"

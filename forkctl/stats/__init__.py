@@ -1,0 +1,1 @@
+"""What a run's measurements show: intervals, pairs, stalls and verdicts. It starts no process."""

@@ -1,0 +1,55 @@
+"""The decisions taken on verdicts: when `rounds: auto` stops, and when a gate fails."""
+
+from forkctl.runs.folder import Run
+from forkctl.runs.metrics import METRICS
+from forkctl.stats import intervals, words
+from forkctl.stats.pairing import Pairs, by_cell, planned, rate_of
+from forkctl.stats.summary import Summary
+
+
+def unsettled_cells(run: Run) -> set[str]:
+    """The cells still worth measuring, with the baselines that they need. Empty means stop.
+
+    It may be called at any time: a cell settles only at the looks that its interval pays for. A cell that
+    has failed twice is given up.
+    """
+    measurements = by_cell(run)
+    failures = {cell: sum(rate_of(m) is None for m in found) for cell, found in measurements.items()}
+    alive = {cell.id for cell in run.manifest.cells if not cell.skipped and failures[cell.id] < 2}
+    pairs = Pairs(run)
+    views = (pairs.compare(at_last_look=True), pairs.compare())
+    # A cell with nothing to be compared with still gets a speed.
+    wanted = {
+        cell
+        for cell in alive
+        if len(measurements[cell]) - failures[cell] < min(intervals.FIRST_LOOK, run.manifest.rounds)
+    }
+    for cell, baseline in planned(run.manifest):
+        settled = all(cell.id in view and view[cell.id].verdict != "undecided" for view in views)
+        if not settled and {cell.id, baseline} <= alive:
+            wanted |= {cell.id, baseline}
+    return wanted
+
+
+def gate(summary: Summary, percent: float, metric: str = "generation") -> list[str]:
+    """A sentence for each cell whose whole interval is more than `percent` worse than its baseline.
+
+    A cell whose interval reaches across that line passes, and so does one with no interval. Noise therefore
+    fails the gate in at most 5% of runs, but a run with too few rounds can miss a real slowdown.
+    """
+    row = METRICS[metric]
+    worse = "slower" if metric == "generation" else f"worse in {row.title}"
+    problems = []
+    compared = False
+    for group in summary.groups:
+        for cell in group.cells:
+            if (measure := cell.metrics.get(metric)) and (found := measure.versus):
+                compared = True
+                if found.beyond(percent / 100, row.worse):
+                    problems.append(
+                        f"{cell.label} ({group.title}) is more than {percent:g}% {worse} than its baseline: "
+                        f"{words.change(found.ratio)} ({words.interval(found)})."
+                    )
+    if not compared and metric != "generation":
+        return [f"The gate on `{metric}` had nothing to judge: no cell and its baseline both measured it."]
+    return problems

@@ -1,0 +1,1 @@
+"""Which upstream commit cost the speed."""

@@ -1,0 +1,1 @@
+"""Whether a change is faster, and whether it is safe."""

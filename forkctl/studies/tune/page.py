@@ -1,0 +1,190 @@
+"""The part of each report that tells what a search found."""
+
+import math
+import re
+import shlex
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from forkctl.report import advice
+from forkctl.report.document import Block, Bullets, Command, Heading, Paragraph, Table
+from forkctl.stats import words
+from forkctl.stats.summary import Summary
+from forkctl.studies.tune.configs import Server
+from forkctl.studies.tune.outcome import Finalist, Outcome
+from forkctl.studies.tune.record import Dimension, Tuning, metric_of
+
+_CHOICES_SHOWN = 8
+
+
+def space(tuning: Tuning) -> list[Block]:
+    size = math.prod(len(dimension.choices) for dimension in tuning.space if dimension.role == "free")
+    rows = [[dimension.name, _choices(dimension)] for dimension in tuning.space]
+    summary = f"{_need(tuning)} The space has {words.count(size, 'setting')}."
+    blocks: list[Block] = [Paragraph(summary)]
+    blocks += [Table(["Dimension", "besides the default"], rows, ends_in_prose=True)] if rows else []
+    return [*blocks, Bullets(list(tuning.notes))] if tuning.notes else blocks
+
+
+def _choices(dimension: Dimension) -> str:
+    labels = [choice.label for choice in dimension.choices[1:]]
+    text = (
+        "; ".join(labels) if len(labels) <= _CHOICES_SHOWN else f"{labels[0]}; {labels[1]}; ... {labels[-1]}"
+    )
+    return text if dimension.role == "free" else f"{text} (only if the defaults do not fit)"
+
+
+def _need(tuning: Tuning) -> str:
+    need = tuning.need
+    metric = metric_of(need.objective)
+    terms = [f"{need.context:,} tokens of context"] if need.context else []
+    terms += [f"a {limit}" for limit in need.limits]
+    aim = f"The aim is the {'highest' if metric.better == 'higher' else 'lowest'} {metric.title}"
+    return f"{aim}, with {words.listed(terms)}." if terms else f"{aim}."
+
+
+def search(tuning: Tuning) -> list[Block]:
+    trials = tuning.trials
+    settings = words.count(len({trial.point for trial in trials}), "setting")
+    spent = f"{tuning.spent_seconds:,.0f} s of the budget of {tuning.budget_seconds:,.0f} s are spent"
+    items = [f"The search made {words.count(len(trials), 'trial')} of {settings}, and {spent}."]
+    causes = Counter(re.sub(r"\d[\d.]{3,}", "N", trial.failure) for trial in trials if trial.failure)
+    items += [f"{words.count(times, 'trial')} did not run: {cause}" for cause, times in causes.most_common(4)]
+    items += [f"Quality of {label}: {loss.verdict} ({loss.detail})." for label, loss in tuning.losses.items()]
+    return [Heading("Search"), *space(tuning), Bullets(items)]
+
+
+def result(summary: Summary, outcome: Outcome) -> list[Block]:
+    """It ends with the command."""
+    blocks: list[Block] = [Heading("Recommendation")]
+    metric = metric_of(outcome.tuning.need.objective)
+    if rows := [_row(outcome, finalist) for finalist in outcome.finalists]:
+        header = [words.capital(metric.title), "n", metric.unit, "gain", "95% interval", "verdict"]
+        blocks.append(Table(header, rows))
+    objections = [f"{_label(outcome, f)}: {f.objection}." for f in outcome.finalists if f.objection]
+    blocks += [Bullets(objections)] if objections else []
+    if outcome.winner and (effects := outcome.winner.pick.effects):
+        doubtful = outcome.winner.pick.doubtful
+        rows = [
+            [label, words.change(effects[label]) + (", in doubt" if label in doubtful else "")]
+            for label in sorted(effects, key=lambda key: -effects[key])
+        ]
+        blocks.append(Table(["Flags that mattered", "gain, as the search estimated it"], rows))
+    blocks.append(Paragraph(conclusion(summary, outcome)))
+    return [*blocks, Command(outcome.pick.usage)] if outcome.pick else blocks
+
+
+def _label(outcome: Outcome, finalist: Finalist) -> str:
+    return outcome.tuning.label(finalist.pick.point)
+
+
+def _row(outcome: Outcome, finalist: Finalist) -> list[str]:
+    value = finalist.values.get(outcome.tuning.need.objective)
+    row = [_label(outcome, finalist), str(len(finalist.cell.speed.samples)), words.figure(value, 4)]
+    if gain := finalist.gain:
+        return [*row, words.change(gain.ratio), words.interval(gain), _verdict(outcome, gain.verdict)]
+    return [*row, "", "", "baseline" if finalist.cell.is_baseline else "unpaired"]
+
+
+def _verdict(outcome: Outcome, verdict: str) -> str:
+    timed = metric_of(outcome.tuning.need.objective).unit in ("s", "ms", "tokens/s")
+    return verdict if timed else {"faster": "better", "slower": "worse"}.get(verdict, verdict)
+
+
+def headline(outcome: Outcome) -> str:
+    """For a list of runs."""
+    if outcome.tuning.stage != "done":
+        return "an unfinished search"
+    if not outcome.winner:
+        return "tuned: nothing meets the need"
+    if outcome.winner.cell.is_baseline:
+        return f"tuned: keep {_label(outcome, outcome.winner)}"
+    gain = f", {words.change(outcome.gain.ratio)}" if outcome.gain else ""
+    return f"tuned{gain}: {_label(outcome, outcome.winner)}"
+
+
+def conclusion(summary: Summary, outcome: Outcome) -> str:
+    tuning, winner = outcome.tuning, outcome.winner
+    resume = f"`forkctl tune --resume {shlex.quote(str(summary.run.path))}` goes on with it."
+    if winner is None and tuning.stage != "done":
+        best = (
+            " Below is the best so far. It is not confirmed, so no gain is claimed." if tuning.leader else ""
+        )
+        return f"The search is unfinished. {resume}{best}"
+    if winner is None:
+        return unmet(outcome)
+    sentences = (
+        [] if tuning.stage == "done" else [f"The confirmation is unfinished, so this may change. {resume}"]
+    )
+    baseline = next(each for each in outcome.finalists if each.cell.is_baseline)
+    if any(baseline.pick.point):
+        sentences.append(
+            f"The defaults do not run within the need, so the baseline is {_label(outcome, baseline)}."
+        )
+    if winner is baseline:
+        sentences.append(f"Nothing was shown to beat the baseline. Keep {_label(outcome, winner)}.")
+        if any(
+            each.gain and each.gain.verdict == "undecided" and each.gain.ratio > 1
+            for each in outcome.finalists
+        ):
+            sentences.append("A larger --budget, or a quieter machine, could still show a gain.")
+    else:
+        sentences += _for_winner(outcome, winner, baseline) + advice.trade_offs(
+            winner.cell, summary.manifest.margin
+        )
+    for choice in tuning.choices(winner.pick.point):
+        if loss := tuning.losses.get(choice.label):
+            harmless = loss.verdict in ("identical", "equivalent")
+            effect = "leaves the quality as it is" if harmless else "may lose quality, as you allowed"
+            sentences.append(f"{choice.label} {effect}: {loss.detail}.")
+    if not winner.cell.is_baseline and winner.cell.output.status == "unchecked":
+        sentences.append("Its output was not checked.")
+    return " ".join(sentences)
+
+
+def _for_winner(outcome: Outcome, winner: Finalist, baseline: Finalist) -> list[str]:
+    need, gain = outcome.tuning.need, winner.gain
+    metric = metric_of(need.objective)
+    text = f"Use {_label(outcome, winner)}. Its {metric.title} is {metric.show(winner.values[metric.name])}"
+    if gain:
+        pairs = words.count(len(gain.pairs), "fresh round")
+        text += (
+            f", a gain of {words.change(gain.ratio)} over the baseline ({words.interval(gain)}, in {pairs})"
+        )
+    return [f"{text}.", *(["Unlike the baseline, it meets the need."] if baseline.objection else [])]
+
+
+def unmet(outcome: Outcome) -> str:
+    tuning, nearest = outcome.tuning, outcome.tuning.leader
+    if nearest and (values := tuning.means(nearest.point)):
+        figures = [
+            f"a {metric.title} of {metric.show(values[metric.name])}"
+            for metric in (metric_of(limit.metric) for limit in tuning.need.limits)
+            if metric.name in values
+        ]
+        had = f", which had {words.listed(figures)} in the search" if figures else ""
+        return f"No setting was shown to meet the need. The nearest is {tuning.label(nearest.point)}{had}."
+    causes = Counter(trial.failure for trial in tuning.trials if trial.failure).most_common(1)
+    cause = f"No setting ran: {causes[0][0]}." if causes else "No setting ran."
+    return f"{cause} The nearest that runs has less context." if nearest else cause
+
+
+def as_json(summary: Summary, outcome: Outcome) -> dict[str, Any]:
+    """Without a confirmed winner, `args` and `env` are those of the best so far, or of the nearest."""
+    tuning, pick, gain = outcome.tuning, outcome.pick, outcome.gain
+    server = Server.of(pick, summary.manifest) if pick else None
+    cell = outcome.winner.cell.cell.id if outcome.winner else None
+    text, usage = conclusion(summary, outcome), pick.usage if outcome.winner and pick else None
+    return {
+        "args": server and server.args,
+        "env": server and server.env,
+        "server_command": server and server.command,
+        "confirmed": outcome.winner is not None and tuning.stage == "done",
+        "versus_baseline": gain and asdict(gain) | {"verdict": _verdict(outcome, gain.verdict)},
+        "effects": pick.effects if outcome.winner and pick else {},
+        "recommendations": [
+            {"workload": tuning.base.workload._asdict(), "text": text, "cell": cell, "usage": usage}
+        ],
+        "search": tuning.model_dump(mode="json", exclude={"format", "base", "leader"}),
+    }

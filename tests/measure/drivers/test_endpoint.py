@@ -1,0 +1,184 @@
+"""A running server as a BUILD, and through it the chat workload."""
+
+import json
+
+import pytest
+
+from forkctl.errors import ForkctlError, InputError
+from forkctl.measure.execute import lanes, resuming, schedule
+from forkctl.measure.plan import matrix
+from forkctl.measure.plan.experiment import Experiment
+from forkctl.report import formats
+from forkctl.stats.summary import summarize
+from tests.measure.chat_server import ChatServer
+
+KEY = "sk-made-up-for-this-test"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    running = ChatServer()
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def create(server, tmp_path):
+    def create_(**keys):
+        keys = {"build": server.url, "generate": 12, "prompts": "chat", "requests": 2, "rounds": 1} | keys
+        loaded = matrix.load(None, {key: value for key, value in keys.items() if value}, on_gpu=False)
+        return Experiment(loaded, None).create(tmp_path / "run", ["forkctl", "run"])
+
+    return create_
+
+
+def measured(folder):
+    schedule.measure(folder, [lanes.Lane()])
+    return folder.read().measurements
+
+
+def timed(server):
+    return [body for body in server.requests if body["max_tokens"] == 12]
+
+
+def test_a_running_server_is_timed_by_the_client(server, create):
+    server.tokens_an_event, server.pause = 3, 0.01
+    folder = create(build=f"{server.url}/v1/")
+    (sample,) = (m.sample for m in measured(folder))
+
+    assert [stream.counts.tolist() for stream in sample.streams] == 2 * [[3, 6, 9, 12]]
+    seconds = sum(stream.times_us[-1] - stream.times_us[0] for stream in sample.streams) / 1e6
+    assert sample.clock == "client" and sample.tokens_per_second == pytest.approx(18 / seconds, rel=1e-3)
+    assert sample.metrics.keys() == {"generation", "prompt", "ttft", "token_p99"}
+    assert {body["model"] for body in server.requests} == {"small"}
+    (facts,) = folder.manifest.builds.values()
+    assert (facts.backend, facts.version) == ("remote", "Ollama 0.9.1")
+    assert json.loads(formats.render(summarize(folder.read()), "json"))["cells"][0]["status"] == "ok"
+
+
+def test_no_request_begins_like_an_earlier_one(server, create):
+    measured(create(rounds=2, request={"top_k": [None, 40]}))
+    bodies = timed(server)
+    assert len({body["messages"][0]["content"][:24] for body in bodies}) == len(bodies) == 8
+    assert sorted(body.get("top_k", 0) for body in bodies) == 4 * [0] + 4 * [40]
+    asked = [body["messages"][-1]["content"][-40:] for body in bodies]
+    assert asked[:2] == asked[2:4] and not set(asked[:4]) & set(asked[4:]), (
+        "a round's cells share its prompts"
+    )
+
+
+def test_depth_and_turns_grow_one_conversation(server, create):
+    (measurement,) = measured(create(depth=300, turns=3, requests=1))
+    first, second, third = (body["messages"] for body in timed(server))
+    assert second[: len(first)] == first and third[: len(second)] == second
+    assert second[len(first)] == {"role": "assistant", "content": "".join(f" w{n}" for n in range(12))}
+    starts = [stream.start for stream in measurement.sample.streams]
+    assert 300 < starts[0] < starts[1] < starts[2]
+
+
+def test_with_a_rate_the_wait_for_a_free_stream_counts_as_time_to_first_token(server, create):
+    server.pause = 0.02
+    (measurement,) = measured(create(rate=1000, requests=8, concurrency=2))
+    assert len(measurement.sample.streams) == 8
+    assert measurement.metrics["ttft"] > 12 * 20, "half of them waited for a whole answer or more"
+
+
+def test_a_server_that_refuses_llama_cpps_own_fields_is_asked_without_them(server, create):
+    server.fault = "strict"
+    assert measured(create(prompts=None))[0].sample
+    assert not any("ignore_eos" in body for body in server.requests)
+
+
+@pytest.mark.parametrize("fault", [None, "loops"])
+def test_looping_output_is_flagged(server, create, fault):
+    server.fault, server.pause = fault, 0.0002
+    assert measured(create(generate=100))[0].sample.loops == bool(fault)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("html", "no event"),
+        ("wrong-shape", "AttributeError"),
+        ("cut", "without a `finish_reason`"),
+        ("no-stream", "broke off after 0 events"),
+        ("silent", "time limit of 0.5 s"),
+        ("trickle", "time limit of 0.5 s"),
+    ],
+)
+def test_a_server_that_is_slow_or_answers_junk_fails_its_cell(server, create, fault, cause):
+    folder = create(timeout="0.5s" if "limit" in cause else "60s")
+    server.fault = fault
+    assert cause in measured(folder)[0].failure
+
+
+def test_a_server_that_goes_down_loses_nothing_that_was_measured(server, create):
+    folder = create(rounds=2)
+    schedule.measure(folder, [lanes.Lane()], rounds=[0])
+    server.stop()
+    before, after = measured(folder)
+    assert before.sample and "cannot be reached" in after.failure
+
+
+def test_a_server_that_is_down_is_refused_before_there_is_a_run(server, create, tmp_path):
+    server.stop()
+    with pytest.raises(ForkctlError, match="cannot be reached"):
+        create()
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_does_not_go_on_with_another_model(server, create):
+    folder = create()
+    server.models = ["large"]
+    with pytest.raises(InputError, match="another version or model"):
+        resuming.reopen(folder.path)
+
+
+def test_the_key_comes_from_the_environment_and_is_never_stored(server, create, monkeypatch):
+    server.key = KEY
+    with pytest.raises(ForkctlError, match="belongs in FORKCTL_API_KEY"):
+        create()
+    monkeypatch.setenv("FORKCTL_API_KEY", KEY)
+    folder = create(rounds=2)
+    schedule.measure(folder, [lanes.Lane()], rounds=[0])
+    server.fault = "quotes-key"
+    good, bad = measured(folder)
+    assert good.sample and "cannot bill Bearer [key]" in bad.failure
+    assert not [file for file in folder.path.rglob("*.*") if KEY in file.read_text()]
+
+
+def test_a_key_that_was_set_for_another_service_is_not_sent(server, create, monkeypatch):
+    server.key = KEY
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with pytest.raises(ForkctlError, match="wrong key: None"):
+        create()
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+    assert create()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "was given no model"),
+        ({"model": "smal"}, "Did you mean `small`"),
+        ({"model": "small", "args": "-t 2"}, "takes no `args`"),
+        ({"model": "small", "driver": "bench"}, "the bench driver cannot measure"),
+    ],
+)
+def test_what_a_running_server_cannot_do_is_refused(server, create, keys, message):
+    server.models = ["small", "large"]
+    with pytest.raises(InputError, match=message):
+        create(**keys)
+
+
+def test_a_servers_only_model_stands_for_a_file_but_not_for_another_name(server, create, small_gguf):
+    with pytest.raises(InputError, match="has no model `llama3`"):
+        create(model="llama3")
+    assert "`small`, which is taken to be" in " ".join(create(model=str(small_gguf)).manifest.notes)
+
+
+def test_a_password_in_the_url_is_refused_without_being_shown(server, create):
+    with pytest.raises(InputError, match="stored with the results") as refusal:
+        create(build=server.url.replace("//", f"//me:{KEY}@"))
+    assert KEY not in str(refusal.value)

@@ -1,0 +1,53 @@
+"""Real prompts and a running server, on real llama.cpp."""
+
+import pytest
+
+from forkctl.measure.drivers import _client
+from forkctl.runs.folder import load_run
+from tests.real import ROOT, serve
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache")]
+
+
+@pytest.fixture
+def run(forkctl, cpu_build, tmp_path):
+    def run_(*words, status=0):
+        words = (*words, "--build", cpu_build.bin_dir, "--rounds", 1, "--args=-t 1", "--no-check-output")
+        forkctl("run", *words, "-o", tmp_path / "run", cwd=ROOT, status=status)
+        return load_run(tmp_path / "run").measurements
+
+    return run_
+
+
+def test_the_chat_matrix_drafts_from_a_prompt_that_is_quoted(run, real_model, tmp_path):
+    text = "The ferry leaves the north quay at seven, calls at both islands, and is back before the market closes."
+    (tmp_path / "p.txt").write_text(f"Repeat this sentence word for word, twice: {text} {text}")
+    plain, drafting = run(
+        *("chat", "--model", real_model, "--prompts", tmp_path / "p.txt", "--requests", 1, "--generate", 40),
+        *("--request", "temperature=0"),
+    )
+    expected = {"generation", "prompt", "ttft", "token_p99", "load_time", "peak_ram"}
+    assert plain.metrics.keys() == expected and drafting.metrics.keys() == expected | {"acceptance"}
+    assert plain.metrics["peak_ram"] > real_model.stat().st_size / 2**20 and plain.sample.backend == "cpu"
+    assert plain.sample.streams[0].start > len(2 * text.split()) + 20, "the template's own text counts"
+
+
+def test_a_running_llama_server_and_a_started_one_share_the_clients_clock(
+    run, cpu_build, tiny_model, tmp_path
+):
+    with serve(cpu_build, tiny_model, tmp_path, "-c", "4096") as (_, process):
+        url = f"http://127.0.0.1:{process.wait_for(_client.LISTENING)[1]}"
+        found = run("--build", url, "--model", tiny_model, "--generate", 64, "--prompt", 0, "--depth", 200)
+    assert [m.sample.clock for m in found] == ["client", "client"]
+    running, started = (m.sample.streams[0] for m in found)
+    assert running.counts[-1] == started.counts[-1] == 64
+    assert running.start == pytest.approx(started.start, abs=12) and started.start > 160
+
+
+def test_a_prompt_that_overflows_only_as_tokens_fails_its_own_cell(run, tiny_model, tmp_path):
+    (tmp_path / "p.txt").write_text(2000 * "qzx")
+    short, roomy = run(
+        *("--model", tiny_model, "--prompts", tmp_path / "p.txt", "--generate", 8, "--flag", "c=256,8192"),
+        status=1,
+    )
+    assert "context" in short.failure and roomy.sample

@@ -1,0 +1,1 @@
+from tests.builds.conftest import make_fork  # noqa: F401
