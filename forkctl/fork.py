@@ -12,6 +12,8 @@ from forkctl.declaration import UNDECLARED, Declared, DefaultMatrices, Variables
 from forkctl.errors import InputError
 
 FILE_NAME = "fork.yaml"
+FOLDERS_FORMAT = 2
+"""From this format of fork.yaml on, a patch may have a folder, which an earlier forkctl would overlook."""
 
 
 class PypiPin(userfile.Section):
@@ -66,12 +68,19 @@ class Fork:
     variables: Declared = field(default_factory=UNDECLARED.copy, hash=False)
     """The environment variables that its patches read."""
     default_matrices: DefaultMatrices = field(default_factory=DefaultMatrices)
+    format: int = FOLDERS_FORMAT
 
     @classmethod
     def load(cls, root: Path) -> Self:
-        content = userfile.read(root / FILE_NAME).validate(_ForkFile)
+        document = userfile.read(root / FILE_NAME, FOLDERS_FORMAT)
+        content = document.validate(_ForkFile)
         return cls(
-            root.resolve(), content.name, content.upstream, content.variables, content.default_matrices
+            root.resolve(),
+            content.name,
+            content.upstream,
+            content.variables,
+            content.default_matrices,
+            document.format,
         )
 
     @classmethod

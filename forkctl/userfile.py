@@ -6,7 +6,7 @@ the text that was typed, and the field that receives it decides what it means.
 
 import codecs
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -108,6 +108,7 @@ class Document:
     name: str
     data: dict[str, Any]
     lines: dict[Location, int]
+    format: int = 1
 
     def where(self, location: Location) -> str:
         while location and location not in self.lines:
@@ -164,10 +165,11 @@ def read(path: Path, known_format: int = 1) -> Document:
     reader = _NodeReader(path)
     document = Document(str(path), reader.convert(root, ()), reader.lines)
     try:
-        check_format(parse_count(document.data.pop("format", 1)), known_format, path)
+        found = parse_count(document.data.pop("format", 1))
     except ValueError as error:
         raise InputError(f"{document.where(('format',))}: format: {error}.") from None
-    return document
+    check_format(found, known_format, path)
+    return replace(document, format=found)
 
 
 def _compose(path: Path, content: bytes) -> yaml.Node | None:

@@ -6,6 +6,7 @@ from forkctl.errors import InputError
 from forkctl.fork import Fork
 from forkctl.measure.plan import matrix
 from forkctl.series import init
+from forkctl.series.patches import quilt
 from tests.real import ROOT
 
 
@@ -19,7 +20,7 @@ def declare(tmp_path):
 
 
 def test_the_fork_declares_every_variable_that_its_patches_add():
-    lines = [line for file in (ROOT / "patches").glob("*.patch") for line in file.read_text().splitlines()]
+    lines = [line for patch in quilt.load(Fork.load(ROOT)) for line in patch.whole().decode().splitlines()]
     added = " ".join(line for line in lines if line.startswith("+"))
     declared = Fork.load(ROOT).variables
     assert set(re.findall(r'getenv\("(\w+)"\)', added)) <= declared.keys()

@@ -134,7 +134,8 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
             _copy_notices(recipe, workspace.source, staging)
             _list_components(workspace.source, ui, staging)
             log_file.rename(staging / "build.log")
-            storage.write_atomically(staging / RECORD, _record(fork, recipe).model_dump_json(indent=2) + "\n")
+            record = _record(fork, recipe, staging)
+            storage.write_atomically(staging / RECORD, record.model_dump_json(indent=2) + "\n")
 
 
 def _gather_libraries(workspace: Workspace, bin_dir: Path) -> None:
@@ -169,10 +170,7 @@ def _copy_notices(recipe: Recipe, source: Path, folder: Path) -> None:
     patches.mkdir()
     for patch in recipe.source.patches:
         (patches / patch.name).parent.mkdir(parents=True, exist_ok=True)
-        if storage.sha256_of(shutil.copyfile(patch.path, patches / patch.name)) != patch.sha256:
-            raise ForkctlError(
-                f"{patch.name} changed during the build.", "Build again; little will recompile."
-            )
+        (patches / patch.name).write_bytes(patch.whole())
     (patches / "series").write_text("".join(f"{patch.name}\n" for patch in recipe.source.patches))
 
 
@@ -184,7 +182,7 @@ def _list_components(source: Path, ui: web_ui.WebUi | None, folder: Path) -> Non
     components.write(folder, found)
 
 
-def _record(fork: Fork, recipe: Recipe) -> BuildRecord:
+def _record(fork: Fork, recipe: Recipe, folder: Path) -> BuildRecord:
     source = recipe.source
     return BuildRecord(
         id=recipe.id,
@@ -196,7 +194,7 @@ def _record(fork: Fork, recipe: Recipe) -> BuildRecord:
         upstream_time=source.upstream_time,
         pypi=recipe.pypi,
         tree=source.tree,
-        patches={patch.name: patch.sha256 for patch in source.patches},
+        patches={p.name: storage.sha256_of(folder / "patches" / p.name) for p in source.patches},
         unexported=source.unexported,
         foreign=recipe.foreign,
         native=recipe.native,

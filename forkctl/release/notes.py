@@ -90,7 +90,8 @@ def _patches(now: Contents, before: Contents | None) -> Iterator[str]:
 def _changes(patch: mail.Mail) -> tuple[bytes, ...]:
     """What it adds and removes. A rebase alters only context, line numbers and blob ids, which is no news."""
     incidental = (b" ", b"@@", b"index ")
-    diff = re.sub(rb"(?m)^-- \r?\n\d.*\s*\Z", b"", patch.diff)  # git's signature
+    diff = re.sub(rb"(?m)^-- \r?\n\d.*\s*(?=\Z|^diff --git )", b"", patch.diff)  # git's signature
+    diff = b"".join(sorted(re.split(rb"(?m)^(?=diff --git )", diff)))  # the files of a folder come last
     return tuple(line for line in diff.splitlines() if line and not line.startswith(incidental))
 
 

@@ -59,21 +59,22 @@ def _of_archive(path: Path) -> Contents:
 
 
 def _of_commit(fork: Fork, ref: str) -> Contents:
-    listing = _git(fork, "ls-tree", "-r", "-z", "--name-only", "--end-of-options", ref, FILE_NAME, "patches")
-    paths = [os.fsdecode(path) for path in (listing or b"").split(b"\0") if path]
+    listing = _git(fork, "ls-tree", "-r", "-z", "--end-of-options", ref, FILE_NAME, "patches")
+    paths = {os.fsdecode(row.partition(b"\t")[2]): row[:6] for row in (listing or b"").split(b"\0") if row}
     if FILE_NAME not in paths:
         raise InputError(f"At {ref} there is no {FILE_NAME}.", "Name a later commit with --since.")
     with tempfile.TemporaryDirectory() as scratch:
-        for path in paths:
+        for path, mode in paths.items():
             Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, path).write_bytes(_git(fork, "cat-file", "blob", f"{ref}:./{path}") or b"")
+            Path(scratch, path).chmod(0o755 if mode == b"100755" else 0o644)
         try:
             old = Fork.load(Path(scratch))
             patches = quilt.load(old, warn=False)
         except InputError as error:
             cause = error.message.replace(f"{scratch}/", "")
             raise InputError(f"At {ref}: {cause}", "Name another release with --since.") from None
-    return Contents(ref, old.upstream.commit, {patch.name: patch.content for patch in patches})
+    return Contents(ref, old.upstream.commit, {patch.name: patch.whole() for patch in patches})
 
 
 def _git(fork: Fork, *words: str) -> bytes | None:

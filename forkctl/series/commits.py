@@ -1,6 +1,7 @@
 """Reads, writes and copies commits."""
 
 import contextlib
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -91,6 +92,19 @@ def write(git: Git, tree: str, parent: str, description: Description) -> str:
         f"committer forkctl <forkctl@localhost> {date}\n\n{description.message}"
     )
     return git.text("hash-object", "-t", "commit", "-w", "--stdin", input=encode(content))
+
+
+def read_blobs(git: Git, ids: Sequence[str]) -> dict[str, bytes]:
+    output = io.BytesIO(git.run("cat-file", "--batch", input="\n".join(ids).encode()).stdout if ids else b"")
+    return {id: output.read(int(output.readline().split()[2]) + 1)[:-1] for id in ids}
+
+
+def write_blobs(git: Git, contents: Sequence[bytes]) -> list[str]:
+    """Their ids. `git` is a scratch repository."""
+    paths = [git.git_dir / f"blob-{number}" for number in range(len(contents))]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    return git.text("hash-object", "-w", "--no-filters", "--", *paths).split()
 
 
 def list_objects(git: Git, commits: Sequence[str]) -> bytes:

@@ -1,12 +1,12 @@
 """Writes the checkout's commits back to patches/."""
 
-import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forkctl.errors import ForkctlError
-from forkctl.fork import Fork
+from forkctl.fork import FOLDERS_FORMAT, Fork
 from forkctl.series import apply, commits
 from forkctl.series.checkout import journal
 from forkctl.series.checkout.branches import BRANCH, UPSTREAM_BRANCH
@@ -14,8 +14,12 @@ from forkctl.series.checkout.repository import Checkout
 from forkctl.series.checkout.state import State
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import mail, naming, quilt, stack
+from forkctl.series.patches import folders, mail, naming, quilt, stack
+from forkctl.series.patches.folders import NewFile
 from forkctl.series.patches.quilt import PatchFile
+from forkctl.series.upstream import pin
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,8 @@ class Exported:
     """Changed files that are in no commit, and so in no patch."""
 
 
-def export(fork: Fork, *, check: bool = False) -> Exported:
-    """With `check`, only tell what would change."""
+def export(fork: Fork, *, check: bool = False, anew: bool = False) -> Exported:
+    """With `check`, only tell what would change. With `anew`, unchanged patches are written again too."""
     with journal.exclusive(fork) as fork:
         series = quilt.load(fork)
         checkout = Checkout(fork.checkout)
@@ -50,7 +54,7 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
             new = []
             for name, commit in zip(names, history, strict=True):
                 patch = files_of.get(name) or PatchFile.of(fork, name, b"")
-                kept = name in old and reproduces(git, patch, commit, old[name])
+                kept = name in old and not anew and reproduces(git, patch, commit, old[name])
                 new.append(patch if kept else rewrite(git, commit, patch))
         files = changed_files(fork, series, new)
         changes = describe(files, fork.patches_dir)
@@ -58,22 +62,55 @@ def export(fork: Fork, *, check: bool = False) -> Exported:
         if not check and (files or entries != state.entries):
             if not checkout.branch():
                 checkout.rescue(checkout.head())
-            journal.commit(fork, State(state.base, entries, quilt.fingerprint(state.base, new)), files)
+            journal.commit(
+                fork,
+                State(state.base, entries, quilt.fingerprint(state.base, new)),
+                files | raised_format(fork, new),
+            )
         return Exported(changes, tuple(checkout.uncommitted(untracked=True)))
 
 
-def changed_files(fork: Fork, old: Sequence[PatchFile], new: Sequence[PatchFile]) -> dict[Path, bytes | None]:
+def changed_files(
+    fork: Fork, old: Sequence[PatchFile], new: Sequence[PatchFile]
+) -> dict[Path, bytes | NewFile | None]:
     """What to write, or delete, to turn one series into the other."""
-    files: dict[Path, bytes | None] = {patch.path: patch.content for patch in new if patch not in old}
+    texts = {patch.name: patch.content for patch in old}
+    files: dict[Path, bytes | NewFile | None] = {}
+    for patch in (patch for patch in new if patch not in old):
+        if patch.content != texts.get(patch.name):
+            files[patch.path] = patch.content
+        files |= _folder_changes(patch)
     names = [patch.name for patch in new]
     before = {patch.name: patch.options for patch in old}
     options = {patch.name: patch.options for patch in new if patch.options != before.get(patch.name, "")}
     if options or names != list(before):
         files[quilt.series_file(fork)] = quilt.relist(fork, names, options)
-    return files | {patch.path: None for patch in old if patch.name not in names}
+    for patch in (patch for patch in old if patch.name not in names):
+        files |= {patch.path: None} | _folder_changes(replace(patch, files=()))
+    return files
 
 
-def describe(files: Mapping[Path, bytes | None], folder: Path) -> dict[str, str]:
+def _folder_changes(patch: PatchFile) -> dict[Path, NewFile | None]:
+    if not patch.folder:
+        return {}
+    present = set(folders.read(patch.folder))
+    if not (patch.path.exists() or present <= set(patch.files)):
+        raise ForkctlError(
+            f"{patch.folder} has files that are not those of the new {patch.name}.", "Move that folder away."
+        )
+    gone = {patch.folder / file.path: None for file in sorted(present - set(patch.files))}
+    return gone | {patch.folder / file.path: file for file in patch.files if file not in present}
+
+
+def raised_format(fork: Fork, series: Sequence[PatchFile], text: bytes | None = None) -> dict[Path, bytes]:
+    """fork.yaml, or the `text` that it is to have, if it must now keep out a forkctl that overlooks folders."""
+    if fork.format >= FOLDERS_FORMAT or not any(patch.files for patch in series):
+        return {}
+    log.info("fork.yaml now has format %d, because a patch keeps its new files in a folder.", FOLDERS_FORMAT)
+    return {fork.file: pin.allow_folders(text or fork.file.read_bytes())}
+
+
+def describe(files: journal.Files, folder: Path) -> dict[str, str]:
     """What writing each would do, by its name in `folder`."""
     return {
         path.relative_to(folder).as_posix(): (
@@ -88,10 +125,13 @@ def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
     text = mail.parse(old.content, old.name) if old.content else None
     if text and old.reverse:
         text = replace(text, notes=f"{text.notes}This is the reverse of the patch described above.\n\n")
-    contents = [mail.refresh(git, commit, text)] if text and text.description == commit.description else []
-    for content in (*contents, mail.render(git, commit, text)):
+    edits, files = folders.split(git, commit) if old.folder else (None, ())
+    contents = (
+        [mail.refresh(git, commit, text, edits)] if text and text.description == commit.description else []
+    )
+    for content in (*contents, mail.render(git, commit, text, edits)):
         for strip in (None, 1):  # a new folder named llama.cpp would otherwise read as a prefix
-            patch = PatchFile(old.name, old.path, hashlib.sha256(content).hexdigest(), content, strip)
+            patch = replace(old, content=content, strip=strip, reverse=False, files=files)
             if reproduces(git, patch, commit):
                 return patch
     raise ForkctlError(
@@ -99,11 +139,6 @@ def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
         "as part of a mail, such as a quoted patch or a first line that starts with `From:`.",
         "Reword it with `git rebase -i`; indenting the quoted lines is enough.",
     )
-
-
-def render(git: Git, commit: Commit, name: str) -> bytes:
-    """The content of a new patch file for a commit."""
-    return rewrite(git, commit, PatchFile(name, Path(name), "")).content
 
 
 def reproduces(git: Git, patch: PatchFile, commit: Commit, applied: Commit | None = None) -> bool:

@@ -87,6 +87,13 @@ class Git:
         items = self.fields("diff-tree", "-r", "-z", "--no-renames", "--name-status", old, new)
         return dict(zip(items[1::2], items[::2], strict=True))
 
+    def edit_tree(self, tree: str, entries: Mapping[str, tuple[str, str] | None]) -> str:
+        """The tree with a mode and an id at each path, or with None no file. Uses the index."""
+        rows = (f"{' '.join(entry or ('0', '0' * 40))}\t{path}\0" for path, entry in entries.items())
+        self.run("read-tree", tree)
+        self.run("update-index", "-z", "--index-info", input=os.fsencode("".join(rows)))
+        return self.text("write-tree")
+
     def _environment(self) -> dict[str, str]:
         kept = _NETWORK_VARIABLES if self.user_config else ()
         env = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith(kept)}

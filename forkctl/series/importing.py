@@ -13,8 +13,9 @@ from forkctl.fork import Fork
 from forkctl.series import commits, sequence
 from forkctl.series.checkout.state import Rebase
 from forkctl.series.git import Git, borrowing
-from forkctl.series.patches import mail, naming, picks
+from forkctl.series.patches import folders, mail, naming, picks
 from forkctl.series.patches.picks import Pick
+from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.patches.stack import Entry
 from forkctl.series.sequence import Ready, Rebased
 from forkctl.series.upstream import fetching, ranges, remote, store
@@ -36,13 +37,21 @@ def start(
 ) -> Rebased:
     """`content` is the patch, if `source` only names where it came from. A path is from the current folder."""
     if content is None and os.path.exists(source) and not os.path.isdir(source):  # noqa: PTH110, PTH112 (a long name)
-        content = Path(source).read_bytes()
+        content = _whole(fork, Path(source))
     elif content is None and strip is not None:
         raise InputError(f"-p is for a patch file, and there is no file {source}.", "Check the path.")
+    if content and mail.has_folder(content):
+        raise InputError(
+            f"{source} is only a part of its patch, and the folder with the files that it adds is not beside it.",
+            "Import the file from its place in patches/, or take the whole patch from a release.",
+        )
     with sequence.prepare(fork, warn=False) as ready:
         fork, state = ready.fork, ready.state
         taken = {entry.name for entry in state.entries} | {path.name for path in fork.patches_dir.glob("*")}
-        if content is not None and (unlisted := _name_in_patches(ready, Path(source))) and not name:
+        unlisted = None if content is None else _name_in_patches(fork, Path(source))
+        if unlisted in dict(state.entries):
+            raise InputError(f"patches/{unlisted} is in the series already.", "Name another patch.")
+        if unlisted and not name:
             name, squash, taken = unlisted, True, taken - {unlisted}
         elif name:
             name = _checked(name, taken)
@@ -62,6 +71,16 @@ def start(
         return ready.run(
             Rebase(shown, pin, state.entries, tuple(todo), resolved=False, command="import", texts=texts)
         )
+
+
+def _whole(fork: Fork, path: Path) -> bytes:
+    """A patch of this fork's or another's comes with its folder."""
+    patch = PatchFile(path.name, path, path.read_bytes())
+    if name := _name_in_patches(fork, path):
+        patch = PatchFile.read(fork, name)
+    elif mail.has_folder(patch.content):
+        patch = replace(patch, files=folders.read(path.with_suffix("")))
+    return patch.whole()
 
 
 def _of_ref(ready: Ready, git: Git, source: str, squash: bool) -> list[Pick]:
@@ -96,15 +115,10 @@ def _of_ref(ready: Ready, git: Git, source: str, squash: bool) -> list[Pick]:
     return [pick for pick in found if pick not in again]
 
 
-def _name_in_patches(ready: Ready, path: Path) -> str | None:
+def _name_in_patches(fork: Fork, path: Path) -> str | None:
     """An unlisted file in patches/ keeps its name, and is brought up to date in place."""
-    folder, path = ready.fork.patches_dir.resolve(), path.parent.resolve() / path.name
-    if not (path.is_relative_to(folder) and path.is_file()):
-        return None
-    name = path.relative_to(folder).as_posix()
-    if name in dict(ready.state.entries):
-        raise InputError(f"patches/{name} is in the series already.", "Name another patch.")
-    return name
+    folder, path = fork.patches_dir.resolve(), path.parent.resolve() / path.name
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) and path.is_file() else None
 
 
 def _checked(name: str, taken: Collection[str]) -> str:

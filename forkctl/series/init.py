@@ -1,11 +1,13 @@
 """Starts a fork in a folder, from the one that comes with forkctl."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from forkctl import storage
 from forkctl.errors import InputError
 from forkctl.fork import FILE_NAME, Fork
 from forkctl.series.commits import encode
+from forkctl.series.patches import folders
 from forkctl.series.template import NO_PATCHES, RECORD, Template, bundled_fork
 from forkctl.series.upstream import fetching, pin, remote
 
@@ -19,7 +21,8 @@ _GIT_RULES = {
 
 def copy_bundled(folder: Path) -> Fork:
     _require_no_fork(folder)
-    return _create(folder, _files_of(Template.bundled(empty=False)))
+    template = Template.bundled(empty=False)
+    return _create(folder, _files_of(template), template.executable)
 
 
 def start_empty(folder: Path, url: str | None = None, ref: str | None = None) -> Fork:
@@ -41,7 +44,7 @@ def _files_of(template: Template) -> dict[str, bytes]:
     return {name: encode(text) for name, text in ({RECORD: template.record()} | template.files).items()}
 
 
-def _create(folder: Path, files: dict[str, bytes]) -> Fork:
+def _create(folder: Path, files: dict[str, bytes], executable: Collection[str] = ()) -> Fork:
     """fork.yaml is the last of `files`, so an interrupted init can be repeated."""
     present = [name for name in files if (folder / name).exists()]
     if taken := [n for n in present if (folder / n).is_dir() or (folder / n).read_bytes() != files[n]]:
@@ -55,6 +58,8 @@ def _create(folder: Path, files: dict[str, bytes]) -> Fork:
         if name not in present:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             storage.write_atomically(folder / name, content)
+        if name in executable:
+            folders.make_executable(folder / name)
     return Fork.load(folder)
 
 

@@ -18,7 +18,7 @@ from forkctl.series.checkout.repository import Checkout
 from forkctl.series.checkout.state import Rebase, State
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import mail, merge, quilt, stack
+from forkctl.series.patches import folders, mail, merge, quilt, stack
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.patches.stack import Entry
 from forkctl.series.upstream import pin
@@ -174,6 +174,9 @@ def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> R
         if name in rebase.texts:
             patch = PatchFile.of(fork, name, commits.encode(rebase.texts[name]))
             holds = export.reproduces(git, patch, commit)
+            if not holds and patch.folder:  # a bundled patch comes without its folder
+                patch = replace(patch, files=folders.split(git, commit)[1])
+                holds = export.reproduces(git, patch, commit)
         else:
             patch = old.get(name) or PatchFile.of(fork, name, b"")
             holds = name in before and _still_holds(git, patch, before[name], commit)
@@ -184,6 +187,8 @@ def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> R
         target = target.model_copy(update={"url": fork.upstream.url})
         if target != fork.upstream:
             files[fork.file] = pin.rewrite(fork.file.read_bytes(), target)
+    text = files.get(fork.file)
+    files |= export.raised_format(fork, new, text if isinstance(text, bytes) else None)
     changes = export.describe(files, fork.root)
     state = State(target.commit, entries, quilt.fingerprint(target.commit, new))
     journal.commit(fork, state, files, _plan(Checkout(fork.checkout), seen, state.head))

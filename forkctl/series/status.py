@@ -44,8 +44,8 @@ def series_status(fork: Fork) -> SeriesStatus:
         f"patches/{name}:{c.fault.line}: {c.fault.cause}"
         if c.fault
         else f"patches/{name} holds no readable diff."
-        for name, c in contents.items()
-        if c.fault or not c.parts
+        for patch, (name, c) in zip(listing.patches, contents.items(), strict=True)
+        if c.fault or not (c.parts or patch.files)
     )
     problems = listing.errors + unreadable + listing.unlisted
 
@@ -80,7 +80,8 @@ def _describe(patch: quilt.PatchFile, content: mail.Mail, in_pin: str | None) ->
     diffs = [diff for part in content.parts for diff in part]
     marks = [line[0] for diff in diffs for hunk in diff.hunks for line in hunk.lines]
     added, removed = map(marks.count, "-+" if patch.reverse else "+-")
-    files = len({diff.new or diff.old for diff in diffs})
+    added += sum(len(file.content.splitlines()) for file in patch.files if b"\0" not in file.content)
+    files = len({diff.new or diff.old for diff in diffs}) + len(patch.files)
     return PatchStatus(
         patch.name,
         content.description.subject,

@@ -15,7 +15,7 @@ from forkctl import __version__, storage
 from forkctl.errors import InputError
 from forkctl.fork import FILE_NAME, Fork
 from forkctl.series.commits import decode, encode
-from forkctl.series.patches import quilt
+from forkctl.series.patches import folders, quilt
 from forkctl.series.upstream import pin
 
 RECORD = ".forkctl-base.json"
@@ -38,6 +38,11 @@ def bundled_fork() -> Fork:
     return Fork.load(package / "bundled" if (package / "bundled" / FILE_NAME).exists() else package.parent)
 
 
+def added_by(patch: quilt.PatchFile) -> dict[str, folders.NewFile]:
+    """The files in its folder, by their names in the fork."""
+    return {f"patches/{patch.name.removesuffix('.patch')}/{file.path}": file for file in patch.files}
+
+
 @dataclass(frozen=True)
 class Template:
     version: str
@@ -46,22 +51,27 @@ class Template:
     """Whether it is that of `init --empty`, with no patches, and a pin of the user's choice."""
     files: dict[str, str]
     format: int = 1
+    executable: tuple[str, ...] = ()
 
     @classmethod
     def bundled(cls, *, empty: bool) -> Self:
         fork = bundled_fork()
         patterns = _COPIED if empty else (*_COPIED, "patches/**/*", FILE_NAME)
+        series = [] if empty else quilt.load(fork, warn=False)
+        added = {name: file for patch in series for name, file in added_by(patch).items()}
+        homes = {patch.folder for patch in series}
         paths = [path for pattern in patterns for path in sorted(fork.root.glob(pattern))]
-        files = {
+        files = {name: decode(file.content) for name, file in added.items()} | {
             path.relative_to(fork.root).as_posix(): decode(path.read_bytes())
             for path in paths
-            if path.is_file() and path.name[0] != "."
+            if path.is_file() and path.name[0] != "." and homes.isdisjoint(path.parents)
         }
         if empty:
             # A matrix that sets one of the bundled patches' variables would be refused here.
             files = {name: text for name, text in files.items() if not any(v in text for v in fork.variables)}
             files |= {"patches/series": "", FILE_NAME: decode(pin.new_file(fork.upstream)) + NO_PATCHES}
-        return cls(__version__, empty, files)
+        executable = tuple(name for name, file in added.items() if file.mode == folders.EXECUTABLE)
+        return cls(__version__, empty, files, executable=executable)
 
     @classmethod
     def of(cls, fork: Fork) -> Self:
@@ -73,7 +83,9 @@ class Template:
             return first
         with first.unpacked() as old:
             files = {name: text for name, text in first.files.items() if not name.startswith("patches/")}
-            return replace(first, empty=True, files=files | {FILE_NAME: decode(pin.new_file(old.upstream))})
+            return replace(
+                first, empty=True, files=files | {FILE_NAME: decode(pin.new_file(old.upstream, format=1))}
+            )
 
     @classmethod
     def _read(cls, path: Path) -> Self:
@@ -108,6 +120,8 @@ class Template:
             for name, text in self.files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(encode(text))
+            for name in self.files.keys() & self.executable:
+                folders.make_executable(Path(folder, name))
             yield Fork.load(Path(folder))
 
 

@@ -204,7 +204,7 @@ class TestWithEveryToolkit:
     def test_the_patched_kernels_compile_with_cuda_12(self, tmp_path, card):
         source = source_tree(Fork.load(ROOT), None)
         materialize(source, tmp_path / "src")
-        text = "".join(patch.path.read_text() for patch in source.patches)
+        text = "".join(patch.whole().decode() for patch in source.patches)
         files = sorted(set(re.findall(r"^\+\+\+ b/(\S+\.cu)$", text, re.MULTILINE)))
         flags = [
             "-std=c++17",

@@ -203,7 +203,7 @@ def test_a_folder_on_another_file_system(fresh, name):
         apply(fresh.fork)
         an_export(fresh)()
         a_rebase(fresh)()
-        assert sorted(files_of(fresh.patches)) == ["new.patch", "pad.patch", "pin.patch", "series"]
+        assert sorted(files_of(fresh.patches)) == ["new.patch", "new/new", "pad.patch", "pin.patch", "series"]
         assert (fresh.root / name).is_symlink()
 
 

@@ -5,7 +5,7 @@ import pytest
 from forkctl.errors import ForkctlError
 from forkctl.series.apply import apply
 from forkctl.series.export import export
-from forkctl.series.patches import mail
+from forkctl.series.patches import mail, quilt
 from tests.series.world import age, commit, files_of, git, source, written
 
 HOSTILE = """
@@ -61,6 +61,7 @@ def test_dropping_and_adding(world):
     world.git("reset", "--hard", "HEAD~")
     commit(world.checkout, "[cuda] Go faster!", {"new": "x\n"})
     expected = {"cuda-go-faster-2.patch": "added", "pin.patch": "removed", "series": "updated"}
+    expected["cuda-go-faster-2/new"] = "added"
     before = world.definition()
     assert export(world.fork, check=True).changes == expected
     assert world.definition() == before
@@ -93,7 +94,7 @@ def test_every_kind_of_change_round_trips(world):
 def test_git_am_reads_an_export(world):
     commit(world.checkout, "Größe\n\nWhy.", {"b": b"\0\1"}, "--author", "Zoë <z@example.com>")
     export(world.fork)
-    git(world.upstream, "am", *(world.patches / n for n in (world.patches / "series").read_text().split()))
+    git(world.upstream, "am", input=b"".join(patch.whole() for patch in quilt.load(world.fork)))
     shown = ("log", "-3", "--format=%T %an %aI %B")
     assert git(world.upstream, *shown) == world.git(*shown)
 

@@ -11,7 +11,7 @@ def test_copies_the_bundled_fork(tmp_path):
     (tmp_path / ".gitignore").write_text("mine")
     fork, bundled = init.copy_bundled(tmp_path), init.bundled_fork()
     assert fork.upstream == bundled.upstream
-    assert [p.content for p in quilt.load(fork)] == [p.content for p in quilt.load(bundled)]
+    assert [p.sha256 for p in quilt.load(fork)] == [p.sha256 for p in quilt.load(bundled)]
     assert (tmp_path / ".github/workflows/upstream.yml").exists()
     assert (tmp_path / ".gitignore").read_text().startswith("mine\n/llama.cpp/\n")
     assert not fork.builds_dir.exists()

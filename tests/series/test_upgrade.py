@@ -9,6 +9,7 @@ from forkctl.errors import ForkctlError, InputError
 from forkctl.series import init, rebase, sequence, template, upgrade
 from forkctl.series.apply import apply
 from forkctl.series.export import export
+from forkctl.series.patches import quilt
 from forkctl.series.status import series_status
 from forkctl.series.upgrade import texts
 from tests.series.world import World, commit, files_of, source
@@ -126,6 +127,27 @@ def test_the_users_patches_and_edits_are_kept(bundle, user):
         "d.yaml": MATRIX.encode(),
     }
     assert not user.export_and_reapply().changes
+
+
+def test_a_folder_arrives_whole_and_the_users_edit_in_it_is_kept(bundle, user):
+    (bundle.checkout / "run").touch(0o755)
+    amend(bundle, 0, {"src/new.cu": source("new"), "table.bin": bytes(range(256)), ".clang-tidy": "x\n"})
+    (bundle.patches / "pin/src/new.cu~").write_text("an editor's")
+    upgrade.start(user.fork)
+    anew = World(bundle.folder / "anew")
+    init.copy_bundled(anew.root)
+    assert stored(user) == stored(anew)
+    assert [*sorted(files_of(user.patches / "pin"))] == [".clang-tidy", "run", "src/new.cu", "table.bin"]
+    assert (
+        quilt.load(anew.fork)[1].files == quilt.load(user.fork)[1].files == quilt.load(bundle.fork)[1].files
+    )
+    assert upgrade.start(user.fork) is None
+
+    write(user.patches, {"pin/src/new.cu": source("new", l2="mine")})
+    amend(bundle, 0, {"src/new.cu": source("new", l20="better"), "table.bin": None})
+    assert upgrade.start(user.fork).patches == ("pad.patch", "pin.patch")
+    assert (user.patches / "pin/src/new.cu").read_text() == source("new", l2="mine", l20="better")
+    assert not (user.patches / "pin/table.bin").exists()
 
 
 def test_edits_to_a_patch_that_was_folded_into_another_become_a_patch(bundle, user):

@@ -5,7 +5,13 @@ import click
 
 @click.command()
 @click.option("--check", is_flag=True, help="Write nothing; exit 1 if llama.cpp/ and patches/ differ.")
-def command(check: bool) -> None:
+@click.option(
+    "--all",
+    "anew",
+    is_flag=True,
+    help="Also write unchanged patches, which moves their new files into folders.",
+)
+def command(check: bool, anew: bool) -> None:
     """Write the commits of llama.cpp/ back to patches/.
 
     Commit, amend, reorder and drop with plain git first. A patch that has not changed is not rewritten, and
@@ -21,7 +27,7 @@ def command(check: bool) -> None:
     from forkctl.fork import Fork
     from forkctl.series.export import export
 
-    result = export(Fork.find(Path.cwd()), check=check)
+    result = export(Fork.find(Path.cwd()), check=check, anew=anew)
     for name, change in result.changes.items():
         click.echo(f"{'to be ' if check else ''}{change:8} patches/{name}")
     if check and result.changes:

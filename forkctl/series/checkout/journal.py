@@ -21,8 +21,13 @@ from forkctl.fork import Fork
 from forkctl.series.checkout import move
 from forkctl.series.checkout.repository import Checkout
 from forkctl.series.checkout.state import State
+from forkctl.series.patches import folders
+from forkctl.series.patches.folders import NewFile
 
 log = logging.getLogger(__name__)
+
+Files = Mapping[Path, bytes | NewFile | None]
+"""None deletes a file. Bytes keep its mode and go through a link, and a `NewFile` does neither."""
 
 
 def _pending(fork: Fork) -> Path:
@@ -43,26 +48,38 @@ def exclusive(fork: Fork) -> Iterator[Fork]:
         yield Fork.load(fork.root)
 
 
-def commit(
-    fork: Fork, state: State, files: Mapping[Path, bytes | None] | None = None, to: move.Move | None = None
-) -> None:
-    """Write `files` (None deletes one), move the checkout and record its state. Hold `exclusive`."""
+def commit(fork: Fork, state: State, files: Files | None = None, to: move.Move | None = None) -> None:
+    """Write `files`, move the checkout and record its state. Hold `exclusive`."""
     for path, content in (files or {}).items():
-        _require_writable(path, deleted=content is None)
+        _require_writable(path, deleted=not isinstance(content, bytes))
     checkout = Checkout(fork.checkout)
     checkout.require_ready(state, to.head if to else None)
     for name in checkout.git.changes(to.old_tree, to.tree) if to else ():
         _require_writable(checkout.root / name, deleted=True)
     shutil.rmtree(_pending(fork), ignore_errors=True)
     with storage.staged(_pending(fork)) as staging:
-        steps = []
-        for number, (path, content) in enumerate((files or {}).items()):
-            if content is not None:
+        steps, unlinked = [], []
+        # Deletions come first, since a file may take the place of a folder.
+        for number, (path, content) in enumerate(
+            sorted((files or {}).items(), key=lambda f: f[1] is not None)
+        ):
+            if isinstance(content, NewFile):
+                storage.write_atomically(staging / str(number), content.content)
+                if content.mode == folders.EXECUTABLE:
+                    folders.make_executable(staging / str(number))
+                if path.is_symlink():
+                    unlinked.append(number)
+            elif content is not None:
                 storage.write_atomically(staging / str(number), content)
                 if path.exists():
                     shutil.copymode(path, staging / str(number))
             steps.append([str(path.relative_to(fork.root)), hash_of(path), content is not None])
-        plan = {"files": steps, "state": asdict(state), "move": asdict(to) if to else None}
+        plan = {
+            "files": steps,
+            "unlinked": unlinked,
+            "state": asdict(state),
+            "move": asdict(to) if to else None,
+        }
         storage.write_atomically(staging / "plan.json", json.dumps(plan))
     _finish(fork, resumed=False)
 
@@ -101,9 +118,9 @@ def _carry_out(fork: Fork, *, resumed: bool) -> None:
             shutil.copy2(path, kept)
             log.warning("%s was edited after the interruption; that version is now %s.", name, kept.name)
         if written:
-            _install(new, path.resolve())
+            _install(new, path if number in plan.get("unlinked", ()) else path.resolve())
         else:
-            path.unlink(missing_ok=True)
+            _delete(path, fork.patches_dir)
     checkout = Checkout(fork.checkout)
     if checkout.state():  # unless it has been deleted since
         state = State.from_json(plan["state"])
@@ -117,8 +134,19 @@ def _carry_out(fork: Fork, *, resumed: bool) -> None:
     shutil.rmtree(pending)
 
 
+def _delete(path: Path, top: Path) -> None:
+    """Folders below `top` go with their last file."""
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    for folder in (parent for parent in path.parents if top in parent.parents):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
 def _install(new: Path, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() and not path.is_symlink():  # a patch's folder, with only an editor's files left in it
+        path.rename(path.with_name(f"{path.name}.orig"))
     if _renamed(new, path):
         return
     beside = path.with_name(f".{path.name}.new")
@@ -141,4 +169,4 @@ def _renamed(old: Path, new: Path) -> bool:
 
 
 def hash_of(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None

@@ -54,7 +54,7 @@ def _by_history(fork: Fork, imported: dict[PatchFile, str]) -> Iterator[tuple[st
 
 def _undone(git: Git, tree: str, patch: PatchFile) -> str | None:
     """The tree without the patch's change, if it has all of it."""
-    content = mail.parse(patch.content, patch.name)
+    content = mail.parse(patch.whole(), patch.name)
     original = origins.recover(git, tree, Change.of(git, tree, content, patch.strip, patch.reverse))
     if not original:
         return Change.of(git, tree, content, patch.strip, not patch.reverse).apply(git, tree).tree

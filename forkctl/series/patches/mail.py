@@ -17,6 +17,8 @@ from forkctl.series.patches import diffs, headers
 from forkctl.series.patches.diffs import FileDiff, PatchError
 
 _OWN_FIRST_LINE = f"From {'0' * 40} Mon Sep 17 00:00:00 2001"
+_FOLDER_LINE = "The files that this patch adds are in the folder of the same name.\n"
+_FOLDER = re.compile(rf"^{re.escape(_FOLDER_LINE.strip())}\r?\n(?:\r?\n)?", re.MULTILINE)
 
 _FIELDS = r"(?:(?!Index: )[\w-]+:.*\n(?:[ \t]+\S.*\n)*)"
 _HEAD = re.compile(rf"(?:From \S+ .*\n)?(?={_FIELDS}*?(?i:Subject):){_FIELDS}+")
@@ -27,7 +29,7 @@ _NEXT_CHANGE = re.compile(
 )
 _ANY_DIFF = re.compile(r"^(?:diff -|Index: |--- \S|---\r?$)", re.MULTILINE)
 _STAT = re.compile(r"^ \d+ files? changed.*\n(?: (?:create|delete|rename|copy|mode|rewrite) .*\n)*", re.M)
-_STAT_BEFORE_DIFF = re.compile(rf"{_STAT.pattern}\r?\n(?=diff --git )", re.MULTILINE)
+_STAT_BEFORE_DIFF = re.compile(rf"{_STAT.pattern}\r?\n(?=diff --git )|{_FOLDER.pattern}\Z", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def parse(content: bytes, name: str) -> Mail:
     main = pieces[first]
     message, separator, notes = f"\n{_without_stat(main.above)}".rpartition("\n---\n")
     message, notes = (message[1:] + "\n" if message else "", notes) if separator else (notes[1:], "")
+    notes = _FOLDER.sub("", notes)
     later = [f"{p.head}{_without_stat(p.above)}\n{p.remarks}" for p in pieces[first + 1 :]]
     stem = PurePath(name).stem
     return Mail(
@@ -101,6 +104,17 @@ def parse(content: bytes, name: str) -> Mail:
         message,
         (notes if notes.strip() else "") + _set_off(main.remarks, *later),
     )
+
+
+def has_folder(content: bytes) -> bool:
+    """Whether the file says that it is only a part of its patch."""
+    return bool(_FOLDER.search(userfile.decode(content)[0]))
+
+
+def joined(content: bytes, diff: bytes) -> bytes:
+    """A patch file, with the diff of its folder at the end."""
+    text = _FOLDER.sub("", userfile.decode(content)[0])
+    return encode(text if text.endswith("\n") else f"{text}\n") + diff
 
 
 def split(content: bytes) -> list[tuple[bytes, int]]:
@@ -204,10 +218,11 @@ def _set_off(*texts: str) -> str:
     return "".join(textwrap.indent(f"{text}\n\n", "    ") for text in texts if text.strip())
 
 
-def render(git: Git, commit: Commit, old: Mail | None = None) -> bytes:
+def render(git: Git, commit: Commit, old: Mail | None = None, edits: str | None = None) -> bytes:
     """A commit in the format of `git format-patch`, less what varies between machines and git versions.
 
     The notes of the `old` file stay, and are joined by what it said of its origin if the message lacks that now.
+    `edits` is the commit's tree without the files that go in the patch's folder.
     """
     about = commit.description
     name = (
@@ -227,14 +242,13 @@ def render(git: Git, commit: Commit, old: Mail | None = None) -> bytes:
             "Content-Transfer-Encoding: 8bit",
         ]
     lines += ["", *([about.body] if about.body else []), "---", ""]
-    return encode("\n".join(lines) + (_origin(old, about.message) + old.notes if old else "")) + _diff(
-        git, commit
-    )
+    notes = _origin(old, about.message) + old.notes if old else ""
+    return encode("\n".join(lines) + notes) + _diff(git, commit, edits)
 
 
-def refresh(git: Git, commit: Commit, old: Mail) -> bytes:
+def refresh(git: Git, commit: Commit, old: Mail, edits: str | None = None) -> bytes:
     """The `old` file with the diff of the commit in place of its own."""
-    return encode(f"{old.preface}{old.head}{old.message}---\n{old.notes}") + _diff(git, commit)
+    return encode(f"{old.preface}{old.head}{old.message}---\n{old.notes}") + _diff(git, commit, edits)
 
 
 def _origin(old: Mail, new_message: str) -> str:
@@ -244,6 +258,9 @@ def _origin(old: Mail, new_message: str) -> str:
     return _set_off(old.preface, commit + fields)
 
 
-def _diff(git: Git, commit: Commit) -> bytes:
+def _diff(git: Git, commit: Commit, edits: str | None) -> bytes:
     options = ("--patch", "--stat=80", "--summary", "--full-index", "--binary", "--find-renames", "-l0")
-    return git.run("diff-tree", "-r", *options, commit.parents[0], commit.tree).stdout
+    diff = git.run("diff-tree", "-r", *options, commit.parents[0], edits or commit.tree).stdout
+    if edits in (None, commit.tree):
+        return diff
+    return encode(_FOLDER_LINE) + (b"\n" + diff if diff else b"")

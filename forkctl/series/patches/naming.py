@@ -52,7 +52,7 @@ def new_name(subject: str, taken: Collection[str]) -> str:
     words = "-".join(re.findall("[a-z0-9]+", plain.lower())) or "patch"
     stem = words if len(words) <= 52 else words[:53].rsplit("-", 1)[0]
     name, number = f"{stem}.patch", 1
-    while name in {other.lower() for other in taken}:
+    while {name, name.removesuffix(".patch")} & {other.lower() for other in taken} - {"series"}:
         number += 1
         name = f"{stem}-{number}.patch"
     return name

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from forkctl.errors import CommandError
+from forkctl.series import commits
 from forkctl.series.commits import decode, encode
 from forkctl.series.git import Git, is_disk_full
 from forkctl.series.patches import hunks, paths
@@ -86,14 +87,8 @@ def listing(git: Git, tree: str) -> dict[str, Blob]:
 def read_texts(git: Git, blobs: Sequence[Blob]) -> dict[str, list[str]]:
     """The lines of each blob, by its id."""
     texts = {id: [f"Subproject commit {id}\n"] for mode, id in blobs if mode == _SUBMODULE}
-    ids = [id for _, id in blobs if id not in texts]
-    output = git.run("cat-file", "--batch", input="\n".join(ids).encode()).stdout if ids else b""
-    at = 0
-    for id in ids:
-        start = output.index(b"\n", at) + 1
-        end = start + int(output[at:start].split()[2])
-        texts[id], at = re.findall(r"[^\n]*\n|[^\n]+", decode(output[start:end])), end + 1
-    return texts
+    contents = commits.read_blobs(git, [id for _, id in blobs if id not in texts])
+    return texts | {id: re.findall(r"[^\n]*\n|[^\n]+", decode(content)) for id, content in contents.items()}
 
 
 def _require_files(group: Sequence[FileDiff], present: Mapping[str, Blob]) -> None:

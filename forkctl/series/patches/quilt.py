@@ -4,14 +4,16 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from forkctl import userfile
 from forkctl.errors import InputError, suggest
-from forkctl.fork import Fork
+from forkctl.fork import FOLDERS_FORMAT, Fork
 from forkctl.series.commits import encode
+from forkctl.series.patches import folders, mail
+from forkctl.series.patches.folders import NewFile
 from forkctl.storage import digest
 
 log = logging.getLogger(__name__)
@@ -24,12 +26,26 @@ _OPTION = re.compile(r"-(?P<reverse>R|-reverse)?(?:(?:p *|-strip[= ])(?P<strip>[
 class PatchFile:
     name: str
     path: Path
-    sha256: str
-    content: bytes = field(default=b"", repr=False, compare=False)
+    content: bytes = field(default=b"", repr=False)
+    """Of the file alone."""
     strip: int | None = None
     """quilt's -pN. Without it, the level follows from the names in the patch."""
     reverse: bool = False
     """quilt's -R."""
+    folder: Path | None = None
+    """Where the files that it adds belong. None if its name leaves it no such place."""
+    files: tuple[NewFile, ...] = field(default=(), repr=False)
+    """Those in that folder."""
+
+    @property
+    def sha256(self) -> str:
+        """Of the file and its folder."""
+        rows = [f"\0{f.mode} {hashlib.sha256(f.content).hexdigest()} {f.path}" for f in self.files]
+        return hashlib.sha256(self.content + encode("".join(rows))).hexdigest()
+
+    def whole(self) -> bytes:
+        """One file that holds all of the patch."""
+        return mail.joined(self.content, folders.as_diff(self.files)) if self.files else self.content
 
     @property
     def options(self) -> str:
@@ -38,7 +54,19 @@ class PatchFile:
 
     @classmethod
     def of(cls, fork: Fork, name: str, content: bytes) -> "PatchFile":
-        return cls(name, fork.patches_dir / name, hashlib.sha256(content).hexdigest(), content)
+        """With none of the files in its folder."""
+        stem = name.removesuffix(".patch")
+        folder = fork.patches_dir / stem
+        holds_patches = folder.is_dir() and any(
+            _entry_on(fork, line)[0].startswith(f"{stem}/") for line in _lines(fork)
+        )
+        usable = stem not in (name, "", "series") and not (holds_patches or folder.is_file())
+        return cls(name, fork.patches_dir / name, content, folder=folder if usable else None)
+
+    @classmethod
+    def read(cls, fork: Fork, name: str) -> "PatchFile":
+        patch = cls.of(fork, name, (fork.patches_dir / name).read_bytes())
+        return replace(patch, files=folders.read(patch.folder)) if patch.folder else patch
 
 
 @dataclass(frozen=True)
@@ -82,6 +110,22 @@ def _with_options(patch: PatchFile, options: str) -> PatchFile:
     return patch
 
 
+def _folder_problems(fork: Fork, patch: PatchFile) -> Iterator[str]:
+    folder = f"patches/{patch.name.removesuffix('.patch')}/"
+    if not patch.files and mail.has_folder(patch.content):
+        yield (
+            f"patches/{patch.name} says that it adds the files in {folder}, and there are none. Restore that "
+            "folder, or rename it as you did the patch. If the patch adds no files now, delete the line that says so."
+        )
+    if patch.files and fork.format < FOLDERS_FORMAT:
+        yield (
+            f"{folder} is named after {patch.name}. If it holds files that this patch adds, write `format: "
+            f"{FOLDERS_FORMAT}` in fork.yaml, so that no earlier forkctl builds without them. Otherwise rename it."
+        )
+    if patch.files and patch.options not in ("", " -p1"):
+        yield f"{patch.name} has the folder {folder}, so it cannot have the option{patch.options}."
+
+
 def scan(fork: Fork) -> Listing:
     """Read the series, and collect its problems rather than stop at the first."""
     folder = fork.patches_dir
@@ -101,7 +145,8 @@ def scan(fork: Fork) -> Listing:
             errors.append(f"{where}: {name} is missing from patches/.")
         else:
             try:
-                patches.append(_with_options(PatchFile.of(fork, name, (folder / name).read_bytes()), options))
+                patches.append(_with_options(PatchFile.read(fork, name), options))
+                errors += _folder_problems(fork, patches[-1])
             except ValueError as error:
                 errors.append(f"{where}: {error}.")
         seen.setdefault(name, number)
@@ -120,7 +165,7 @@ def load(fork: Fork, *, warn: bool = True) -> tuple[PatchFile, ...]:
     if listing.errors:
         raise InputError(
             "\n".join(listing.errors + listing.unlisted),
-            "Make patches/series name each patch file once, in the order in which they apply.",
+            "Make patches/series name each whole patch once, in the order in which they apply.",
         )
     for warning in listing.unlisted if warn else ():
         log.warning("%s", warning)

@@ -12,7 +12,7 @@ from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
 from forkctl.series import commits, three_way
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import mail, origins, patching, paths
+from forkctl.series.patches import folders, mail, origins, patching, paths
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
@@ -34,30 +34,15 @@ class Entry(NamedTuple):
     commit: str
 
 
-class DoesNotApplyError(ForkctlError):
-    """The message gives the line and the cause."""
-
-
 def tip(base: str, entries: Sequence[Entry]) -> str:
     return entries[-1].commit if entries else base
-
-
-def apply_diff(git: Git, parent: str, diff: bytes) -> str:
-    """The tree that a diff makes of `parent`. Uses the index, so `git` is a scratch repository."""
-    content = mail.parse(diff, "diff")
-    try:
-        if not (content.parts or content.fault):
-            raise PatchError(1, "there is no diff.")
-        return Change.of(git, parent, content).apply(git, parent).tree
-    except PatchError as error:
-        raise DoesNotApplyError(str(error), error.fix) from None
 
 
 def gives(git: Git, patch: PatchFile, parent: str, tree: str) -> bool:
     """Whether the patch makes `tree` of `parent` as it is, with no merge."""
     try:
-        return change_of(git, parent, patch).apply(git, parent).tree == tree
-    except PatchError:
+        return folders.add(git, change_of(git, parent, patch).apply(git, parent).tree, patch.files) == tree
+    except (PatchError, folders.TakenError):
         return False
 
 
@@ -110,13 +95,19 @@ class _Builder:
 
     def commit(self, parent: str, patch: PatchFile) -> str:
         content = mail.parse(patch.content, patch.name)
-        if not (content.parts or content.fault):
+        if not (content.parts or content.fault or patch.files):
             raise InputError(
                 f"patches/{patch.name} holds no diff.",
                 "Write it with `git format-patch` or `git diff`, or take it out of patches/series.",
             )
         try:
-            tree = self._tree(parent, patch, content)
+            tree = folders.add(self.git, self._tree(parent, patch, content), patch.files)
+        except folders.TakenError as error:
+            raise ForkctlError(
+                f"patches/{patch.name} does not apply to upstream {self.base[:9]}:\n  {error.message}",
+                "A patch's folder holds only the files that it adds. Take this one out, and make the change to "
+                "the existing file in llama.cpp/. To move the pin, restore fork.yaml and run `forkctl rebase REF`.",
+            ) from None
         except PatchError as error:
             cause, fix = explain(self.git, parent, patch, error, f"patches/{patch.name}")
             if not isinstance(error, MisfitError):

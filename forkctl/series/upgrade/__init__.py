@@ -37,6 +37,7 @@ class _Version:
         with made_from.unpacked() as fork:
             series = quilt.load(fork, warn=False)
         listed = {"patches/series", *(f"patches/{patch.name}" for patch in series)}
+        listed |= {name for patch in series for name in template.added_by(patch)}
         return cls(fork.upstream, series, {n: text for n, text in made_from.files.items() if n not in listed})
 
 

@@ -83,8 +83,9 @@ class _Planner:
     def _take(
         self, patch: PatchFile, name: str, base: PatchFile | None = None, own: PatchFile | None = None
     ) -> None:
-        path = self.ready.fork.patches_dir / name
-        if not (own and own.name == name) and path.exists() and path.read_bytes() != patch.content:
+        fork = self.ready.fork
+        is_unlisted = not (own and own.name == name) and (fork.patches_dir / name).exists()
+        if is_unlisted and PatchFile.read(fork, name).sha256 != patch.sha256:
             raise _clash(name)
         commit = self._new_commits[patch.name]
         about, text = commit.description, patch.content

@@ -10,7 +10,7 @@ import yaml
 
 from forkctl import userfile
 from forkctl.errors import InputError
-from forkctl.fork import Upstream
+from forkctl.fork import FOLDERS_FORMAT, Upstream
 
 
 class _AsTyped(ruamel.yaml.resolver.VersionedResolver):
@@ -20,8 +20,12 @@ class _AsTyped(ruamel.yaml.resolver.VersionedResolver):
         return super().resolve(kind, value, implicit if value in ("", "<<", None) else (False, False))
 
 
-def new_file(pin: Upstream, name: str | None = None) -> bytes:
-    content = {"format": 1, **({"name": name} if name else {}), "upstream": pin.model_dump(exclude_none=True)}
+def new_file(pin: Upstream, name: str | None = None, format: int = FOLDERS_FORMAT) -> bytes:
+    content = {
+        "format": format,
+        **({"name": name} if name else {}),
+        "upstream": pin.model_dump(exclude_none=True),
+    }
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode()
 
 
@@ -46,6 +50,23 @@ def rewrite(content: bytes, pin: Upstream) -> bytes:
     text = "".join(lines).replace("\n", "\r\n" if "\r\n" in original else "\n")
     mark = content.removesuffix(original.encode(encoding))
     return mark + text.encode(encoding)
+
+
+def allow_folders(content: bytes) -> bytes:
+    """Raise `format`, and change nothing else."""
+    original, encoding = userfile.decode(content)
+    document, lines = editor().load(original), re.split(r"(?<=\n)", original)
+    row, column = (
+        document.lc.value("format") if "format" in document else document.lc.key(next(iter(document)))
+    )
+    before, after = lines[row][:column], lines[row][column:]
+    if "format" in document:
+        after = re.sub(r"[^\s,}]+", str(FOLDERS_FORMAT), after, count=1)
+    else:
+        gap = ", " if document.fa.flow_style() else ("\r\n" if "\r\n" in original else "\n") + before
+        after = f"format: {FOLDERS_FORMAT}{gap}{after}"
+    lines[row] = before + after
+    return content.removesuffix(original.encode(encoding)) + "".join(lines).encode(encoding)
 
 
 def _upstream_lines(text: str) -> slice:
