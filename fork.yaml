@@ -1,4 +1,4 @@
-format: 1
+format: 2
 upstream:
   url: https://github.com/ggml-org/llama.cpp.git
   commit: f5e6915c28f10330885fcb9243a93ae98d3115ab

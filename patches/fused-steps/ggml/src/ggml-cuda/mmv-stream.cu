@@ -1,0 +1,561 @@
+#include "mmv-stream.h"
+
+#include "common.cuh"
+
+#if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
+
+#include "early-launch.cuh"
+#include "mmv-stream-input.cuh"
+#include "mmv-stream-ring.cuh"
+#include "mmv-stream-routing.cuh"
+#include "unary.cuh"
+
+// A block owns a run of whole rows of one job, and streams them through a ring of stages in shared memory. It starts
+// to fill the ring before its input exists. On Hopper two blocks fit on an SM, so the ring of the next launch fills
+// while this one ends, and the memory bus does not idle between them.
+//
+// A stage holds a few rows from each segment: the one matrix, gate and up, or the chosen experts. A thread keeps 64
+// inputs in registers and takes the same 64 weights of one row in each stage. Groups of 8 threads leave partial sums in
+// shared memory, which are added in a fixed order at the end.
+//
+// What a block does after the wait, other than streaming, is pure latency. So it works out its addresses before.
+
+static constexpr int MMV_STREAM_GROUP      = 8;
+static constexpr int MMV_STREAM_MAX_STAGES = 3;     // more only delay the input, which queues behind them
+static constexpr int MMV_STREAM_WIDE_INPUT = 24576; // columns of all the tokens
+
+struct mmv_stream_layout {
+    uint3 lanes;      // threads for a row of a segment, for fastdiv
+    uint3 segments;   // likewise
+    uint3 parts;      // likewise, of the rows: a block for each, and with MMV_STREAM_EXPERTS_IN for each expert
+    int   part_rows;
+    int   long_parts; // have one row more
+    int   rows;       // of a segment in a stage
+    int   row_size;   // bytes
+    int   step;       // bytes of a segment in a stage
+    int   pitch;      // the same in shared memory
+    int   stage_size;
+    int   n_stages;
+    int   block_size; // bytes of the blocks that load() gets
+    int   block_log;  // of the units that share them
+    int   n_groups;   // of a row
+    int   sums_pitch; // bytes of a row's partial sums
+    bool  quarters;
+};
+
+struct mmv_stream_launch : mmv_stream_args {
+    int               block_ends[MMV_STREAM_MAX_JOBS]; // a job has the blocks from the end of the one before it
+    mmv_stream_layout layouts[MMV_STREAM_MAX_JOBS];
+
+    const char * quantized; // the input, if a launch of its own has done that
+
+    int staged_cols;
+    int ring_offset; // before the ring lies the quantized input, which the partial sums replace
+    int size;
+};
+
+#ifdef AMPERE_MMA_AVAILABLE
+// Sums over a group of threads. With 4 tokens, threads 2*i and 2*i + 1 of the group get the sum of token i.
+template <int NT>
+static __device__ __forceinline__ float mmv_stream_reduce(const float (&v)[NT]) {
+    if constexpr (NT == 1) {
+        return warp_reduce_sum<MMV_STREAM_GROUP>(v[0]);
+    } else {
+        const auto exchange = [](const float low, const float high, const int bit) {
+            const bool upper = threadIdx.x & bit;
+            return (upper ? high : low) + __shfl_xor_sync(0xFFFFFFFF, upper ? low : high, bit);
+        };
+        return warp_reduce_sum<2>(exchange(exchange(v[0], v[2], 4), exchange(v[1], v[3], 4), 2));
+    }
+}
+
+#endif // AMPERE_MMA_AVAILABLE
+
+// experts is the kind of the job that has experts, if there is one.
+template <int NT, bool bulk, mmv_stream_kind experts = MMV_STREAM_PLAIN>
+__launch_bounds__(MMV_STREAM_THREADS, NT == 1 && bulk ? 2 : 1)
+static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stream_launch a) {
+#ifdef AMPERE_MMA_AVAILABLE
+    __shared__ __align__(16) struct {
+        uint64_t barriers[2][MMV_STREAM_MAX_STAGES]; // a stage is full; it has been read
+        float    squares[2][MMV_STREAM_THREADS/WARP_SIZE];
+    } fixed;
+
+    __shared__ mmv_stream_choice choice;
+
+    constexpr bool routes = experts == MMV_STREAM_EXPERTS_IN;
+    constexpr int  LOADS  = routes ? 4 : NT == 1 ? 8 : 16; // of the input that the registers can hold
+
+    // a launch that routes lets the next one start only when the logits are there
+    if (!routes) {
+        ggml_cuda_pdl_lc();
+    }
+
+    int index = 0;
+#pragma unroll
+    for (int i = 0; i < MMV_STREAM_MAX_JOBS - 1; ++i) {
+        index += (int) blockIdx.x >= a.block_ends[i];
+    }
+    const mmv_stream_job    & job    = a.jobs[index];
+    const mmv_stream_layout & layout = a.layouts[index];
+
+    const bool experts_in  = routes && job.kind == experts;
+    const bool experts_out = experts == MMV_STREAM_EXPERTS_OUT && job.kind == experts;
+    const bool glu         = experts_in || job.kind == MMV_STREAM_GLU;
+
+    const uint32_t block = blockIdx.x - (index > 0 ? a.block_ends[index - 1] : 0);
+    const int      slot  = routes ? fastdiv(block, layout.parts) : 0; // of the expert
+    const int      part  = block - slot*layout.parts.z;
+    const int      row0  = part*layout.part_rows + min(part, layout.long_parts);
+    const int      nrows = layout.part_rows + (part < layout.long_parts);
+
+    const uint2 run     = fast_div_modulo(threadIdx.x, layout.lanes);
+    const uint2 place   = fast_div_modulo(run.x, layout.segments);
+    const int   lane    = run.y;
+    const int   segment = place.y;
+    const int   row     = place.x; // in a stage
+    const bool  active  = row < layout.rows;
+
+    const uint32_t front    = __cvta_generic_to_shared(mmv_stream_shared);
+    const uint32_t barriers = ggml_cuda_pin<uint32_t>(__cvta_generic_to_shared(fixed.barriers));
+    const uint32_t emptied  = barriers + sizeof(fixed.barriers[0]);
+    const uint32_t squares  = barriers + sizeof(fixed.barriers);
+    const uint32_t ring     = ggml_cuda_pin(front + a.ring_offset + segment*layout.pitch);
+
+    if ((int) threadIdx.x < layout.n_stages) {
+        const int n_active = layout.segments.z*layout.rows*layout.lanes.z;
+
+        mmv_stream_barrier_init(barriers + 8*threadIdx.x, bulk ? layout.segments.z : n_active);
+        mmv_stream_barrier_init(emptied  + 8*threadIdx.x, (n_active + WARP_SIZE - 1)/WARP_SIZE);
+    }
+    if (experts_out && threadIdx.x < WARP_SIZE) {
+        mmv_stream_route(a.routing, choice, true);
+    }
+    __syncthreads();
+
+    // The rows that have not been asked for. Only a thread that copies has any.
+    const char * unasked      = job.w[glu ? segment : 0] + size_t(row0)*layout.row_size;
+    int          unasked_size = ggml_cuda_pin((bulk ? row + lane == 0 : active) ? nrows*layout.row_size : 0);
+
+    if (experts_out) {
+        unasked += choice.expert[segment]*job.expert_stride;
+    }
+
+    // Copies are aligned to 16 bytes, so the rows of a stage start up to 15 bytes into it.
+    const auto request = [&](const int stage) {
+        if (unasked_size > 0) {
+            const int skew  = uintptr_t(unasked) % 16;
+            const int bytes = GGML_PAD(skew + min(layout.step, unasked_size), 16);
+            if constexpr (bulk) {
+                mmv_stream_copy_bulk(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage);
+            } else {
+                mmv_stream_copy_share(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage,
+                    row*layout.lanes.z + lane, layout.rows*layout.lanes.z);
+            }
+            unasked_size -= layout.step;
+        }
+        unasked += layout.step;
+    };
+    const auto fill = [&](const int begin, const int end) {
+#pragma unroll 1
+        for (int stage = begin; stage < end; ++stage) {
+            request(stage);
+        }
+    };
+
+    uint32_t skew = uintptr_t(unasked) % 16;
+
+    // Without time to spare, the input is asked for ahead of most weights, or it would queue behind them.
+    constexpr bool overlapped = bulk && NT == 1;
+
+    const int n_early = experts_in || !bulk ? 0 : overlapped ? layout.n_stages : 1;
+    fill(0, n_early);
+
+    // A thread beyond the end of the row repeats the first unit, times zero.
+    const bool     inside = lane < a.input.ncols/64;
+    const uint32_t unit   = inside ? lane : 0;
+    const uint32_t chunk  = mmv_stream_staged::first_chunk(unit, layout.quarters);
+
+    const mmv_stream_staged staged = {front, uint32_t(a.staged_cols)};
+
+    uint32_t x_chunks[NT];
+    uint32_t x_scales[NT];
+#pragma unroll
+    for (int t = 0; t < NT; ++t) {
+        const uint32_t first = chunk + (experts_out ? segment : t > 0 && t < a.input.ntokens ? t : 0)*(uint32_t(a.input.ncols)/16);
+
+        x_chunks[t] = ggml_cuda_pin(staged.chunk(first));
+        x_scales[t] = ggml_cuda_pin(staged.scale(first));
+    }
+    const float x_factor = !inside ? 0.0f : experts_out ? choice.weight[segment] : 1.0f;
+
+    const uint32_t weights = ggml_cuda_pin(ring + (active ? row*layout.row_size : 0) + (unit >> layout.block_log)*layout.block_size);
+
+    // where the thread leaves the sums of its group, and the first row of a stage for which it has none
+    uint32_t  out  = ggml_cuda_pin(front + row*layout.sums_pitch + 4*((segment*layout.lanes.z + lane)*NT/MMV_STREAM_GROUP));
+    const int keep = ggml_cuda_pin(active && threadIdx.x % (MMV_STREAM_GROUP/NT) == 0 ? row : INT_MAX);
+
+    // A result is an item. The addends of a thread's first item are read early, so that the end does not wait for them.
+    const int token   = threadIdx.x % NT;
+    const int n_items = token < a.input.ntokens ? nrows*NT : 0;
+
+    const auto addend = [&](const int i, const int item) {
+        return job.add[i] && item < n_items ? job.add[i] + token*job.add_stride[i] + row0 + item/NT : nullptr;
+    };
+    const auto read = [&](const int i, const float * from) {
+        return from ? __ldcg(from + (experts_in ? choice.expert[slot]*job.add_stride[i] : 0)) : 0.0f;
+    };
+    const auto expert_bias = [&](const int item) {
+        float sum = 0.0f;
+        if (experts_out && job.expert_bias && item < n_items) {
+#pragma unroll 4
+            for (int i = 0; i < a.routing.n_used; ++i) {
+                sum += choice.weight[i]*job.expert_bias[choice.expert[i]*job.nrows + row0 + item];
+            }
+        }
+        return sum;
+    };
+
+    const float * from0 = ggml_cuda_pin(addend(0, threadIdx.x));
+    const float * from1 = ggml_cuda_pin(addend(1, threadIdx.x));
+
+    float add0;
+    float add1;
+    float extra = expert_bias(threadIdx.x); // or the gate
+
+    const auto wait = [&] {
+        ggml_cuda_pdl_sync();
+        if (routes) {
+            ggml_cuda_pdl_lc();
+        }
+    };
+    const auto asked = [&] {
+        if (experts_in) {
+            if (threadIdx.x < WARP_SIZE) {
+                mmv_stream_route(a.routing, choice, false);
+            }
+            __syncthreads();
+            unasked += choice.expert[slot]*job.expert_stride;
+            skew     = uintptr_t(unasked) % 16;
+        }
+        add0 = read(0, from0);
+        add1 = read(1, from1);
+        if (job.gate) {
+            extra = __ldcg(job.gate + (n_items > 0 ? token : 0));
+        }
+        if (routes || !overlapped) {
+            fill(n_early, layout.n_stages);
+        }
+    };
+
+    if (NT > 1 && a.quantized) {
+        mmv_stream_stage_copy(staged, a.quantized, wait, asked);
+    } else if (!a.input.gain) {
+        mmv_stream_stage<NT, LOADS, 0>(staged, a.input, squares, wait, asked);
+    } else if (!a.input.residual) {
+        mmv_stream_stage<NT, LOADS, 1>(staged, a.input, squares, wait, asked);
+    } else {
+        mmv_stream_stage<NT, LOADS, 2>(staged, a.input, squares, wait, asked);
+    }
+    __syncthreads();
+
+    const auto multiply = [&](auto type) {
+        using unit_type = decltype(type);
+
+        mmv_stream_x x[NT];
+#pragma unroll
+        for (int t = 0; t < NT; ++t) {
+            mmv_stream_get<unit_type>(x[t], x_chunks[t], x_scales[t], x_factor);
+        }
+        __syncthreads();
+
+        int left   = nrows;
+        int stage  = 0;
+        int parity = 0;
+#pragma unroll 1
+        while (__any_sync(0xFFFFFFFF, keep < left)) {
+            mmv_stream_barrier_wait(barriers + 8*stage, parity);
+
+            mmv_stream_w w;
+            unit_type::load(w, mmv_stream_at<const char>(weights + stage*layout.stage_size + skew), threadIdx.x % 4);
+            mmv_stream_barrier_arrive(emptied + 8*stage);
+
+            float dots[NT];
+#pragma unroll
+            for (int t = 0; t < NT; ++t) {
+                dots[t] = mmv_stream_dot<unit_type>(w, x[t]);
+            }
+
+            mmv_stream_store_if(keep < left, out, __float_as_uint(mmv_stream_reduce<NT>(dots)));
+
+            // only the threads that copy wait for the others, so the warps drift apart and hide each other's latency
+            if (unasked_size > 0) {
+                mmv_stream_barrier_wait(emptied + 8*stage, parity);
+                if (bulk) {
+                    mmv_stream_fence_bulk();
+                }
+                request(stage);
+            }
+
+            left -= layout.rows;
+            out  += layout.rows*layout.sums_pitch;
+            skew  = (skew + layout.step) % 16;
+            if (++stage == layout.n_stages) {
+                stage   = 0;
+                parity ^= 1;
+            }
+        }
+    };
+
+    switch (job.type) {
+#define MMV_STREAM_CASE(type) case type: multiply(mmv_stream_unit<type>()); break;
+        MMV_STREAM_TYPES(MMV_STREAM_CASE)
+#undef MMV_STREAM_CASE
+        default: break;
+    }
+
+    float factor = 1.0f;
+    if (a.input.gain) {
+        factor = a.input.scale*mmv_stream_rms_factor<NT>(squares, token, a.input.ncols, a.input.eps);
+    }
+    if (job.gate) {
+        factor /= 1.0f + expf(-extra);
+        extra   = 0.0f;
+    }
+
+    float *  dst  = ggml_cuda_pin(job.dst + (slot + token)*job.nrows + row0 + threadIdx.x/NT);
+    uint32_t sums = ggml_cuda_pin(front + threadIdx.x/NT*layout.sums_pitch + 4*token);
+    __syncthreads();
+
+    for (int item = threadIdx.x; item < n_items; ) {
+        // the halves of a row's groups are gate and up, if it has those
+        const int n1 = layout.n_groups/2;
+        const int n0 = layout.n_groups - n1;
+
+        float total[2] = {};
+#pragma unroll 1
+        for (int i0 = 0; i0 < n0; i0 += 8) {
+            const float * first = mmv_stream_at<const float>(sums) + i0*NT;
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                total[0] += i < n0 - i0 ? first[i*NT]        : 0.0f;
+                total[1] += i < n1 - i0 ? first[(n0 + i)*NT] : 0.0f;
+            }
+        }
+
+        float result = (total[0] + total[1])*factor + extra + add0 + add1;
+        if (glu) {
+            result = ggml_cuda_op_glu_single(job.glu_op, total[0]*factor + add0, total[1]*factor + add1, 0.0f);
+        }
+        asm volatile("st.global.f32 [%0], %1;" :: "l"(dst), "f"(result) : "memory");
+
+        item += MMV_STREAM_THREADS;
+        if (item >= n_items) {
+            break;
+        }
+        dst  += MMV_STREAM_THREADS/NT;
+        sums += MMV_STREAM_THREADS/NT*layout.sums_pitch;
+        add0  = read(0, addend(0, item));
+        add1  = read(1, addend(1, item));
+        extra = expert_bias(item);
+    }
+#else
+    GGML_UNUSED(a);
+    NO_DEVICE_CODE;
+#endif // AMPERE_MMA_AVAILABLE
+}
+
+// False for a type that has no unit.
+static bool mmv_stream_describe_type(const ggml_type type, mmv_stream_layout & layout) {
+    switch (type) {
+#define MMV_STREAM_CASE(type) case type: layout.quarters = mmv_stream_unit<type>::quarters; break;
+        MMV_STREAM_TYPES(MMV_STREAM_CASE)
+#undef MMV_STREAM_CASE
+        default:
+            return false;
+    }
+    layout.block_log  = ggml_blck_size(type) == 256 ? 2 : 0;
+    layout.block_size = ggml_row_size(type, 64 << layout.block_log);
+    return true;
+}
+
+// The system takes 1 KiB of shared memory for each block, and the static arrays take less than 512 bytes.
+// These two sizes fit on an SM together, but the larger does not fit twice.
+static int mmv_stream_smaller_half(const int device) { return (ggml_cuda_info().devices[device].smpbo - 1024)/2 - 512 - 1024; }
+static int mmv_stream_larger_half (const int device) { return mmv_stream_smaller_half(device) + 2048; }
+
+// Divides the blocks among the jobs, and the shared memory between input and ring. False if they do not fit.
+static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
+    const auto & info = ggml_cuda_info().devices[device];
+
+    const int  ncols = a.input.ncols;
+    const int  nt    = a.input.ntokens == 1 ? 1 : MMV_STREAM_MAX_TOKENS;
+    const bool early = ggml_cuda_early_launch_available(device);
+
+    if (ncols % 64 != 0 || a.input.ntokens > MMV_STREAM_MAX_TOKENS) {
+        return false;
+    }
+
+    const int budget = !early ? std::min<int>(info.smpbo, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : info.smpbo - 512;
+
+    double bytes[MMV_STREAM_MAX_JOBS];
+    double total = 0.0;
+
+    a.staged_cols = ncols*a.input.ntokens;
+
+    for (int i = 0; i < a.n_jobs; ++i) {
+        const mmv_stream_job & job    = a.jobs[i];
+        mmv_stream_layout    & layout = a.layouts[i];
+
+        const bool experts = job.kind == MMV_STREAM_EXPERTS_IN || job.kind == MMV_STREAM_EXPERTS_OUT;
+
+        if (!mmv_stream_describe_type(job.type, layout) || job.nrows > (1 << 20) || (experts &&
+                (nt > 1 || a.routing.n_used > MMV_STREAM_MAX_USED || a.routing.n_experts > MMV_STREAM_MAX_EXPERTS))) {
+            return false;
+        }
+        if (job.kind == MMV_STREAM_EXPERTS_OUT) {
+            a.staged_cols = ncols*a.routing.n_used;
+        }
+
+        const int segments = job.kind == MMV_STREAM_PLAIN ? 1 : job.kind == MMV_STREAM_EXPERTS_OUT ? a.routing.n_used : 2;
+        const int lanes    = GGML_PAD(ncols/64, MMV_STREAM_GROUP);
+        if (segments*lanes > MMV_STREAM_THREADS) {
+            return false;
+        }
+
+        layout.segments   = init_fastdiv_values(segments);
+        layout.lanes      = init_fastdiv_values(lanes);
+        layout.rows       = MMV_STREAM_THREADS / (segments*lanes);
+        layout.row_size   = ggml_row_size(job.type, ncols);
+        layout.step       = layout.rows*layout.row_size;
+        layout.pitch      = GGML_PAD(layout.step + 32, 16); // for the skew, and a word read past the end
+        layout.stage_size = segments*layout.pitch;
+        layout.n_groups   = segments*lanes/MMV_STREAM_GROUP;
+        layout.sums_pitch = ((layout.n_groups*nt) | 1)*sizeof(float); // odd, for the banks
+
+        bytes[i] = double(job.nrows)*layout.row_size*segments*(job.kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1);
+        total   += bytes[i];
+    }
+
+    // One block for each SM, or several if the partial sums of one would crowd out its ring.
+    const int staged = mmv_stream_staged::size(a.staged_cols);
+
+    int front = 0;
+    for (int waves = 1; front == 0 || front > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
+        if (waves*info.nsm > 4096) {
+            return false;
+        }
+
+        int    end  = 0;
+        double left = total;
+
+        front = staged;
+        for (int i = 0; i < MMV_STREAM_MAX_JOBS; ++i) {
+            mmv_stream_layout & layout = a.layouts[i];
+            if (i < a.n_jobs) {
+                const int copies = a.jobs[i].kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1;
+                const int spare  = waves*info.nsm - end - (a.n_jobs - 1 - i);
+                const int blocks = std::min<int>(std::lround((waves*info.nsm - end)*bytes[i]/left), spare);
+                const int parts  = std::clamp(blocks/copies, 1, a.jobs[i].nrows);
+
+                layout.parts      = init_fastdiv_values(parts);
+                layout.part_rows  = a.jobs[i].nrows / parts;
+                layout.long_parts = a.jobs[i].nrows % parts;
+
+                front = std::max(front, (layout.part_rows + 1)*layout.sums_pitch);
+                end  += parts*copies;
+                left -= bytes[i];
+            }
+            a.block_ends[i] = end;
+        }
+    }
+    a.ring_offset = GGML_PAD(front, 128);
+
+    for (int i = 0; i < a.n_jobs; ++i) {
+        mmv_stream_layout & layout = a.layouts[i];
+
+        const int needed = (layout.part_rows + (layout.long_parts > 0) + layout.rows - 1) / layout.rows;
+
+        layout.n_stages = std::min({(budget - a.ring_offset)/layout.stage_size, needed, MMV_STREAM_MAX_STAGES});
+        if (layout.n_stages < std::min(needed, 2)) {
+            return false;
+        }
+        a.size = std::max(a.size, a.ring_offset + layout.n_stages*layout.stage_size);
+    }
+    return true;
+}
+
+const char * ggml_cuda_mmv_stream_method(const int device) {
+    if (!ampere_mma_available(ggml_cuda_info().devices[device].cc)) {
+        return nullptr;
+    }
+    return ggml_cuda_early_launch_available(device) ? "bulk copies" : "portable copies";
+}
+
+bool ggml_cuda_mmv_stream_supported(const int device, const mmv_stream_args & args) {
+    mmv_stream_launch a = {};
+    static_cast<mmv_stream_args &>(a) = args;
+
+    return mmv_stream_lay_out(device, a);
+}
+
+template <bool bulk>
+static auto mmv_stream_launcher(const mmv_stream_args & args) {
+    if (args.input.ntokens > 1) {
+        return ggml_cuda_launch_early<mul_mat_vec_stream<MMV_STREAM_MAX_TOKENS, bulk>, mmv_stream_launch>;
+    }
+    for (int i = 0; i < args.n_jobs; ++i) {
+        if (args.jobs[i].kind == MMV_STREAM_EXPERTS_IN) {
+            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, MMV_STREAM_EXPERTS_IN>, mmv_stream_launch>;
+        }
+        if (args.jobs[i].kind == MMV_STREAM_EXPERTS_OUT) {
+            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, MMV_STREAM_EXPERTS_OUT>, mmv_stream_launch>;
+        }
+    }
+    return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk>, mmv_stream_launch>;
+}
+
+void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
+    mmv_stream_launch a = {};
+    static_cast<mmv_stream_args &>(a) = args;
+
+    const bool fits = mmv_stream_lay_out(ctx.device, a);
+    GGML_ASSERT(fits);
+
+    const bool early = ggml_cuda_early_launch_available(ctx.device);
+
+    // for every block to read so many floats takes longer than a launch
+    ggml_cuda_pool_alloc<char> quantized(ctx.pool());
+    if (args.input.ntokens > 1 && !args.input.gain && a.staged_cols > MMV_STREAM_WIDE_INPUT) {
+        a.quantized = quantized.alloc(mmv_stream_staged::size(a.staged_cols));
+
+        ggml_cuda_launch_early<mmv_stream_quantize_input>(ctx, (a.staged_cols/4 + 255)/256, 256, 0, overlap,
+            mmv_stream_quantize_args{(const float4 *) args.input.x, quantized.get(), a.staged_cols});
+    }
+
+    const int n_blocks = a.block_ends[MMV_STREAM_MAX_JOBS - 1];
+
+    // Two blocks of one launch on an SM would take twice as long, and pass their places on to two of a later launch.
+    // The larger half rules that out for its own launch, and leaves just one place on each SM for the next.
+    if (early && args.leads && n_blocks <= ggml_cuda_info().devices[ctx.device].nsm) {
+        a.size = std::max(a.size, mmv_stream_larger_half(ctx.device));
+    }
+
+    (early ? mmv_stream_launcher<true>(args) : mmv_stream_launcher<false>(args))(ctx, n_blocks, MMV_STREAM_THREADS, a.size, overlap, a);
+}
+
+#else
+
+const char * ggml_cuda_mmv_stream_method(int) {
+    return nullptr;
+}
+
+bool ggml_cuda_mmv_stream_supported(int, const mmv_stream_args &) {
+    return false;
+}
+
+void ggml_cuda_mmv_stream(ggml_backend_cuda_context &, const mmv_stream_args &, bool) {
+    GGML_ABORT("not supported");
+}
+
+#endif // !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)

@@ -1,0 +1,85 @@
+#pragma once
+
+// Products of quantized matrices with the vectors of a few tokens, in one launch that keeps the memory bus busy.
+// This header describes a launch and needs no CUDA.
+
+#include "ggml.h"
+
+struct ggml_backend_cuda_context;
+
+constexpr int MMV_STREAM_MAX_TOKENS  = 4;
+constexpr int MMV_STREAM_MAX_JOBS    = 4;
+constexpr int MMV_STREAM_MAX_USED    = 16;  // experts of a token
+constexpr int MMV_STREAM_MAX_EXPERTS = 512;
+
+// The vector that all the jobs of a launch multiply. Tokens are contiguous, and pointers are aligned to 16 bytes.
+//
+//   sum   = residual ? residual + rms_norm(x, pre_eps)*pre_gain : x
+//   input = gain     ? rms_norm(sum, eps)*gain*scale            : sum
+struct mmv_stream_input {
+    const float * x;
+    const float * gain;
+    const float * residual;
+    const float * pre_gain;
+    float       * sum; // written if not null
+
+    float eps;
+    float pre_eps;
+    float scale;
+
+    int ncols;
+    int ntokens;
+};
+
+// The experts of one token are those with the largest logits.
+struct mmv_stream_routing {
+    const float * logits;
+    const float * expert_scale; // optional factor for each expert
+
+    int   n_experts;
+    int   n_used;
+    bool  softmax_of_all; // the weights are a softmax of all the logits, and not only of the chosen ones
+    float scale;
+};
+
+enum mmv_stream_kind {
+    MMV_STREAM_PLAIN,       // dst    = w[0]*input*sigmoid(gate) + add[0] + add[1]
+    MMV_STREAM_GLU,         // dst    = glu(w[0]*input + add[0], w[1]*input + add[1])
+    MMV_STREAM_EXPERTS_IN,  // dst[i] = the same for each chosen expert i, and add has a row for each expert
+    MMV_STREAM_EXPERTS_OUT, // dst    = sum of weight[i]*(w[0][i]*input[i] + expert_bias[i]), + add[0] + add[1]
+};
+
+struct mmv_stream_job {
+    const char  * w[2];
+    const float * add[2];
+    const float * gate; // one value for each token
+    const float * expert_bias;
+    float       * dst;
+
+    size_t expert_stride; // bytes of w
+    int    add_stride[2]; // floats between tokens or experts
+    int    nrows;
+
+    ggml_type       type;
+    mmv_stream_kind kind;
+    ggml_glu_op     glu_op;
+};
+
+struct mmv_stream_args {
+    mmv_stream_input   input;
+    mmv_stream_routing routing;
+    mmv_stream_job     jobs[MMV_STREAM_MAX_JOBS];
+    int                n_jobs;
+
+    bool leads; // the launch before this one is not a launch of this kernel that leads
+};
+
+// How the device copies weights, for the log. Null if it cannot run the kernel.
+const char * ggml_cuda_mmv_stream_method(int device);
+
+// Looks only at types and sizes.
+bool ggml_cuda_mmv_stream_supported(int device, const mmv_stream_args & args);
+
+// With overlap, the weights and gains are read before earlier kernels have ended. So are the logits of
+// MMV_STREAM_EXPERTS_OUT, which must follow a launch of MMV_STREAM_EXPERTS_IN with the same logits.
+void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, bool overlap);

@@ -1,0 +1,120 @@
+#include "step-products.h"
+
+// The kernel chooses the experts itself, so the nodes that sort and weigh them are only recognized here.
+
+static const ggml_tensor * step_softmax_of(const step_graph & graph, const ggml_tensor * t, const int64_t n) {
+    const ggml_tensor * node = graph.find(t, GGML_OP_SOFT_MAX);
+
+    return node && node->ne[0] == n && !node->src[1] && !node->src[2] && ggml_get_op_params_f32(node, 0) == 1.0f ? graph.plain(node->src[0]) : nullptr;
+}
+
+static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids, const ggml_tensor * weights, step_product & product) {
+    mmv_stream_routing & routing = product.routing;
+
+    const ggml_tensor * order = graph.find(step_root(ids), GGML_OP_ARGSORT);
+    if (!order || ids->data != order->data || ggml_nrows(order) != 1 || ggml_nrows(ids) != 1 ||
+            ggml_get_op_params_i32(order, 0) != GGML_SORT_ORDER_DESC) {
+        return false;
+    }
+    routing.n_experts = order->ne[0];
+    routing.n_used    = ids->ne[0];
+    routing.scale     = 1.0f;
+
+    const ggml_tensor * scores = graph.plain(order->src[0]);
+    const ggml_tensor * logits = step_softmax_of(graph, scores, routing.n_experts);
+
+    if (const ggml_tensor * scale = graph.find(weights, GGML_OP_SCALE)) {
+        if (ggml_get_op_params_f32(scale, 1) != 0.0f) {
+            return false;
+        }
+        routing.scale = ggml_get_op_params_f32(scale, 0);
+        weights       = scale->src[0];
+    }
+
+    if (!logits) {
+        logits  = scores;
+        weights = step_softmax_of(graph, weights, routing.n_used);
+    } else if (const ggml_tensor * div = graph.find(weights, GGML_OP_DIV)) {
+        // the largest probability is at least 1/n_experts, so such a clamp does nothing
+        const ggml_tensor * sum = div->src[1];
+        if (const ggml_tensor * clamp = graph.find(sum, GGML_OP_CLAMP)) {
+            sum = ggml_get_op_params_f32(clamp, 0) < 1.0f/routing.n_experts && ggml_get_op_params_f32(clamp, 1) > 1.0f ? clamp->src[0] : clamp;
+        }
+        sum = graph.find(sum, GGML_OP_SUM_ROWS);
+        if (!sum || ggml_nelements(sum) != 1 || sum->src[0] != div->src[0]) {
+            return false;
+        }
+        weights = div->src[0];
+    } else {
+        routing.softmax_of_all = true;
+    }
+
+    const ggml_tensor * chosen = weights ? graph.find(weights, GGML_OP_GET_ROWS) : nullptr;
+
+    product.logits = logits;
+    return chosen && chosen->ne[0] == 1 && chosen->src[1] == ids && graph.plain(chosen->src[0]) == scores && graph.floats(logits, routing.n_experts);
+}
+
+// The tensor whose rows this chain of additions sums in their order, or null.
+static const ggml_tensor * step_match_row_sum(const step_graph & graph, const ggml_tensor * node) {
+    const ggml_tensor * rows = node->src[1]->view_src;
+    if (!rows || rows->ne[0] != node->ne[0] || ggml_nrows(node) != 1 || ggml_nrows(rows) != rows->ne[1] ||
+            graph.uses(rows) != rows->ne[1] || graph.escapes(rows)) {
+        return nullptr;
+    }
+
+    const auto is_row = [&](const ggml_tensor * t, const int64_t i) {
+        return t->view_src == rows && t->data == (const char *) rows->data + i*rows->nb[1] && graph.floats(t, rows->ne[0]) && !graph.escapes(t);
+    };
+    for (int64_t i = rows->ne[1] - 1; node && is_row(node->src[1], i); --i) {
+        if (i == 1) {
+            return is_row(node->src[0], 0) ? rows : nullptr;
+        }
+        node = graph.inner(node->src[0], GGML_OP_ADD);
+    }
+    return nullptr;
+}
+
+bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step_product & in, step_product & out) {
+    const ggml_tensor * rows     = step_match_row_sum(graph, node);
+    const ggml_tensor * weighted = rows ? graph.find(rows, GGML_OP_MUL) : nullptr;
+    if (!weighted || weighted->src[1]->ne[0] != 1 || weighted->src[1]->ne[1] != weighted->ne[1]) {
+        return false;
+    }
+
+    const ggml_tensor * biased = graph.inner(weighted->src[0], GGML_OP_ADD_ID);
+    const ggml_tensor * scaled = graph.inner(weighted->src[0], GGML_OP_MUL);
+    const ggml_tensor * down   = graph.inner((biased ? biased : scaled ? scaled : weighted)->src[0], GGML_OP_MUL_MAT_ID);
+    const ggml_tensor * glu    = down ? graph.inner(down->src[1], GGML_OP_GLU) : nullptr;
+    if (!glu || !ggml_are_same_shape(down, weighted) || !ggml_are_same_shape(glu, down->src[1])) {
+        return false;
+    }
+
+    const ggml_tensor * ids       = down->src[2];
+    const int64_t       n_experts = down->src[0]->ne[2];
+
+    if (!step_match_matrix(graph, down, out, 0) || !step_match_routing(graph, ids, weighted->src[1], out) ||
+            !step_match_glu(graph, glu, ids, in) || out.routing.n_experts != n_experts || in.w[0]->ne[2] != n_experts) {
+        return false;
+    }
+
+    if (biased) {
+        out.expert_bias = biased->src[1];
+        if (biased->src[2] != ids || !graph.constant_floats(out.expert_bias, n_experts*down->ne[0])) {
+            return false;
+        }
+    }
+    if (scaled) {
+        const ggml_tensor * chosen   = graph.find(scaled->src[1], GGML_OP_GET_ROWS);
+        const ggml_tensor * repeated = chosen ? graph.find(chosen->src[0], GGML_OP_REPEAT) : nullptr;
+        if (!repeated || chosen != scaled->src[1] || chosen->ne[0] != 1 || chosen->src[1] != ids || !graph.constant_floats(repeated->src[0], n_experts)) {
+            return false;
+        }
+        out.expert_scale = repeated->src[0];
+    }
+
+    out.job.kind = MMV_STREAM_EXPERTS_OUT;
+    in.routing   = out.routing;
+    in.logits    = out.logits;
+    return true;
+}

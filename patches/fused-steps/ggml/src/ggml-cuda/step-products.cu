@@ -1,0 +1,340 @@
+#include "step-products.h"
+
+#include "mmv-float.h"
+
+#include <algorithm>
+
+// The products that have the same input, which may be normed on the way.
+struct products_step : fused_step {
+    mmv_stream_args args = {};
+
+    const ggml_tensor * x    = nullptr;
+    const ggml_tensor * gain = nullptr;
+
+    int  earliest = 0; // position at which everything but x is there
+    bool routed   = false;
+
+    bool is_float() const { return args.jobs[0].type == GGML_TYPE_F32; }
+
+    bool streams() const override { return !is_float(); }
+
+    void launch(ggml_backend_cuda_context & ctx, const bool overlap) const override {
+        mmv_stream_args mine = args;
+        mine.leads = leads;
+        (is_float() ? ggml_cuda_mmv_float : ggml_cuda_mmv_stream)(ctx, mine, overlap);
+    }
+};
+
+static bool step_supported(const step_graph & graph, const mmv_stream_args & args) {
+    return args.jobs[0].type == GGML_TYPE_F32 ? ggml_cuda_mmv_float_supported(args) : ggml_cuda_mmv_stream_supported(graph.device, args);
+}
+
+bool step_match_matrix(const step_graph & graph, const ggml_tensor * node, step_product & product, const int i) {
+    const ggml_tensor * w = node->src[0];
+    const ggml_tensor * x = graph.plain(node->src[1]);
+
+    const bool experts   = node->op == GGML_OP_MUL_MAT_ID;
+    const int  hint      = ggml_get_op_params_i32(node, 1);
+    const int  precision = ggml_get_op_params_i32(node, 3); // that x needs
+
+    if (hint != GGML_HINT_NONE || (precision != GGML_PREC_UNDEFINED && precision < GGML_PREC_Q8 && w->type != GGML_TYPE_F32) ||
+            !graph.constant(w) || !ggml_is_contiguous(w) || uintptr_t(w->data) % 16 != 0 || w->ne[3] != 1 || (!experts && w->ne[2] != 1) ||
+            !graph.floats(x, ggml_nelements(node->src[1])) || w->ne[0] > (1 << 20) || w->ne[1] > (1 << 20)) {
+        return false;
+    }
+
+    const int64_t ntokens = experts ? node->ne[2] : ggml_nrows(node);
+    if (ntokens > MMV_STREAM_MAX_TOKENS || (i > 0 && (x != product.x || w->type != product.job.type || !ggml_are_same_shape(w, product.w[0])))) {
+        return false;
+    }
+
+    product.x                 = x;
+    product.w[i]              = w;
+    product.ncols             = w->ne[0];
+    product.ntokens           = ntokens;
+    product.job.type          = w->type;
+    product.job.nrows         = w->ne[1];
+    product.job.expert_stride = w->nb[2];
+    return true;
+}
+
+// One side of a GLU: a product, and perhaps a bias.
+static bool step_match_side(const step_graph & graph, const ggml_tensor * node, const ggml_tensor * ids, step_product & product, const int i) {
+    const ggml_op product_op = ids ? GGML_OP_MUL_MAT_ID : GGML_OP_MUL_MAT;
+
+    if (node && node->op != product_op) {
+        const ggml_tensor * bias = node->src[1];
+        if (bias->ne[0] != node->ne[0] || !graph.constant_floats(bias, ids ? ggml_nelements(bias) : node->ne[0]) || (ids && node->src[2] != ids)) {
+            return false;
+        }
+        product.add[i]            = bias;
+        product.job.add_stride[i] = ids ? bias->ne[0] : 0;
+
+        node = graph.inner(node->src[0], product_op);
+        if (node && node->ne[0] != bias->ne[0]) {
+            return false;
+        }
+    }
+    return node && (!ids || (node->src[2] == ids && node->src[1]->ne[1] == 1)) && step_match_matrix(graph, node, product, i);
+}
+
+bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggml_tensor * ids, step_product & product) {
+    const ggml_glu_op op = ggml_get_glu_op(glu);
+
+    // ggml_cuda_op_glu_single knows only gpt-oss's alpha and limit
+    if (op != GGML_GLU_OP_SWIGLU && op != GGML_GLU_OP_GEGLU &&
+            (op != GGML_GLU_OP_SWIGLU_OAI || ggml_get_op_params_f32(glu, 2) != 1.702f || ggml_get_op_params_f32(glu, 3) != 7.0f)) {
+        return false;
+    }
+    product.job.kind   = ids ? MMV_STREAM_EXPERTS_IN : MMV_STREAM_GLU;
+    product.job.glu_op = op;
+    product.dst        = glu;
+
+    const ggml_op ops[2] = {ids ? GGML_OP_MUL_MAT_ID : GGML_OP_MUL_MAT, ids ? GGML_OP_ADD_ID : GGML_OP_ADD};
+
+    const auto inner = [&](const ggml_tensor * t) { return graph.inner(t, ops[0]) ? graph.inner(t, ops[0]) : graph.inner(t, ops[1]); };
+
+    const ggml_tensor * gate  = glu->src[0];
+    const ggml_tensor * up    = glu->src[1];
+    const int           nrows = glu->ne[0];
+
+    if (up && inner(gate)) {
+        return step_match_side(graph, inner(gate), ids, product, 0) && step_match_side(graph, inner(up), ids, product, 1) &&
+            product.job.nrows == nrows;
+    }
+
+    // gate and up are the halves of one product
+    const ggml_tensor * both = nullptr;
+    if (!up) {
+        both = inner(gate);
+        product.skipped[ggml_get_op_params_i32(glu, 1) ? 0 : 1] = nrows;
+    } else if (gate->op == GGML_OP_VIEW && up->op == GGML_OP_VIEW && gate->src[0] == up->src[0]) {
+        both = gate->src[0];
+
+        const auto is_half = [&](const ggml_tensor * t, const int half) {
+            return t->data == (float *) both->data + half*nrows && std::equal(t->nb, t->nb + 3, both->nb) &&
+                std::equal(t->ne + 1, t->ne + 4, both->ne + 1) && graph.uses(t) == 1 && !graph.escapes(t);
+        };
+        if (!is_half(gate, 0) || !is_half(up, 1) || graph.uses(both) != 2 || graph.escapes(both) ||
+                (graph.find(both, ops[0]) != both && graph.find(both, ops[1]) != both)) {
+            return false;
+        }
+        product.skipped[1] = nrows;
+    }
+    if (!step_match_side(graph, both, ids, product, 0) || !step_match_side(graph, both, ids, product, 1) || product.job.nrows != 2*nrows) {
+        return false;
+    }
+    product.job.nrows = nrows;
+    return true;
+}
+
+// A product that ends in this node, after at most n_adds additions. With experts, first is the product before it.
+static bool step_match_sum(const step_graph & graph, const ggml_tensor * node, const int n_adds, step_product & first, step_product & product) {
+    first   = {};
+    product = {};
+
+    if (!node) {
+        return false;
+    }
+    if (node->op == GGML_OP_MUL_MAT) {
+        return step_match_matrix(graph, node, product, 0);
+    }
+    if (node->op == GGML_OP_MUL) {
+        const ggml_tensor * matmul  = graph.inner(node->src[0], GGML_OP_MUL_MAT);
+        const ggml_tensor * sigmoid = graph.inner(node->src[1], GGML_UNARY_OP_SIGMOID);
+        if (!matmul || !sigmoid || !step_match_matrix(graph, matmul, product, 0) || node->ne[0] != matmul->ne[0]) {
+            return false;
+        }
+        product.gate = graph.plain(sigmoid->src[0]);
+        return node->src[1]->ne[0] == 1 && graph.floats(product.gate, product.ntokens);
+    }
+    if (step_match_experts(graph, node, first, product)) {
+        return true;
+    }
+
+    // the later operand is tried first, since the earlier one can end a step of its own
+    const int later = graph.index(graph.plain(node->src[1])) > graph.index(graph.plain(node->src[0]));
+
+    for (const int side : {later, 1 - later}) {
+        const ggml_tensor * term   = node->src[side];
+        const ggml_tensor * addend = node->src[1 - side];
+        const bool          whole  = ggml_are_same_shape(addend, node);
+
+        if (n_adds == 0 || !ggml_are_same_shape(term, node) || addend->ne[0] != node->ne[0] ||
+                !graph.floats(addend, whole ? ggml_nelements(node) : node->ne[0])) {
+            continue;
+        }
+        for (const ggml_op op : {GGML_OP_MUL_MAT, GGML_OP_MUL, GGML_OP_ADD}) {
+            if (step_match_sum(graph, graph.inner(term, op), n_adds - 1, first, product) && product.job.nrows == node->ne[0]) {
+                const int i = product.add[0] ? 1 : 0;
+
+                product.add[i]            = graph.plain(addend);
+                product.job.add_stride[i] = whole ? node->ne[0] : 0;
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+// t = rms_norm(x)*scale*gain, for rows of ncols. Returns x, or null.
+static const ggml_tensor * step_match_norm(
+        const step_graph & graph, const ggml_tensor * t, const int ncols, const ggml_tensor * & gain, float & eps, float & scale) {
+    const ggml_tensor * mul = graph.find(t, GGML_OP_MUL);
+    if (!mul || graph.escapes(mul) || mul->ne[0] != ncols || mul->src[1]->ne[0] != ncols || !graph.constant_floats(mul->src[1], ncols)) {
+        return nullptr;
+    }
+
+    const ggml_tensor * scaled = graph.find(mul->src[0], GGML_OP_SCALE);
+    const ggml_tensor * norm   = graph.find((scaled ? scaled : mul)->src[0], GGML_OP_RMS_NORM);
+    if (!norm || norm->ne[0] != ncols || !graph.floats(graph.plain(norm->src[0]), ggml_nelements(t)) ||
+            (scaled && ggml_get_op_params_f32(scaled, 1) != 0.0f)) {
+        return nullptr;
+    }
+
+    gain  = mul->src[1];
+    eps   = ggml_get_op_params_f32(norm, 0);
+    scale = scaled ? ggml_get_op_params_f32(scaled, 0) : 1.0f;
+    return graph.plain(norm->src[0]);
+}
+
+static mmv_stream_args step_args_of(const step_product & product) {
+    mmv_stream_args args = {};
+    args.input.ncols   = product.ncols;
+    args.input.ntokens = product.ntokens;
+    args.routing       = product.routing;
+    args.jobs[0]       = product.job;
+    args.n_jobs        = 1;
+    return args;
+}
+
+// The products of one input are close to each other in the graph, so only the latest steps are looked at.
+template <typename F>
+static products_step * step_find_recent(const step_plan & plan, const F & suits) {
+    const auto & steps = plan.added();
+
+    for (size_t i = steps.size(); i > 0 && i + 8 > steps.size(); --i) {
+        products_step * step = dynamic_cast<products_step *>(steps[i - 1].get());
+        if (step && suits(*step)) {
+            return step;
+        }
+    }
+    return nullptr;
+}
+
+static void step_add_product(step_plan & plan, const step_product & product) {
+    const step_graph & graph    = plan.graph;
+    const int          position = graph.index(product.dst);
+
+    mmv_stream_args alone = step_args_of(product);
+
+    const ggml_tensor * gain = nullptr;
+    const ggml_tensor * x    = product.job.kind == MMV_STREAM_EXPERTS_OUT ? nullptr :
+        step_match_norm(graph, product.x, product.ncols, gain, alone.input.eps, alone.input.scale);
+    x = x ? x : product.x;
+
+    int earliest = 0;
+    for (const ggml_tensor * t : {product.add[0], product.add[1], product.gate, product.logits}) {
+        earliest = std::max(earliest, t ? graph.index(step_root(t)) + 1 : 0);
+    }
+
+    products_step * step = step_find_recent(plan, [&](const products_step & other) {
+        const mmv_stream_input & input = other.args.input;
+
+        if (other.x != x || other.gain != gain || input.ncols != product.ncols || input.eps != alone.input.eps || input.scale != alone.input.scale ||
+                other.is_float() != (product.job.type == GGML_TYPE_F32) || other.args.n_jobs == MMV_STREAM_MAX_JOBS ||
+                (other.routed && product.logits) || std::max(earliest, other.earliest) > std::min(position, other.position)) {
+            return false;
+        }
+
+        mmv_stream_args together = other.args;
+        together.jobs[together.n_jobs++] = product.job;
+        together.routing = product.logits ? product.routing : together.routing;
+        return step_supported(graph, together);
+    });
+
+    if (!step) {
+        step = &plan.add<products_step>(position);
+        step->x          = x;
+        step->gain       = gain;
+        step->args.input = alone.input;
+        plan.read(*step, step->args.input.x,    x);
+        plan.read(*step, step->args.input.gain, gain);
+    }
+    step->position = std::min(step->position, position);
+    step->earliest = std::max(step->earliest, earliest);
+
+    mmv_stream_job & job = step->args.jobs[step->args.n_jobs++];
+    job = product.job;
+
+    for (int i = 0; i < 2; ++i) {
+        plan.read(*step, job.w[i],   product.w[i]);
+        plan.read(*step, job.add[i], product.add[i], product.add[i] && ggml_nelements(product.add[i]) == ggml_nelements(product.dst) ? product.dst : nullptr);
+
+        job.w[i]   += job.w[i]   ? product.skipped[i]*product.w[i]->nb[1] : 0;
+        job.add[i] += job.add[i] ? product.skipped[i]                     : 0;
+    }
+    plan.read (*step, job.gate,        product.gate);
+    plan.read (*step, job.expert_bias, product.expert_bias);
+    plan.write(*step, job.dst,         product.dst);
+
+    if (product.logits) {
+        step->routed       = true;
+        step->args.routing = product.routing;
+        plan.read(*step, step->args.routing.logits,       product.logits);
+        plan.read(*step, step->args.routing.expert_scale, product.expert_scale);
+    }
+}
+
+// Some models norm a block's result before they add the residual. The next products can do that too.
+static void step_match_residual(step_plan & plan, const ggml_tensor * node) {
+    const step_graph & graph    = plan.graph;
+    const int          position = graph.index(node);
+
+    products_step * step = step_find_recent(plan, [&](const products_step & other) {
+        return other.x == node && other.gain && !other.is_float() && other.earliest <= position && other.args.input.ncols == node->ne[0];
+    });
+
+    for (int side = 0; step && side < 2; ++side) {
+        mmv_stream_input & input = step->args.input;
+
+        const ggml_tensor * gain;
+        float               scale;
+
+        const ggml_tensor * residual = graph.plain(node->src[1 - side]);
+        const ggml_tensor * x        = step_match_norm(graph, node->src[side], input.ncols, gain, input.pre_eps, scale);
+
+        if (x && scale == 1.0f && ggml_are_same_shape(node->src[0], node->src[1]) && graph.floats(residual, ggml_nelements(node))) {
+            const auto is_x = [&](const fused_step::operand & operand) { return operand.pointer == &input.x; };
+            step->operands.erase(std::remove_if(step->operands.begin(), step->operands.end(), is_x), step->operands.end());
+
+            step->position = position;
+            step->x        = nullptr;
+            plan.read (*step, input.x,        x);
+            plan.read (*step, input.pre_gain, gain);
+            plan.read (*step, input.residual, residual);
+            plan.write(*step, input.sum,      node);
+            return;
+        }
+    }
+}
+
+void step_match_products(step_plan & plan, const ggml_tensor * node) {
+    const step_graph & graph = plan.graph;
+
+    step_product first;
+    step_product product;
+
+    const bool matched = node->op == GGML_OP_GLU ? step_match_glu(graph, node, nullptr, product) :
+        (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL || node->op == GGML_OP_ADD) && step_match_sum(graph, node, 2, first, product);
+
+    if (matched && step_supported(graph, step_args_of(product)) && (!first.dst || step_supported(graph, step_args_of(first)))) {
+        product.dst = node;
+        step_add_product(plan, product);
+        if (first.dst) {
+            step_add_product(plan, first);
+        }
+    } else if (node->op == GGML_OP_ADD) {
+        step_match_residual(plan, node);
+    }
+}

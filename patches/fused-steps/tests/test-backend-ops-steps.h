@@ -1,0 +1,511 @@
+// Cases for test-backend-ops.cpp: runs of nodes that a back end may do in one launch while it decodes a few tokens.
+
+#include "ggml-fattn-hint.h"
+
+#include <functional>
+
+struct test_step : public test_case {
+    std::vector<std::function<void()>> fills;
+    std::vector<ggml_tensor *>         results;
+
+    virtual ggml_tensor * build_step(ggml_context * ctx) = 0;
+
+    ggml_tensor * build_graph(ggml_context * ctx) override {
+        fills.clear();
+        results.clear();
+        return check(build_step(ctx));
+    }
+
+    bool run_whole_graph() override { return true; }
+
+    double max_nmse_err() override { return 1e-3; }
+
+    std::vector<ggml_tensor *> fusion_test_nodes() override { return results; }
+
+    void initialize_tensors(ggml_context * ctx) override {
+        for (ggml_tensor * t = ggml_get_first_tensor(ctx); t != nullptr; t = ggml_get_next_tensor(ctx, t)) {
+            if (!t->view_src && t->type == GGML_TYPE_F32) {
+                init_tensor_uniform(t);
+            }
+        }
+        for (const auto & fill : fills) {
+            fill();
+        }
+    }
+
+    // in the order of the graph
+    ggml_tensor * expand(ggml_tensor * t) {
+        if (gf) {
+            ggml_build_forward_expand(gf, t);
+        }
+        return t;
+    }
+
+    ggml_tensor * check(ggml_tensor * t) {
+        ggml_set_output(t);
+        results.push_back(expand(t));
+        return t;
+    }
+
+    ggml_tensor * uniform(ggml_context * ctx, ggml_type type, std::vector<int64_t> ne, float min = -1.0f, float max = 1.0f) {
+        ggml_tensor * t = ::ggml_new_tensor(ctx, type, ne.size(), ne.data());
+        fills.push_back([=] { init_tensor_uniform(t, min, max); });
+        return t;
+    }
+
+    // keeps the size of its input
+    ggml_tensor * matrix(ggml_context * ctx, ggml_type type, std::vector<int64_t> ne) {
+        return uniform(ctx, type, ne, -2.0f/sqrtf(ne[0]), 2.0f/sqrtf(ne[0]));
+    }
+
+    template <typename T>
+    ggml_tensor * exact(ggml_context * ctx, ggml_type type, std::vector<int64_t> ne, std::vector<T> values) {
+        ggml_tensor * t = ::ggml_new_tensor(ctx, type, ne.size(), ne.data());
+        fills.push_back([=] { ggml_backend_tensor_set(t, values.data(), 0, ggml_nbytes(t)); });
+        return t;
+    }
+
+    ggml_tensor * norm(ggml_context * ctx, ggml_tensor * x) {
+        return ggml_mul(ctx, ggml_rms_norm(ctx, x, 1e-6f), uniform(ctx, GGML_TYPE_F32, {x->ne[0]}, 0.5f, 1.5f));
+    }
+
+    ggml_tensor * bias(ggml_context * ctx, ggml_tensor * x) {
+        return ggml_add(ctx, x, uniform(ctx, GGML_TYPE_F32, {x->ne[0]}));
+    }
+
+    ggml_tensor * product(ggml_context * ctx, ggml_type type, ggml_tensor * x, int64_t nrows) {
+        return ggml_mul_mat(ctx, matrix(ctx, type, {x->ne[0], nrows}), x);
+    }
+
+    static ggml_tensor * glu(ggml_context * ctx, ggml_glu_op op, ggml_tensor * gate, ggml_tensor * up) {
+        return op == GGML_GLU_OP_SWIGLU_OAI ? ggml_swiglu_oai(ctx, gate, up, 1.702f, 7.0f) : ggml_glu_split(ctx, gate, up, op);
+    }
+};
+
+struct test_step_products : public test_step {
+    const std::string pattern;
+    const ggml_type   type;
+    const int64_t     ncols;
+    const int64_t     nrows;
+    const int64_t     n_tokens;
+
+    test_step_products(std::string pattern, ggml_type type, int64_t ncols, int64_t nrows, int64_t n_tokens)
+        : pattern(pattern), type(type), ncols(ncols), nrows(nrows), n_tokens(n_tokens) {}
+
+    std::string op_desc(ggml_tensor *) override { return "STEP_PRODUCTS"; }
+
+    std::string vars() override { return VARS_TO_STR5(pattern, type, ncols, nrows, n_tokens); }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        ggml_tensor * x = uniform(ctx, GGML_TYPE_F32, {ncols, n_tokens}, -3.0f, 3.0f);
+
+        if (pattern == "residual") {
+            return ggml_add(ctx, bias(ctx, product(ctx, type, x, nrows)), uniform(ctx, GGML_TYPE_F32, {nrows, n_tokens}));
+        }
+        if (pattern == "gated") {
+            ggml_tensor * gate = ggml_sigmoid(ctx, product(ctx, GGML_TYPE_F32, norm(ctx, x), 1));
+            return ggml_mul(ctx, product(ctx, type, x, nrows), gate);
+        }
+        if (pattern == "sandwich") {
+            x = check(ggml_add(ctx, norm(ctx, x), uniform(ctx, GGML_TYPE_F32, {ncols, n_tokens})));
+            x = norm(ctx, x);
+            return glu(ctx, GGML_GLU_OP_GEGLU, product(ctx, type, x, nrows), product(ctx, type, x, nrows));
+        }
+
+        x = norm(ctx, x);
+        if (pattern == "glu") {
+            return glu(ctx, GGML_GLU_OP_SWIGLU, bias(ctx, product(ctx, type, x, nrows)), bias(ctx, product(ctx, type, x, nrows)));
+        }
+        if (pattern == "halves") {
+            return ggml_swiglu_swapped(ctx, bias(ctx, product(ctx, type, x, 2*nrows)));
+        }
+        if (pattern == "lora") {
+            return ggml_add(ctx, product(ctx, type, x, nrows), product(ctx, GGML_TYPE_F16, product(ctx, GGML_TYPE_F16, x, 16), nrows));
+        }
+
+        GGML_ASSERT(pattern == "qkv");
+        check(bias(ctx, product(ctx, type, x, nrows)));
+        check(product(ctx, GGML_TYPE_Q8_0, x, nrows/4 + 1));
+        return product(ctx, ncols % 256 ? GGML_TYPE_Q4_0 : GGML_TYPE_Q6_K, x, nrows/4 + 1);
+    }
+};
+
+static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    for (ggml_type type : {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
+            GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4}) {
+        const int64_t odd = ggml_blck_size(type) == 32 ? 2880 : 2816;
+
+        for (int64_t n_tokens : {1, 3}) {
+            for (const char * pattern : {"qkv", "glu", "residual", "sandwich"}) {
+                cases.emplace_back(new test_step_products(pattern, type, odd, 277, n_tokens));
+            }
+        }
+        cases.emplace_back(new test_step_products("residual", type, 256, 11, 1));
+        cases.emplace_back(new test_step_products("residual", type, 14592, 1399, 1));
+    }
+    cases.emplace_back(new test_step_products("gated",    GGML_TYPE_Q8_0, 2880, 131, 1));
+    cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 8256, 277, 3));
+    for (int64_t n_tokens : {1, 2, 4, 5}) {
+        for (const char * pattern : {"gated", "halves", "lora", "sandwich"}) {
+            cases.emplace_back(new test_step_products(pattern, GGML_TYPE_Q4_K, 8448, 131, n_tokens));
+        }
+        cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 576, 70001, n_tokens));
+        cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q6_K, 12544, 277, n_tokens));
+    }
+}
+
+struct test_step_attention : public test_step {
+    const std::string pattern;
+    const ggml_type   type_k;
+    const ggml_type   type_v;
+    const int64_t     head;
+    const int64_t     n_head;
+    const int64_t     n_head_kv;
+    const int64_t     length; // of the first sequence, and each further one has a third of the one before
+    const int64_t     n_seqs;
+    const int64_t     n_queries;
+
+    test_step_attention(std::string pattern, ggml_type type_k, ggml_type type_v, int64_t head, int64_t n_head, int64_t n_head_kv,
+            int64_t length, int64_t n_seqs = 1, int64_t n_queries = 1)
+        : pattern(pattern), type_k(type_k), type_v(type_v), head(head), n_head(n_head), n_head_kv(n_head_kv),
+          length(length), n_seqs(n_seqs), n_queries(n_queries) {}
+
+    std::string op_desc(ggml_tensor *) override { return "STEP_ATTENTION"; }
+
+    std::string vars() override { return VARS_TO_STR9(pattern, type_k, type_v, head, n_head, n_head_kv, length, n_seqs, n_queries); }
+
+    // the CPU rounds Q to 8 bits for a quantized cache
+    double max_nmse_err() override { return ggml_is_quantized(type_k) ? 2e-3 : 5e-4; }
+
+    bool has(const char * word) const { return pattern.find(word) != std::string::npos; }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        const int64_t n_tokens = n_seqs*n_queries;
+        const int64_t n_kv     = GGML_PAD(length + n_queries, 256) + 256;
+
+        // with "rows" the sequences share a cache, and lie in it backwards
+        std::vector<ggml_fp16_t> mask(n_kv*n_tokens, ggml_fp32_to_fp16(-INFINITY));
+        std::vector<int32_t>     rows(n_kv*n_seqs, -1);
+        std::vector<int32_t>     pos(4*n_tokens);
+        std::vector<int64_t>     cells(n_tokens);
+
+        for (int64_t s = 0, before = length; s < n_seqs; ++s, before /= 3) {
+            for (int64_t q = 0; q < n_queries; ++q) {
+                const int64_t token = s*n_queries + q;
+                for (int64_t col = has("window") ? before/2 : 0; col <= before + q; ++col) {
+                    mask[token*n_kv + col] = ggml_fp32_to_fp16(col % 37 == 5 && col < before ? -INFINITY : 0.0f);
+                    rows[s*n_kv + col]     = has("rows") ? (s + 1)*n_kv - 1 - col : s*n_kv + col;
+                }
+                cells[token] = rows[s*n_kv + before + q];
+                for (int axis = 0; axis < 4; ++axis) {
+                    pos[axis*n_tokens + token] = (before + q) % 500 + 3*axis;
+                }
+            }
+        }
+
+        ggml_tensor * t_mask  = exact(ctx, GGML_TYPE_F16, {n_kv, n_queries, 1, n_seqs}, mask);
+        ggml_tensor * t_rows  = exact(ctx, GGML_TYPE_I32, {n_kv, n_seqs}, rows);
+        ggml_tensor * t_pos   = exact(ctx, GGML_TYPE_I32, {has("mrope") ? 4*n_tokens : n_tokens}, pos);
+        ggml_tensor * t_cells = exact(ctx, GGML_TYPE_I64, {n_tokens}, cells);
+        ggml_tensor * factors = has("yarn") ? uniform(ctx, GGML_TYPE_F32, {head/2}, 1.0f, 4.0f) : nullptr;
+
+        std::vector<float> signs(64*64);
+        for (size_t i = 0; i < signs.size(); ++i) {
+            signs[i] = 0.125f;
+            for (size_t bits = i/64 & i%64; bits; bits &= bits - 1) {
+                signs[i] = -signs[i];
+            }
+        }
+        ggml_tensor * hadamard = exact(ctx, GGML_TYPE_F32, {64, 64}, signs);
+
+        const auto transform = [&](ggml_tensor * x) {
+            if (!has("hadamard")) {
+                return x;
+            }
+            ggml_tensor * turned = ggml_mul_mat(ctx, hadamard, ggml_reshape_2d(ctx, x, 64, ggml_nelements(x)/64));
+            ggml_mul_mat_set_hint(turned, GGML_HINT_SRC0_IS_HADAMARD);
+            return ggml_reshape(ctx, turned, x);
+        };
+        const auto prepare = [&](ggml_tensor * x, bool rotate) {
+            if (has("norm")) {
+                x = rotate ? norm(ctx, x) : ggml_rms_norm(ctx, x, 1e-6f);
+            }
+            if (rotate && has("mrope")) {
+                int sections[4] = {11, 11, 10, 0};
+                x = ggml_rope_multi(ctx, x, t_pos, nullptr, 64, sections, GGML_ROPE_TYPE_IMROPE, 0, 1e6f, 1.0f, 0.0f, 1.0f, 0.0f, 0.0f);
+            } else if (rotate && !has("nope")) {
+                x = ggml_rope_ext(ctx, x, t_pos, factors, head, has("neox") ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL, 4096, 1e4f,
+                    has("yarn") ? 0.25f : 1.0f, has("yarn") ? 1.0f : 0.0f, 1.0f, 32.0f, 1.0f);
+            }
+            return transform(x);
+        };
+        const auto store = [&](ggml_type type, bool rotate) {
+            ggml_tensor * cache = uniform(ctx, type, {head*n_head_kv, n_kv*n_seqs});
+            ggml_tensor * x     = prepare(uniform(ctx, GGML_TYPE_F32, {head, n_head_kv, n_tokens}), rotate);
+
+            ggml_tensor * stored = expand(ggml_set_rows(ctx, cache, ggml_reshape_2d(ctx, x, head*n_head_kv, n_tokens), t_cells));
+            if (length < 100) {
+                results.push_back(stored);
+            }
+            return ggml_view_4d(ctx, cache, head, has("rows") ? n_kv*n_seqs : n_kv, n_head_kv, has("rows") ? 1 : n_seqs,
+                cache->nb[1], ggml_row_size(type, head), (has("rows") ? n_seqs : 1)*n_kv*cache->nb[1], 0);
+        };
+
+        // two layers share the mask
+        ggml_tensor * out = nullptr;
+        for (int layer = 0; layer < 2; ++layer) {
+            ggml_tensor * both = uniform(ctx, GGML_TYPE_F32, {has("gate") ? 2*head : head, n_head, n_tokens}, -2.0f, 2.0f);
+
+            const auto half = [&](int i) { return ggml_view_3d(ctx, both, head, n_head, n_tokens, both->nb[1], both->nb[2], i*head*sizeof(float)); };
+
+            ggml_tensor * q = expand(prepare(has("gate") ? half(0) : ggml_scale_bias(ctx, both, 1.0f, 0.1f), true));
+            if (has("scale")) {
+                q = ggml_scale(ctx, q, 1.5f);
+            }
+            q = ggml_permute(ctx, ggml_reshape_4d(ctx, q, head, n_head, n_queries, n_seqs), 0, 2, 1, 3);
+
+            ggml_tensor * k = store(type_k, true);
+            ggml_tensor * v = store(type_v, false);
+
+            const float scale   = 3.0f/sqrtf(head);
+            const float softcap = has("softcap") ? 5.0f : 0.0f;
+
+            out = has("rows") ? ggml_flash_attn_ext_rows(ctx, q, k, v, t_mask, t_rows, scale, 0.0f, softcap) :
+                                ggml_flash_attn_ext     (ctx, q, k, v, t_mask,         scale, 0.0f, softcap);
+            ggml_flash_attn_ext_add_sinks(out, has("sinks") ? uniform(ctx, GGML_TYPE_F32, {n_head}, 0.0f, 5.0f) : nullptr);
+            ggml_prec_set_acc(out, GGML_PREC_F32);
+            ggml_fattn_set_long_tail(out, true);
+
+            out = transform(out);
+            if (has("gate")) {
+                out = ggml_reshape_2d(ctx, out, head*n_head, n_tokens);
+                out = ggml_mul(ctx, out, ggml_sigmoid(ctx, ggml_cont_2d(ctx, half(1), head*n_head, n_tokens)));
+            }
+            if (layer == 0) {
+                check(out);
+            }
+        }
+        return out;
+    }
+};
+
+static void add_step_attention_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    for (int64_t length : {0, 45, 1500}) {
+        const ggml_type F16 = GGML_TYPE_F16;
+
+        cases.emplace_back(new test_step_attention("plain",                  F16, F16,  64,  9, 3, length));
+        cases.emplace_back(new test_step_attention("neox yarn sinks window", F16, F16,  64, 24, 2, length));
+        cases.emplace_back(new test_step_attention("neox norm rows",         F16, F16, 128,  8, 2, length));
+        cases.emplace_back(new test_step_attention("nope softcap",           F16, F16, 128,  5, 1, length));
+        cases.emplace_back(new test_step_attention("neox norm scale",        F16, F16, 256,  4, 2, length));
+        cases.emplace_back(new test_step_attention("mrope norm gate rows",   F16, F16, 256,  8, 1, length));
+        cases.emplace_back(new test_step_attention("neox norm",              F16, F16, 512, 16, 2, length));
+        cases.emplace_back(new test_step_attention("neox norm",              F16, F16, 128,  8, 2, length, 3));
+        cases.emplace_back(new test_step_attention("mrope norm gate rows",   F16, F16, 256,  8, 2, length, 5));
+        cases.emplace_back(new test_step_attention("neox norm",              F16, F16, 128,  8, 2, length, 1, 3));
+        cases.emplace_back(new test_step_attention("neox yarn sinks window", F16, F16,  64, 24, 2, length, 1, 4));
+        cases.emplace_back(new test_step_attention("mrope norm gate",        F16, F16, 256,  8, 2, length, 1, 2));
+        cases.emplace_back(new test_step_attention("neox norm",              F16, F16, 128,  8, 2, length, 2, 2));
+        cases.emplace_back(new test_step_attention("neox norm rows",         F16, F16, 128, 32, 8, length, 1, 4));
+        cases.emplace_back(new test_step_attention("mrope norm gate rows",   F16, F16, 256,  8, 2, length, 2, 3));
+        cases.emplace_back(new test_step_attention("neox norm softcap",      F16, F16, 512, 16, 2, length, 1, 2));
+        cases.emplace_back(new test_step_attention("plain",       GGML_TYPE_Q8_0, F16, 128,  8, 2, length));
+        cases.emplace_back(new test_step_attention("hadamard",    F16, GGML_TYPE_Q8_0, 128,  8, 2, length));
+
+        for (ggml_type type : {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0}) {
+            cases.emplace_back(new test_step_attention("hadamard",                type, type,  64, 9, 3, length));
+            cases.emplace_back(new test_step_attention("neox norm hadamard rows", type, type, 128, 8, 2, length, 2));
+            cases.emplace_back(new test_step_attention("neox norm hadamard",      type, type, 128, 8, 2, length, 1, 3));
+            cases.emplace_back(new test_step_attention("neox norm",               type, type, 256, 4, 1, length));
+            cases.emplace_back(new test_step_attention("mrope hadamard gate",     type, type, 256, 4, 1, length));
+            cases.emplace_back(new test_step_attention("hadamard gate rows",      type, type, 256, 4, 1, length, 2, 2));
+            cases.emplace_back(new test_step_attention("neox norm hadamard",      type, type, 512, 8, 1, length));
+        }
+    }
+    cases.emplace_back(new test_step_attention("neox rows", GGML_TYPE_F16, GGML_TYPE_F16, 64, 4, 2, 700, 35));
+    cases.emplace_back(new test_step_attention("neox norm", GGML_TYPE_F16, GGML_TYPE_F16, 128, 8, 2, 9000, 1, 4));
+
+    // long enough for a warp to take several tiles
+    cases.emplace_back(new test_step_attention("neox hadamard rows", GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, 128, 32, 8, 9000));
+    cases.emplace_back(new test_step_attention("hadamard window",    GGML_TYPE_Q4_0, GGML_TYPE_Q4_0,  64, 32, 8, 18000));
+    cases.emplace_back(new test_step_attention("neox",               GGML_TYPE_Q8_0, GGML_TYPE_F16,  128, 32, 8, 9000));
+}
+
+struct test_step_experts : public test_step {
+    const std::string pattern;
+    const ggml_type   type;
+    const int64_t     n_embd;
+    const int64_t     n_ff;
+    const int64_t     n_experts;
+    const int64_t     n_used;
+
+    test_step_experts(std::string pattern, ggml_type type, int64_t n_embd, int64_t n_ff, int64_t n_experts, int64_t n_used)
+        : pattern(pattern), type(type), n_embd(n_embd), n_ff(n_ff), n_experts(n_experts), n_used(n_used) {}
+
+    std::string op_desc(ggml_tensor *) override { return "STEP_EXPERTS"; }
+
+    std::string vars() override { return VARS_TO_STR6(pattern, type, n_embd, n_ff, n_experts, n_used); }
+
+    double max_nmse_err() override { return 2e-3; }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        const bool biases = pattern == "biases"; // as in gpt-oss
+        const bool halves = pattern == "halves"; // as in Gemma 4
+
+        ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, 1}));
+        ggml_tensor * logits = product(ctx, GGML_TYPE_F32, x, n_experts);
+        ggml_tensor * scores = biases ? bias(ctx, logits) : ggml_soft_max(ctx, logits);
+        ggml_tensor * ids    = ggml_argsort_top_k(ctx, scores, n_used);
+
+        const auto chosen = [&](ggml_tensor * t) { return ggml_get_rows(ctx, t, ids); };
+
+        ggml_tensor * weights = ggml_reshape_1d(ctx, chosen(ggml_reshape_2d(ctx, scores, 1, n_experts)), n_used);
+        if (biases) {
+            weights = ggml_soft_max(ctx, weights);
+        } else if (pattern == "unnormed") {
+            weights = ggml_scale(ctx, weights, 2.5f);
+        } else {
+            weights = ggml_div(ctx, weights, ggml_clamp(ctx, ggml_sum_rows(ctx, weights), 6.103515625e-5f, INFINITY));
+        }
+        weights = expand(ggml_reshape_2d(ctx, weights, 1, n_used));
+
+        const auto experts = [&](ggml_tensor * input, int64_t nrows) {
+            ggml_tensor * t = ggml_mul_mat_id(ctx, matrix(ctx, type, {input->ne[0], nrows, n_experts}), input, ids);
+            return biases ? ggml_add_id(ctx, t, uniform(ctx, GGML_TYPE_F32, {nrows, n_experts}), ids) : t;
+        };
+
+        ggml_tensor * rows;
+        if (halves) {
+            ggml_tensor * both = experts(x, 2*n_ff);
+
+            const auto half = [&](int i) { return ggml_view_3d(ctx, both, n_ff, n_used, 1, both->nb[1], both->nb[2], i*n_ff*sizeof(float)); };
+
+            rows = experts(glu(ctx, GGML_GLU_OP_GEGLU, half(0), half(1)), n_embd);
+            rows = ggml_mul(ctx, rows, chosen(ggml_repeat_4d(ctx, uniform(ctx, GGML_TYPE_F32, {1, n_experts}, 0.5f, 2.0f), 1, n_experts, 1, 1)));
+        } else {
+            rows = experts(glu(ctx, biases ? GGML_GLU_OP_SWIGLU_OAI : GGML_GLU_OP_SWIGLU, experts(x, n_ff), experts(x, n_ff)), n_embd);
+        }
+        rows = ggml_mul(ctx, rows, weights);
+
+        ggml_tensor * out = ggml_view_1d(ctx, rows, n_embd, 0);
+        for (int64_t i = 1; i < n_used; ++i) {
+            out = expand(ggml_add(ctx, out, ggml_view_1d(ctx, rows, n_embd, i*rows->nb[1])));
+        }
+
+        if (pattern == "shared") {
+            ggml_tensor * shared = glu(ctx, GGML_GLU_OP_SWIGLU, product(ctx, GGML_TYPE_Q8_0, x, n_ff), product(ctx, GGML_TYPE_Q8_0, x, n_ff));
+            out = ggml_add(ctx, out, ggml_mul(ctx, product(ctx, GGML_TYPE_Q8_0, shared, n_embd), ggml_sigmoid(ctx, product(ctx, GGML_TYPE_F32, x, 1))));
+        }
+        return ggml_add(ctx, out, uniform(ctx, GGML_TYPE_F32, {n_embd, 1}, -0.02f, 0.02f));
+    }
+};
+
+static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q4_K,   768, 768,  37, 8));
+    cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q6_K,   256, 768, 300, 2));
+    cases.emplace_back(new test_step_experts("shared",   GGML_TYPE_Q5_K,   512, 256, 130, 8));
+    cases.emplace_back(new test_step_experts("unnormed", GGML_TYPE_IQ4_XS, 512, 256,   9, 3));
+    cases.emplace_back(new test_step_experts("biases",   GGML_TYPE_MXFP4,  960, 2880,  7, 4));
+    cases.emplace_back(new test_step_experts("halves",   GGML_TYPE_Q4_0,   576, 704,  21, 8));
+    cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q8_0,   192, 192,  40, 10));
+}
+
+struct test_step_norms : public test_step {
+    const std::string pattern;
+    const int64_t     ncols;
+    const int64_t     n_tokens;
+
+    test_step_norms(std::string pattern, int64_t ncols, int64_t n_tokens) : pattern(pattern), ncols(ncols), n_tokens(n_tokens) {}
+
+    std::string op_desc(ggml_tensor *) override { return "STEP_NORMS"; }
+
+    std::string vars() override { return VARS_TO_STR3(pattern, ncols, n_tokens); }
+
+    double max_nmse_err() override { return 1e-7; }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        const auto rows = [&] { return uniform(ctx, GGML_TYPE_F32, {ncols, n_tokens}, -3.0f, 3.0f); };
+
+        ggml_tensor * x = pattern == "two" ? ggml_add(ctx, norm(ctx, rows()), norm(ctx, rows())) : rows();
+
+        x = ggml_add(ctx, norm(ctx, x), rows());
+        return pattern == "last" ? norm(ctx, x) : ggml_mul(ctx, x, uniform(ctx, GGML_TYPE_F32, {1}, 2.0f, 3.0f));
+    }
+};
+
+static void add_step_norms_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    for (const char * pattern : {"one", "two", "last"}) {
+        cases.emplace_back(new test_step_norms(pattern, 2816, 1));
+        cases.emplace_back(new test_step_norms(pattern, 5377, 3));
+    }
+}
+
+struct test_step_delta_net : public test_step {
+    const int64_t n_heads_k;
+    const int64_t n_heads_v;
+    const int32_t from; // row of the caches; the next state goes to row 1
+
+    test_step_delta_net(int64_t n_heads_k, int64_t n_heads_v, int32_t from) : n_heads_k(n_heads_k), n_heads_v(n_heads_v), from(from) {}
+
+    std::string op_desc(ggml_tensor *) override { return "STEP_DELTA_NET"; }
+
+    std::string vars() override { return VARS_TO_STR3(n_heads_k, n_heads_v, from); }
+
+    double max_nmse_err() override { return 1e-6; }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        const int64_t S        = 128;
+        const int64_t channels = (2*n_heads_k + n_heads_v)*S;
+
+        ggml_tensor * row = exact(ctx, GGML_TYPE_I32, {1}, std::vector<int32_t>{from});
+
+        const auto floats = [&](std::vector<int64_t> ne) { return uniform(ctx, GGML_TYPE_F32, ne); };
+        const auto keep   = [&](ggml_tensor * t, ggml_tensor * cache) {
+            results.push_back(expand(ggml_cpy(ctx, t, ggml_view_1d(ctx, cache, cache->ne[0], cache->nb[1]))));
+        };
+
+        // two layers share the counts
+        ggml_tensor * out = nullptr;
+        for (int layer = 0; layer < 2; ++layer) {
+            ggml_tensor * windows = floats({3*channels, 2});
+            ggml_tensor * states  = floats({S*S*n_heads_v, 2});
+
+            ggml_tensor * window = ggml_concat(ctx, ggml_reshape_2d(ctx, ggml_get_rows(ctx, windows, row), 3, channels), floats({1, channels}), 0);
+            keep(ggml_view_2d(ctx, window, 3, channels, window->nb[1], sizeof(float)), windows);
+
+            ggml_tensor * mixed = ggml_silu(ctx, ggml_ssm_conv(ctx, window, floats({4, channels})));
+
+            const auto heads = [&](int64_t first, int64_t n) { return ggml_view_2d(ctx, mixed, S, n, S*sizeof(float), first*S*sizeof(float)); };
+            const auto unit  = [&](ggml_tensor * t) { return ggml_scale(ctx, ggml_rms_norm(ctx, t, 1e-6f/S), 1.0f/sqrtf(S)); };
+
+            ggml_tensor * decay = ggml_mul(ctx, ggml_softplus(ctx, bias(ctx, floats({n_heads_v}))), uniform(ctx, GGML_TYPE_F32, {n_heads_v}, -1.5f, -0.1f));
+
+            ggml_tensor * net = ggml_gated_delta_net(ctx, unit(heads(0, n_heads_k)), unit(heads(n_heads_k, n_heads_k)), heads(2*n_heads_k, n_heads_v),
+                ggml_reshape_2d(ctx, decay, 1, n_heads_v), ggml_sigmoid(ctx, floats({1, n_heads_v})),
+                ggml_reshape_3d(ctx, ggml_get_rows(ctx, states, row), S, S, n_heads_v), 1);
+            keep(ggml_view_1d(ctx, net, S*S*n_heads_v, S*n_heads_v*sizeof(float)), states);
+
+            out = ggml_mul(ctx, norm(ctx, ggml_view_2d(ctx, net, S, n_heads_v, S*sizeof(float), 0)), ggml_silu(ctx, floats({S, n_heads_v})));
+            if (layer == 0) {
+                check(out);
+            }
+        }
+        return out;
+    }
+};
+
+static void add_step_delta_net_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    for (int32_t from : {0, 1}) {
+        cases.emplace_back(new test_step_delta_net(16, 32, from));
+        cases.emplace_back(new test_step_delta_net( 3,  9, from));
+        cases.emplace_back(new test_step_delta_net( 5,  5, from));
+    }
+}
+
+static void add_step_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    add_step_products_cases(cases);
+    add_step_attention_cases(cases);
+    add_step_experts_cases(cases);
+    add_step_norms_cases(cases);
+    add_step_delta_net_cases(cases);
+}

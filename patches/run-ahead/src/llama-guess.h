@@ -1,0 +1,95 @@
+#pragma once
+
+#include "llama.h"
+
+#include "ggml-cpp.h"
+#include "ggml-guess.h"
+
+#include <vector>
+
+struct llama_batch_ext;
+struct llama_model;
+class  llama_memory_recurrent;
+
+// Launches the graph that is running once more, from a guess of the tokens that will be sampled from its logits.
+//
+// The device idles from the end of one run to the start of the next, and every copy by its DMA engines lengthens that.
+// So kernels fetch the inputs and put the logits aside, and those go to the host on a second stream, during the next run.
+// The list of adjusted tokens, which may be long, comes up that stream during the run before.
+class llama_guess {
+public:
+    // `recr` is the part of the memory that a run overwrites, if any
+    llama_guess(const llama_model & model, llama_memory_recurrent * recr) : model(model), recr(recr) {}
+
+    // Each returns why it cannot guess, or null. The second is given a decode graph that has just been split.
+    const char * init_on_host();
+    const char * init(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_tensor * logits);
+
+    // whether to guess for these rows now
+    bool wants(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_guess_params * params);
+
+    // whether a run can be queued from tokens that the host has set
+    bool takes_foreseen(ggml_backend_sched_t sched, const ggml_tensor * tokens) const;
+
+    // Queues the guess and the uploads. The logits are on their way to `logits_host`, or else `send_logits` asks for that.
+    // `done` is recorded once the host may read those and the guess, and set the inputs again.
+    // Without `params` nothing is guessed: the tokens are foreseen, and the host has computed its part of the graph.
+    void queue(ggml_backend_sched_t sched, ggml_tensor * tokens, ggml_tensor * logits, const ggml_guess_params * params,
+            float * logits_host, bool send_logits, ggml_backend_event_t done);
+
+    bool can_send_logits(const ggml_tensor * logits) const { return side && ggml_nelements(logits) <= aside.ne[0]; }
+
+    // call after `done`
+    bool is_right(const llama_batch_ext & batch);
+
+    // queues whatever undoes the run that followed the last guess
+    void take_back();
+
+private:
+    const llama_model & model;
+
+    llama_memory_recurrent * const recr;
+
+    ggml_backend_t       backend = nullptr; // null on the host, like the next two
+    ggml_backend_guess_t guess   = nullptr;
+    ggml_backend_copy_t  copy    = nullptr;
+
+    ggml_backend_buffer_ptr buf_host;
+    ggml_backend_buffer_ptr buf_table;
+    ggml_backend_buffer_ptr buf_device;
+
+    llama_token            * ids      = nullptr; // in buf_host
+    ggml_sample_adjustment * adjusted = nullptr; // in buf_host, with room for the vocabulary once
+    char                   * state    = nullptr; // the recurrent state before the run
+
+    ggml_tensor table  = {};
+    ggml_tensor aside  = {}; // the logits, in buf_device
+    ggml_tensor listed = {}; // a copy of `adjusted`, in buf_device
+
+    ggml_backend_ptr       side;
+    ggml_backend_event_ptr handover; // between `backend` and `side`
+
+    std::vector<ggml_copy> undo;
+
+    // a wasted step costs as much as dozens of right guesses save, so waste at most one in this many
+    static constexpr int32_t N_PAUSE = 64;
+
+    int32_t n_right = 0; // in a row, up to N_PAUSE
+    int32_t n_pause = 0;
+
+    const char * init_table(ggml_backend_dev_t dev);
+
+    std::vector<ggml_tensor *> state_tensors() const;
+    size_t                     state_size() const;
+
+    // the copies that put the recurrent state aside; sets `undo`
+    std::vector<ggml_copy> save_state();
+
+    // queues the upload of the rows' adjustments, and returns rows that point there
+    std::vector<ggml_guess_params> upload_adjustments(const ggml_guess_params * params, int64_t n_rows);
+
+    void run(const std::vector<ggml_copy> & copies) const;
+    bool is_pinned(const ggml_tensor * input) const;
+    void upload(ggml_backend_sched_t sched, const ggml_tensor * tokens, bool only_early) const;
+    void guess_on_host(ggml_tensor * tokens, const float * logits, const ggml_guess_params * params);
+};
