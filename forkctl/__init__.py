@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from forkctl.measure.plan.matrix import Matrix
     from forkctl.measure.plan.matrix import load as load_matrix
     from forkctl.models.catalog import obtain as obtain_model
-    from forkctl.report.formats import render
     from forkctl.runs.folder import Run, RunFolder, load_run
     from forkctl.runs.metrics import METRICS, Metric
     from forkctl.stats.summary import Summary, summarize
+    from forkctl.studies.pages import render
 
 __version__ = "0.2.0"
 __all__ = [
@@ -67,7 +67,7 @@ _HOMES = {
     "measure": "measure.execute.schedule:measure",
     "obtain_build": "builds.builder:obtain",
     "obtain_model": "models.catalog:obtain",
-    "render": "report.formats:render",
+    "render": "studies.pages:render",
     "reopen_run": "measure.execute.resuming:reopen",
     "summarize": "stats.summary:summarize",
 }

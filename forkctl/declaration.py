@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from forkctl import userfile
+from forkctl.typed import as_list
 
 
 class Variable(userfile.Section):
@@ -17,7 +18,7 @@ class Variable(userfile.Section):
     length is padded. `cpus` is `auto`, `off` or a list of CPUs."""
     default: str | None = None
     """The value that it has when it is not set. None if that depends on the machine or the model."""
-    values: Annotated[tuple[str, ...], pydantic.BeforeValidator(userfile.as_list)] = ()
+    values: Annotated[tuple[str, ...], pydantic.BeforeValidator(as_list)] = ()
     """The settings worth trying, besides leaving it unset."""
     description: str = ""
     needs_gpu: bool = False

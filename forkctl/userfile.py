@@ -5,11 +5,9 @@ the text that was typed, and the field that receives it decides what it means.
 """
 
 import codecs
-import re
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import pydantic
 import webencodings
@@ -17,6 +15,7 @@ import yaml
 
 from forkctl.errors import InputError, suggest
 from forkctl.storage import check_format
+from forkctl.typed import parse_count
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000
@@ -26,54 +25,11 @@ MAX_NESTING = 20
 Location = tuple[str | int, ...]
 SectionT = TypeVar("SectionT", bound="Section")
 
-_COUNT = re.compile(r"\+?(\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?) ?(k)?", re.IGNORECASE | re.ASCII)
-_SWITCHES = {"on": True, "yes": True, "true": True, "off": False, "no": False, "false": False}
-
 
 class Section(pydantic.BaseModel):
     """A mapping in a user's file. Unknown keys are errors."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
-
-
-def parse_count(value: object) -> int:
-    """A whole number as people type it: `010`, `4_096`, `1e3`, or `4k` for 4096."""
-    text = str(value).strip()
-    match = _COUNT.fullmatch(text)
-    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
-        raise ValueError(f"`{text}` could be a fraction, a list or one number; write it without separators")
-    if match and len(text) > 100:
-        raise ValueError(f"`{text:.20}...` is too large")
-    if match:
-        number = Decimal(match[1]) * (1024 if match[2] else 1)
-        if number == number.to_integral_value():
-            return int(number)
-    raise ValueError(f"`{text}` is not a whole number of 0 or more, such as 512, 4_096 or 4k")
-
-
-def switch_of(text: str) -> bool | None:
-    """What `on`, `no`, `true` and their like mean; None for any other word."""
-    return _SWITCHES.get(text.strip().lower())
-
-
-def parse_switch(value: object) -> bool:
-    switch = {"1": True, "0": False}.get(str(value), switch_of(str(value)))
-    if switch is None:
-        raise ValueError(f"`{value}` is neither on nor off")
-    return switch
-
-
-def as_list(value: object) -> list[Any]:
-    """One value, a list, or a list typed without its brackets."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    if isinstance(value, str) and re.search(r",\s", value):
-        return [None if item in ("null", "~") else item for item in re.split(r"\s*,\s+", value.strip())]
-    return [value]
-
-
-Count = Annotated[int, pydantic.BeforeValidator(parse_count)]
-Switch = Annotated[bool, pydantic.BeforeValidator(parse_switch)]
 
 
 def decode(content: bytes) -> tuple[str, str]:
@@ -91,14 +47,6 @@ def _keep_bytes(error: Any) -> tuple[str, int]:
 
 
 codecs.register_error("forkctl-keep", _keep_bytes)
-
-
-def resolve_path(text: str, base: Path) -> Path:
-    """A path from a file is relative to that file's folder, and may start with `~`."""
-    try:
-        return (base / Path(text).expanduser()).resolve()
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"`{text}` is not a usable path: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from forkctl.stats import words
 from forkctl.stats.pairing import Pairs
 from forkctl.stats.summary import summarize
 from forkctl.studies.tune.lab import MachineLab
+from forkctl.studies.tune.need import values_of
 from forkctl.studies.tune.outcome import outcome_of
-from forkctl.studies.tune.record import Point, Tuning, values_of
+from forkctl.studies.tune.record import Point, Tuning, load
 from forkctl.studies.tune.region import Region
 
 
@@ -46,7 +47,7 @@ def main() -> int:
         subprocess.run([sys.executable, "-m", "forkctl", "tune", *options.tune, "-o", searched], check=True)
     search = RunFolder.open(searched)
     summary = summarize(search.read())
-    tuning = summary.tuning
+    tuning = load(searched)
     outcome = outcome_of(summary, tuning)
 
     # The search's result is the baseline, so each ratio is what the search missed.

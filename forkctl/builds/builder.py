@@ -18,7 +18,7 @@ from forkctl.errors import ForkctlError, InputError, suggest
 from forkctl.fork import Fork
 from forkctl.host import resources
 from forkctl.series.source import SourceTree
-from forkctl.userfile import resolve_path
+from forkctl.typed import resolve_path
 
 log = logging.getLogger(__name__)
 

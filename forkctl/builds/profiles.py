@@ -1,6 +1,7 @@
 """Build profiles: one YAML file each in the fork's builds/ folder."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
@@ -11,8 +12,9 @@ from forkctl import userfile
 from forkctl.builds.names import BuildName
 from forkctl.errors import InputError, suggest
 from forkctl.fork import Fork
+from forkctl.typed import Switch, as_list
 
-Names = Annotated[list[str], pydantic.BeforeValidator(userfile.as_list)]
+Names = Annotated[list[str], pydantic.BeforeValidator(as_list)]
 
 DEFAULT_TARGETS = ("llama-server", "llama-bench", "llama-quantize", "llama-perplexity")
 
@@ -24,7 +26,7 @@ class _ProfileFile(userfile.Section):
     targets: Names | None = None
     cuda_architectures: Names | None = None
     cmake: dict[str, str | None] | None = None
-    web_ui: userfile.Switch | None = None
+    web_ui: Switch | None = None
 
     @pydantic.field_validator("cmake", mode="before")
     @classmethod
@@ -110,3 +112,8 @@ def _load(files: dict[str, Path], name: str, where: str, extended_by: tuple[str,
         {key: value for key, value in options.items() if value is not None},
         parent.web_ui if own.web_ui is None else own.web_ui,
     )
+
+
+def architectures(options: Mapping[str, str]) -> list[str]:
+    """From a build's CMake options. Empty for one that was made elsewhere, or has no CUDA."""
+    return [name for name in options.get("CMAKE_CUDA_ARCHITECTURES", "").split(";") if name]

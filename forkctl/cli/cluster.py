@@ -40,25 +40,24 @@ slurm_options = options.combine(
 )
 
 
-def take_cluster(choices: dict[str, Any], slurm: bool) -> "Cluster":
+def take_cluster(choices: dict[str, Any], slurm: bool) -> "Cluster | None":
     """Removes the --slurm-* options from a command's `choices`."""
     from forkctl.measure.execute.slurm import Cluster
-    from forkctl.measure.plan.matrix import parse_seconds
+    from forkctl.typed import parse_seconds
 
     given = {
         key.removeprefix("slurm_"): choices.pop(key) for key in list(choices) if key.startswith("slurm_")
     }
     if not slurm and any(value not in (None, ()) for key, value in given.items() if key != "time"):
         raise click.UsageError("The --slurm-* options need --slurm.")
-    try:
-        seconds = parse_seconds(given["time"] or "1h")
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--slurm-time") from None
+    if slurm and choices["gpus"]:
+        raise click.UsageError("--gpus is for this machine; with --slurm use --slurm-gpus.")
+    seconds = options.parsed(parse_seconds, given["time"], "--slurm-time") or Cluster.seconds
     memory = given["mem"] and re.fullmatch(r"(\d{1,9}) ?([KMGT]|)(I?B)?", given["mem"].strip().upper())
     if given["mem"] and not (memory and (memory[2] or not memory[3])):
         raise click.BadParameter("write a whole number and a unit, such as 32G", param_hint="--slurm-mem")
     more = [item.removeprefix("--").partition("=") for item in given["option"]]
-    return Cluster(
+    cluster = Cluster(
         given["partition"],
         given["gpus"],
         given["cpus"],
@@ -68,3 +67,4 @@ def take_cluster(choices: dict[str, Any], slurm: bool) -> "Cluster":
         memory=memory[1] + memory[2] if memory else None,
         options={name: value if equals else True for name, equals, value in more},
     )
+    return cluster if slurm else None

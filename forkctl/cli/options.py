@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from forkctl.builds.recipe import Overrides
     from forkctl.fork import Fork
 
+ValueT = TypeVar("ValueT")
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
 
@@ -121,7 +122,7 @@ def overrides(
     if models:
         from forkctl.models.catalog import kernels_for
 
-        lean = kernels_for(models, [name for item in kv_types for name in item.split(",")], fork)
+        lean = kernels_for(models, listed(*kv_types), fork)
     return Overrides(cuda_arch, options, lean, jobs)
 
 
@@ -135,5 +136,13 @@ output_folder = click.option(
 )
 
 
-def cell_ids(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+def listed(*typed: str | None) -> list[str]:
+    """The names in options that hold lists with commas."""
+    return [name.strip() for text in typed if text for name in text.split(",")]
+
+
+def parsed(parse: Callable[[str], ValueT], typed: str | None, option: str) -> ValueT | None:
+    try:
+        return None if typed is None else parse(typed)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=option) from None

@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from forkctl.declaration import UNDECLARED, Declared
-from forkctl.userfile import as_list, parse_count, parse_switch, switch_of
+from forkctl.typed import as_list, parse_count, parse_switch, switch_of
 
 GRAPHS = "GGML_CUDA_DISABLE_GRAPHS"
 PLACING = ("LLAMA_ARG_DEVICE", "LLAMA_ARG_SPLIT_MODE", "LLAMA_ARG_TENSOR_SPLIT", "LLAMA_ARG_MAIN_GPU")

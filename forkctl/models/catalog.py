@@ -12,7 +12,7 @@ from forkctl.models import hub, synth
 from forkctl.models.facts import ModelFacts
 from forkctl.models.header import Header, fingerprint, read_header, split_files
 from forkctl.models.names import on_hub, parse
-from forkctl.userfile import resolve_path
+from forkctl.typed import resolve_path
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 import shlex
 
-import yaml
-
 from forkctl.models.facts import ModelFacts
-from forkctl.report.document import Block, Bullets, Command, Heading, Listing, Paragraph
+from forkctl.report.document import Block, Command, Paragraph
 from forkctl.runs.record import BuildFacts, Machine
 from forkctl.stats import labels, words
 from forkctl.stats.summary import Summary
@@ -14,10 +12,6 @@ from forkctl.stats.verdicts import unsettled_cells
 
 def title(summary: Summary) -> str:
     return f"forkctl run {summary.run.path.resolve().name}"
-
-
-def overview(summary: Summary) -> list[Block]:
-    return [Bullets(facts(summary) + [f"Note: {note}" for note in notes(summary)])]
 
 
 def facts(summary: Summary) -> list[str]:
@@ -35,11 +29,7 @@ def facts(summary: Summary) -> list[str]:
     return items
 
 
-def notes(summary: Summary) -> list[str]:
-    return [*summary.manifest.notes, *_on_filler(summary), *on_progress(summary)]
-
-
-def _on_filler(summary: Summary) -> list[str]:
+def on_filler(summary: Summary) -> list[str]:
     models = labels.model_names(summary.manifest)
     timed = [cell.cell.settings for cell in summary.cells if cell.speed.samples]
     real = dict.fromkeys(
@@ -66,7 +56,7 @@ def on_progress(summary: Summary) -> list[str]:
         and len(cell.measurements) < manifest.rounds
         and (wanted is None or cell.cell.id in wanted)
     ]
-    if not measurements or not short or summary.tuning:  # a search says itself how far it is
+    if not measurements or not short:
         return []
     lacking = f"{words.count(len(short), 'cell')} still short of rounds"
     if manifest.budget_seconds and sum(m.seconds for m in measurements) >= manifest.budget_seconds:
@@ -76,21 +66,11 @@ def on_progress(summary: Summary) -> list[str]:
     ]
 
 
-def how_to_repeat(summary: Summary) -> list[Block]:
+def command(summary: Summary) -> list[Block]:
     manifest = summary.manifest
-    blocks: list[Block] = [
-        Heading("How to repeat"),
+    return [
         Paragraph(f"Started at {manifest.created} by forkctl {manifest.forkctl}, with seed {manifest.seed}:"),
         Command(shlex.join(manifest.command)),
-    ]
-    if summary.tuning:
-        return blocks
-    return [
-        *blocks,
-        Paragraph("Or save this matrix as matrix.yaml, and run: forkctl run matrix.yaml"),
-        Listing(
-            yaml.safe_dump(manifest.matrix, sort_keys=False, default_flow_style=None, allow_unicode=True)
-        ),
     ]
 
 

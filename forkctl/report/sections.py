@@ -3,20 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from forkctl.report import quality
 from forkctl.report.advice import advise
 from forkctl.report.document import Block, Bullets, Command, Heading, Paragraph, Table
 from forkctl.runs.metrics import METRICS, SPEEDS
-from forkctl.stats import quality, stalls, words
+from forkctl.stats import stalls, words
 from forkctl.stats.summary import NO_SPEED, CellSummary, Group, Measure, Speed, Summary
-from forkctl.studies.tune import page as search_report
-from forkctl.studies.tune.outcome import outcome_of
 
 _KERNELS_SHOWN = 5
 
 
 def results(summary: Summary) -> list[Block]:
-    blocks: list[Block] = search_report.search(summary.tuning) if summary.tuning else []
-    for group in summary.groups if summary.run.measurements or not summary.tuning else ():
+    blocks: list[Block] = []
+    for group in summary.groups:
         blocks.append(Heading(group.title))
         if summary.run.measurements or not (summary.run.profiles or summary.run.divergences):
             blocks += _speeds(group) + _metrics(group) + _latency(group)
@@ -28,8 +27,6 @@ def results(summary: Summary) -> list[Block]:
 
 
 def recommendation(summary: Summary) -> list[Block]:
-    if summary.tuning:
-        return search_report.result(summary, outcome_of(summary, summary.tuning))
     if not summary.run.measurements:
         return (
             []

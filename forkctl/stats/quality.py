@@ -1,10 +1,8 @@
-"""Judges what the quality check measured, and gives its part of each report."""
+"""Judges what the quality check measured."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from forkctl.report.document import Block, Bullets, Paragraph, Table
 from forkctl.runs.quality import Divergence, Score
 from forkctl.stats import words
 
@@ -14,7 +12,6 @@ LEAST_YARDSTICK = 1e-8
 """What storing log-probabilities in 16 bits causes by itself."""
 
 Verdict = Literal["identical", "equivalent", "worse"]
-_PASSES = {"decode": "Quality, token by token", "batch": "Quality, in batches"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Quality:
             return None
         if self.worst.kl is None:
             return "its probabilities are not finite"
-        return f"its KL divergence is {_kl(self.worst.kl)}, and rounding explains up to {_kl(self.limit)}"
+        return f"its KL divergence is {show_kl(self.worst.kl)}, and rounding explains up to {show_kl(self.limit)}"
 
     def as_json(self) -> dict[str, Any]:
         passes = {
@@ -66,59 +63,5 @@ class Quality:
         }
 
 
-def columns(quality: Quality | None) -> dict[str, object]:
-    """For a row of a spreadsheet."""
-    figures = {name: quality and getattr(quality.worst, name) for name in ("kl", "perplexity", "same_top")}
-    return figures | {"quality": quality and quality.verdict}
-
-
-def blocks(cells: Sequence[tuple[str, Quality | None]]) -> list[Block]:
-    """For the labelled cells of one workload."""
-    checked = [(label, quality) for label, quality in cells if quality]
-    scored = [(label, quality) for label, quality in checked if quality.found.scores]
-    result: list[Block] = []
-    if scored:
-        for name, title in _PASSES.items():
-            rows = [[label, *_row(quality, quality.found.scores[name])] for label, quality in scored]
-            result.append(Table([title, "perplexity", "KL", "largest KL", "same top", "verdict"], rows))
-        result.append(Paragraph(_method(scored[0][1])))
-    baseline = next((quality for _, quality in scored if quality.found.cell == quality.found.baseline), None)
-    remarks = [f"{label}: {remark}" for label, quality in checked for remark in _remarks(quality, baseline)]
-    return [*result, Bullets(remarks)] if remarks else result
-
-
-def _row(quality: Quality, score: Score) -> list[str]:
-    perplexity = words.figure(score.perplexity, 4)
-    if quality.found.cell == quality.found.baseline and score.kl is not None:
-        return [perplexity, "", "", "", "baseline"]
-    return [
-        perplexity,
-        _kl(score.kl),
-        _kl(score.largest_kl),
-        words.share(score.same_top),
-        quality.verdict_of(score),
-    ]
-
-
-def _method(quality: Quality) -> str:
-    found = quality.found
-    text = f"Scored on {words.count(found.tokens, 'token')} of {found.text}, in chunks of {found.context:,}."
-    if not found.yardsticks:
-        return text
-    changes = " and ".join(f"{_kl(kl)} ({name})" for name, kl in found.yardsticks.items())
-    return f"{text} Harmless changes give the baseline a KL of {changes}, so up to {_kl(quality.limit)} is equivalent."
-
-
-def _remarks(quality: Quality, baseline: Quality | None) -> list[str]:
-    found = quality.found
-    remarks = [f"not scored: {' '.join(found.failure.split())}"] if found.failure else []
-    if found.left_out and found.scores:
-        remarks.append(f"scored without {', '.join(found.left_out)}, which only a server uses")
-    own, base = quality.worst.perplexity, baseline and baseline.worst.perplexity
-    if quality.verdict == "worse" and own and base and own < 0.98 * base:
-        remarks.append("its perplexity is lower than the baseline's, so the baseline may be the worse one")
-    return remarks
-
-
-def _kl(value: float | None) -> str:
+def show_kl(value: float | None) -> str:
     return words.figure(value, 2)

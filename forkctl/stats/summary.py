@@ -16,8 +16,6 @@ from forkctl.stats.outputs import OutputCheck
 from forkctl.stats.pairing import Comparison, MetricVerdict, Pairs, by_cell, rate_of
 from forkctl.stats.quality import Quality
 from forkctl.stats.stalls import Latency
-from forkctl.studies.tune import record as tuning
-from forkctl.studies.tune.record import Tuning
 
 Status = Literal["ok", "failed", "skipped"]
 NO_SPEED = "it measured no speed"
@@ -135,8 +133,6 @@ class Summary:
     groups: tuple[Group, ...]
     comparisons: int
     """How many the intervals hold for together."""
-    tuning: Tuning | None = None
-    """The search, if the run is the confirmation of one."""
 
     @property
     def manifest(self) -> Manifest:
@@ -194,7 +190,7 @@ def summarize(run: Run, token_times: bool = True) -> Summary:
         Group(workload, labels.workload_title(workload, models[workload.model]), tuple(members))
         for workload, members in by_workload.items()
     )
-    return Summary(run, tuple(cells), groups, Pairs(run).size, tuning.load(run.path))
+    return Summary(run, tuple(cells), groups, Pairs(run).size)
 
 
 def narrowed(summary: Summary, ids: Sequence[str]) -> Summary:

@@ -3,12 +3,35 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from forkctl.builds import builder, changes, sources
+from forkctl.builds import builder
 from forkctl.builds.names import BuildName, Ref
-from forkctl.builds.profiles import load_profile, parse_name
+from forkctl.builds.profiles import parse_name
 from forkctl.errors import InputError
 from forkctl.fork import Fork
+from forkctl.measure import drivers
+from forkctl.measure.order import Order
 from forkctl.measure.plan.experiment import Experiment
+from forkctl.studies.answer import Answer
+
+
+def workload_of(order: Order) -> Experiment:
+    """With no matrix the workload is the default one, and not the fork's default matrix."""
+    return (order if order.matrix else order.with_defaults(driver=[drivers.DEFAULT])).experiment()
+
+
+def names_builds(order: Order) -> bool:
+    """Whether --build gives the builds themselves, and not the profile to make them with."""
+    return len(order.keys.get("build", ())) > 1
+
+
+def build_only(experiment: Experiment) -> Answer:
+    """Compiles the builds, and names their folders as --build takes them."""
+    plan, _ = replace(experiment, gpus_elsewhere=True).plan()
+    builds = [
+        builder.finish(experiment.fork, target.recipe or target.build, experiment.overrides.jobs)
+        for target in plan.targets.values()
+    ]
+    return Answer(",".join(str(b.bin_dir.parent if b.record else b.bin_dir) for b in builds) + "\n")
 
 
 def of_builds(experiment: Experiment, builds: Sequence[str]) -> Experiment:
@@ -37,29 +60,6 @@ def profile_of(experiment: Experiment) -> tuple[Fork, BuildName]:
     return fork, replace(name, ref=name.ref and name.ref.anchored(experiment.base))
 
 
-def patch_by_patch(fork: Fork, name: BuildName) -> list[str]:
-    """Stock, and then each first part of the series."""
-    if name.variant not in ("", "upto"):
-        raise InputError(f"{name} is not the series, or a first part of it.", f"Use --build {name.profile}.")
-    patches = sources.chosen(sources.patches_of(fork, load_profile(fork, name.profile)), name)
-    if not patches:
-        raise InputError(f"{name} has no patches, so there is no gain to share out.")
-    ref = name.ref and _fixed(name.ref, changes.fetch(fork, name.ref))
-    steps = [BuildName(name.profile, "upto", patch.name.removesuffix(".patch"), ref) for patch in patches]
-    return [str(step) for step in (BuildName(name.profile, "stock", "", ref), *steps)]
-
-
-def before_and_after(fork: Fork, profile: str, ref: Ref | None, on_fork: bool) -> list[str]:
-    """The two builds that show a change. With no ref, the change is the fork."""
-    if ref is None:
-        return [f"{profile}:stock", profile]
-    change = changes.find(fork, ref)
-    if not on_fork:
-        return [f"{profile}:stock@{change.base}", f"{profile}:stock@{_fixed(ref, change.head)}"]
-    # The plain profile would bring the checkout's unexported work to one side only.
-    return [f"{profile}@pin", f"{profile}:with={_fixed(ref, f'{change.base}..{change.head}')}"]
-
-
-def _fixed(ref: Ref, commits: str) -> Ref:
+def fixed(ref: Ref, commits: str) -> Ref:
     """A branch could move between one build and the next."""
     return replace(ref, name=commits)

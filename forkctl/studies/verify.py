@@ -1,26 +1,35 @@
-"""Shows that unpacked binaries generate tokens with nothing in their environment."""
+"""Whether a release archive is whole, and generates tokens with nothing in its environment."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
 
 from forkctl.builds.binaries import BuildRecord
+from forkctl.builds.profiles import architectures
 from forkctl.errors import ForkctlError
 from forkctl.host import gpu
 from forkctl.measure import child
 from forkctl.measure.drivers import _client
 from forkctl.measure.execute import lanes
 from forkctl.models import catalog
-from forkctl.release.verify import Unpacked
+from forkctl.release.verify import Unpacked, verified
 
 _TOKENS = 32
+
+
+def verify(archive: Path, key: Path | None, model: str) -> Iterator[str]:
+    """Each finding, as soon as it is made."""
+    with verified(archive, key) as unpacked:
+        yield from unpacked.findings
+        yield generate(unpacked, model)
 
 
 def generate(unpacked: Unpacked, model_name: str) -> str:
     """Returns what was shown, in words."""
     build = unpacked.build
-    built_for = lanes.architectures(build.record.options if build.record else {})
+    built_for = architectures(build.record.options if build.record else {})
     devices = (
         sorted(gpu.devices(), key=lambda d: not d.runs(built_for))[:1] if build.backend == "cuda" else []
     )

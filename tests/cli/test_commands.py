@@ -5,6 +5,7 @@ import sys
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from forkctl.cli.main import cli
 from forkctl.runs.folder import load_run
@@ -38,15 +39,6 @@ def test_shell_completion(forkctl, typed, offered):
         "COMP_CWORD": str(len(typed.split())),
     }
     assert forkctl(cwd=ROOT, env=env).stdout.split() == [f"plain,{offered}"]
-
-
-def test_imports_point_one_way():
-    layers = ["cli", "analysis", "bench", "build", "series"]
-    for index, layer in enumerate(layers):
-        for file in (ROOT / "forkctl" / layer).rglob("*.py"):
-            assert not [above for above in layers[:index] if f"from forkctl.{above}" in file.read_text()], (
-                file
-            )
 
 
 @pytest.mark.slow
@@ -105,3 +97,24 @@ def test_for_takes_several_models(name):
     assert context.params["models"] == ("synth:small", "a b.gguf", "hf:o/r")
     assert context.params.get("name", context.params.get("names")) in ("cuda", ("cuda",))
     assert context.params.get("args", ()) == tuple(program[2:])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run --resume RUN",
+        "attribute --resume RUN",
+        "attribute RUN",
+        "review --resume RUN",
+        "tune --resume RUN",
+        "quality RUN",
+        "profile RUN",
+    ],
+)
+@pytest.mark.parametrize("setting", ["--depth=8", "--dry-run", "--output=other"])
+def test_a_run_that_goes_on_keeps_its_settings(words, setting):
+    run = ROOT / "tests/released/format1/run"
+    result = CliRunner().invoke(
+        cli, [str(run) if word == "RUN" else word for word in (*words.split(), setting)]
+    )
+    assert result.exit_code == 2 and f"Leave out {setting.partition('=')[0]}," in result.stderr

@@ -13,6 +13,8 @@ from forkctl.host import gpu
 from forkctl.measure import environment
 from forkctl.measure.child import Cancelled
 from forkctl.measure.execute import lanes, resuming, schedule
+from forkctl.measure.fill import fill
+from forkctl.measure.order import Order
 
 CPU = [lanes.Lane()]
 
@@ -152,6 +154,10 @@ def test_the_budget_ends_a_run_after_a_whole_round(faulty_run):
     assert [m.round for m in done] == [0, 0]
 
 
+def resumed(folder, work):
+    return fill(Order(run=folder.path), name="run", create=None, work=work, resume="run --resume")
+
+
 def test_a_full_disk_loses_only_the_measurement_in_hand(faulty_run, monkeypatch):
     folder = faulty_run(env={"REPLICA": list("ab")}, rounds=2)
     syncs = iter([None, None, None])
@@ -160,9 +166,9 @@ def test_a_full_disk_loses_only_the_measurement_in_hand(faulty_run, monkeypatch)
         if next(syncs, "full"):
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="--resume"), resuming.filling(folder):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="--resume"):
         patch.setattr(storage.os, "fsync", fsync)
-        measured(folder)
+        resumed(folder, schedule.measure)
     before = folder.read().measurements
     after = measured(resuming.reopen(folder.path))
     assert len(before) == 3 and {m.started for m in before} < {m.started for m in after} and len(after) == 4
@@ -192,12 +198,8 @@ def test_a_run_is_never_overwritten_or_filled_twice(faulty_run):
     folder = faulty_run()
     with pytest.raises(InputError, match="already holds a run"):
         faulty_run()
-    with (
-        resuming.filling(folder),
-        pytest.raises(InputError, match="Another forkctl"),
-        resuming.filling(folder),
-    ):
-        pass
+    with pytest.raises(InputError, match="Another forkctl"):
+        resumed(folder, lambda *_: resumed(folder, schedule.measure))
 
 
 @pytest.fixture

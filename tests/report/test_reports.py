@@ -18,9 +18,9 @@ from rich.cells import cell_len
 
 from forkctl.errors import InputError
 from forkctl.report import formats
-from forkctl.report.formats import render
 from forkctl.runs.record import Conditions, Kernel, Output, Profile
 from forkctl.stats.summary import against, summarize
+from forkctl.studies.pages import render
 from tests.stats.runs import cell, measurement, noisy, pad_run, run_of, run_with, save, stream, waits
 from tests.studies.compare.llama_bench_files import old_result
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from forkctl.report import formats
 from forkctl.runs.quality import Divergence, Score
 from forkctl.runs.record import Output
 from forkctl.stats.outputs import judge
 from forkctl.stats.quality import Quality
 from forkctl.stats.summary import summarize
+from forkctl.studies import pages
 from tests.stats.runs import cell, measurement, run_of
 
 
@@ -48,13 +48,13 @@ def test_every_format_shows_it():
     run = run_of([cell("a"), cell("b", "a"), cell("c", "a")])
     divergences = [found(0.0, name="a"), found(0.25), found(0.0, batch=None, name="c")]
     summary = summarize(replace(run, divergences={each.cell: each for each in divergences}))
-    cells = json.loads(formats.render(summary, "json"))["cells"]
+    cells = json.loads(pages.render(summary, "json"))["cells"]
     figures = [[c["quality"][key] for key in ("kl", "perplexity", "same_top", "verdict")] for c in cells]
     assert figures == [[0, 12, 1, "identical"], [0.25, 12.25, 0.75, "worse"], [None, None, None, "worse"]]
-    rows = csv.DictReader(formats.render(summary, "csv").splitlines())
+    rows = csv.DictReader(pages.render(summary, "csv").splitlines())
     assert [row["quality"] for row in rows] == ["identical", "worse", "worse"]
     for format in ("table", "md", "html"):
-        assert "up to 0.0040 is equivalent" in " ".join(formats.render(summary, format).split())
+        assert "up to 0.0040 is equivalent" in " ".join(pages.render(summary, format).split())
 
 
 def output(shift=0.0, noise=0.0):
@@ -78,7 +78,7 @@ def test_another_model_is_not_recommended_without_a_word_on_its_quality(divergen
     cells = [cell("a"), cell("b", "a", model="q4_0.gguf")]
     rates = [measurement(name, i, rate + i) for name, rate in (("a", 100), ("b", 150)) for i in range(6)]
     run = run_of(cells, rates, [output().model_copy(update={"cell": name}) for name in "ab"])
-    assert said in " ".join(formats.render(summarize(replace(run, divergences=divergences)), "table").split())
+    assert said in " ".join(pages.render(summarize(replace(run, divergences=divergences)), "table").split())
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,13 @@ from pathlib import Path
 
 import click
 
+from forkctl.cli import results
+
 
 @click.command("compare")
 @click.argument("old", type=click.Path(path_type=Path))
 @click.argument("new", type=click.Path(path_type=Path))
-@click.option(
-    "--format",
-    metavar="FORMAT",
-    help="table, md, csv, json or html. Default: by the ending of FILE, else table.",
-)
+@results.file_options("table, md, csv, json or html")
 @click.option(
     "--noise",
     metavar="PERCENT",
@@ -21,13 +19,6 @@ import click
     "--same-model",
     is_flag=True,
     help="The two files are about one model, although its label or size differs between them.",
-)
-@click.option(
-    "-o",
-    "--output",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Write to FILE instead of standard output.",
 )
 def command(
     old: Path, new: Path, format: str | None, noise: float | None, same_model: bool, output: Path | None
@@ -42,10 +33,8 @@ def command(
       forkctl compare results/before results/after
       forkctl compare master.json branch.json --format md
     """
-    from forkctl.cli.results import choose_format, emit
-    from forkctl.studies.compare import changes
-    from forkctl.studies.compare import page as report
+    from forkctl.studies.compare import changes, page
 
-    format = choose_format(format, output, report.FORMATS)
+    format = results.choose_format(format, output, page.FORMATS)
     found = changes.compare(old, new, changes.PROCESS_NOISE if noise is None else noise / 100, same_model)
-    emit(report.render(found, format), output)
+    results.emit(page.render(found, format), output)

@@ -1,5 +1,3 @@
-import os
-import signal
 from typing import Any
 
 import click
@@ -22,22 +20,8 @@ def command(name: str, program: str, args: tuple[str, ...], **choices: Any) -> N
     Example:
       forkctl exec cuda -- llama-server -m "$(forkctl model synth:small)"
     """
-    from forkctl import storage
-    from forkctl.builds import builder, strangers
-    from forkctl.host import gpu
-    from forkctl.measure.execute import lanes
+    from forkctl.builds import builder
+    from forkctl.builds.launch import launch
 
     fork = options.optional_fork()
-    build = builder.obtain(fork, name, options.overrides(fork, **choices))
-    path = build.program(program)
-    env = dict(os.environ)
-    if build.record and build.record.foreign:
-        (home := storage.cache_dir() / "foreign-home").mkdir(parents=True, exist_ok=True)
-        env = strangers.environment(str(home))
-        if "LLAMA_API_KEY" in os.environ:
-            click.echo("LLAMA_API_KEY is kept from this build, so its server will ask for no key.", err=True)
-    env["LD_LIBRARY_PATH"] = build.library_path()
-    if build.backend == "cuda":
-        env |= gpu.environment(lanes.architectures(build.record.options if build.record else {}))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execve(path, [str(path), *args], env)
+    launch(builder.obtain(fork, name, options.overrides(fork, **choices)), program, args)

@@ -45,9 +45,9 @@ def _version(_context: click.Context, _option: click.Parameter, text: str | None
 def command(
     name: str,
     output: Path,
+    release: str | None,
     cuda_runtime: bool,
     force: bool,
-    release: str | None,
     since: str | None,
     key: Path | None,
     with_image: bool,
@@ -60,24 +60,19 @@ def command(
       forkctl package release -o dist --cuda-runtime
       forkctl package release-cpu --version v1.2.0 --sign release-key --image
     """
-    from forkctl.builds import builder
-    from forkctl.builds.binaries import Build
-    from forkctl.release import image, package, previous, signing
+    from forkctl.release import workflow
 
     fork = options.optional_fork()
-    if key:
-        signing.require_usable(key)
-    if with_image:
-        image.require_tool()
     overrides = replace(options.overrides(fork, **choices), release=release)
-    planned = builder.plan(fork, name, overrides)
-    package.require_fit(planned, force)
-    package.require_version(planned, release)
-    if isinstance(planned, Build) and planned.record:
-        release = planned.record.release
-    before = previous.find(fork, since, release)
-    build = builder.finish(fork, planned, overrides.jobs)
-    for path in package.package(
-        build, output, cuda_runtime=cuda_runtime, force=force, with_image=with_image, key=key, since=before
+    for path in workflow.release(
+        fork,
+        name,
+        overrides,
+        output,
+        cuda_runtime=cuda_runtime,
+        force=force,
+        since=since,
+        key=key,
+        with_image=with_image,
     ):
         click.echo(path)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from forkctl.cli import matrices
+from forkctl.cli import orders, results
 from forkctl.cli.cluster import slurm_options, take_cluster
 
 
@@ -23,7 +23,7 @@ def _gate(text: str) -> tuple[str, float]:
 
 
 @click.command("run", short_help="Measure a matrix, building whatever is missing.")
-@matrices.matrix_options
+@orders.matrix_options
 @click.option(
     "--rounds", metavar="N|auto", help="Measurements of each cell; auto goes on until verdicts settle."
 )
@@ -48,11 +48,7 @@ def _gate(text: str) -> tuple[str, float]:
 )
 @slurm_options
 def command(
-    matrix: str | None,
-    output: Path | None,
     dry_run: bool,
-    gpus: str | None,
-    resume: Path | None,
     fail_if_slower: float | None,
     fail_if_worse: list[tuple[str, float]],
     slurm: bool,
@@ -70,60 +66,10 @@ def command(
       forkctl run --model synth:small --build cuda:stock,cuda --rounds auto
       forkctl run --resume results/20270104-093000-pad-graphs
     """
-    from dataclasses import replace
+    from forkctl.studies import run
 
-    from forkctl.errors import ForkctlError, InputError
-    from forkctl.host import gpu
-    from forkctl.measure.execute import lanes, outcome, resuming, schedule
-    from forkctl.measure.execute import slurm as cluster
-    from forkctl.report import formats
-    from forkctl.stats import verdicts
-    from forkctl.stats.summary import summarize
-    from forkctl.studies.tune import record as tuning
-    from forkctl.text import printable
-
-    if slurm and gpus:
-        raise click.UsageError("--gpus is for this machine; with --slurm use --slurm-gpus.")
-    job = take_cluster(choices, slurm)
-    if slurm and not dry_run:
-        cluster.require()
-    lanes.select(matrices.gpu_list(gpus), gpu.devices())
-
-    if resume:
-        changed = [key for key, value in choices.items() if value and key not in ("cuda_arch", "jobs")]
-        if matrix or output or dry_run or changed:
-            raise click.UsageError("--resume takes the matrix from the run; start a new run to change it.")
-        if (resume / tuning.FILE).exists():
-            raise InputError(f"{resume} is a search for the best flags.", "Use `forkctl tune --resume`.")
-        folder = resuming.reopen(resume, same_machine=not slurm)
-        if slurm != (cluster.NOTE in folder.manifest.notes):
-            raise InputError(
-                f"Cannot resume {resume}: it was measured {'on this machine' if slurm else 'on Slurm'}.",
-                f"Resume it {'without' if slurm else 'with'} --slurm.",
-            )
-    else:
-        planned, name = matrices.experiment_from(matrix, slurm=slurm, **choices)
-        planned = replace(planned, notes=(*planned.notes, *[cluster.NOTE] * slurm))
-        if dry_run:
-            matrices.show_plan(planned)
-            return
-        path = matrices.run_path(output, planned.fork, name)
-        if slurm:
-            cluster.require_usable(path)
-        folder = planned.create(path, matrices.own_command())
-
-    click.echo(printable(f"The run is in {folder.path}"), err=True)
-    with resuming.filling(folder, "run --slurm --resume" if slurm else "run --resume"):
-        if slurm:
-            cluster.fill(folder, job, verdicts.unsettled_cells)
-        else:
-            chosen = lanes.choose(folder.manifest, matrices.gpu_list(gpus))
-            schedule.measure(folder, chosen, verdicts.unsettled_cells)
-            schedule.check_outputs(folder, chosen[0])
-    summary = summarize(folder.read())
-    click.echo(formats.render(summary, "table").rstrip("\n"))
-    problems = [] if fail_if_slower is None else verdicts.gate(summary, fail_if_slower)
-    problems += [text for name, percent in fail_if_worse for text in verdicts.gate(summary, percent, name)]
-    problems += outcome.failures(summary.run)
-    if problems:
-        raise ForkctlError("\n".join(problems))
+    free = ["fail_if_slower", "fail_if_worse", "slurm", *(key for key in choices if key.startswith("slurm_"))]
+    cluster = take_cluster(choices, slurm)
+    order = orders.take(choices, free, cluster)
+    gates = fail_if_worse if fail_if_slower is None else [("generation", fail_if_slower), *fail_if_worse]
+    results.show(run.dry_run(order) if dry_run else run.run(order, gates))

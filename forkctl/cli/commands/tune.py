@@ -1,14 +1,9 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from forkctl.cli import matrices, options
-
-if TYPE_CHECKING:
-    from forkctl.runs.folder import RunFolder
-    from forkctl.studies.tune.plan import Request
-    from forkctl.studies.tune.record import Tuning
+from forkctl.cli import options, orders, results
 
 _FORMATS = ["table", "md", "json", "csv", "html", "llama-swap", "preset"]
 _KEYS = {
@@ -69,10 +64,13 @@ _KEYS = {
 )
 def command(
     model: str | None,
-    resume: Path | None,
-    output: Path | None,
+    context: str | None,
+    objective: str | None,
+    limit: tuple[str, ...],
+    allow_loss: bool,
+    only: tuple[str, ...],
+    without: tuple[str, ...],
     dry_run: bool,
-    gpus: str | None,
     format: str,
     **choices: Any,
 ) -> None:
@@ -87,122 +85,20 @@ def command(
       forkctl tune synth:qwen3-30b-a3b --build cuda:stock --limit peak_vram=12GiB
       forkctl tune --resume results/20270104-093000-tune --format llama-swap
     """
-    from forkctl.cli.results import emit
-    from forkctl.host import gpu
-    from forkctl.measure.execute import lanes, resuming
-    from forkctl.report.writers import text
-    from forkctl.studies.tune import page as report
-    from forkctl.studies.tune import session
-    from forkctl.studies.tune.lab import MachineLab
-    from forkctl.text import printable
+    from forkctl.studies.tune import need, workflow
+    from forkctl.typed import parse_count, parse_seconds
 
-    if len(lanes.select(matrices.gpu_list(gpus), gpu.devices())) > 1:
-        raise click.UsageError("A search is for one GPU. To split the model, give --args='-sm layer'.")
-    if resume:
-        changed = [
-            key
-            for key, value in choices.items()
-            if (value or (key, value) == ("check_output", False))
-            and key not in ("cuda_arch", "jobs", "budget")
-        ]
-        if model or output or dry_run or changed:
-            raise click.UsageError("--resume takes the need from the run; only --budget can change.")
-        folder, tuning = _reopen(resume, choices["budget"])
-    elif not model:
+    if not model and not choices["resume"]:
         raise click.UsageError("Name a MODEL, or a search to go on with by --resume.")
-    elif dry_run:
-        planned = _request(model, **choices).plan()
-        shown = planned.model_dump_json(indent=2, include={"need", "space", "notes", "budget_seconds"}) + "\n"
-        emit(shown if format == "json" else text.write(report.space(planned)), None)
+    order = orders.take(choices | {"model": (model,)}, free=["budget"])
+    question = workflow.Question(
+        need.read(objective or need.REQUEST.name, limit, allow_loss),
+        options.parsed(parse_count, context, "--context"),
+        options.listed(*only),
+        options.listed(*without),
+    )
+    if dry_run:
+        results.show(workflow.dry_run(order, question, format))
         return
-    else:
-        request = _request(model, **choices)
-        path = matrices.run_path(output, request.experiment.fork, "tune")
-        folder, tuning = request.create(path, matrices.own_command())
-
-    if tuning.stage != "done":
-        click.echo(printable(f"The run is in {folder.path}"), err=True)
-        lane = lanes.choose(folder.manifest, matrices.gpu_list(gpus))[0]
-        try:
-            with resuming.filling(folder, "tune --resume"):
-                session.tune(tuning, MachineLab(folder, tuning, lane))
-        except KeyboardInterrupt:
-            _show(folder.path, format if format in _FORMATS[:5] else "table")
-            raise
-    _show(folder.path, format)
-
-
-def _request(
-    model: str,
-    context: str | None,
-    objective: str | None,
-    limit: tuple[str, ...],
-    allow_loss: bool,
-    only: tuple[str, ...],
-    without: tuple[str, ...],
-    **keys: Any,
-) -> "Request":
-    from forkctl.host import gpu
-    from forkctl.studies.tune import need
-    from forkctl.studies.tune.plan import Request
-    from forkctl.studies.tune.record import REQUEST
-    from forkctl.userfile import parse_count
-
-    try:
-        tokens = None if context is None else parse_count(context)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--context") from None
-    wanted = need.read(objective or REQUEST.name, limit, allow_loss)
-    keys["generate"] = keys["generate"] or ("512" if gpu.devices() else "128",)
-    experiment, _ = matrices.experiment_from(None, slurm=False, model=(model,), **keys)
-    names = ([name.strip() for item in typed for name in item.split(",")] for typed in (only, without))
-    return Request(experiment, wanted, tokens, *names)
-
-
-def _reopen(path: Path, budget: str | None) -> tuple["RunFolder", "Tuning"]:
-    from forkctl.errors import InputError
-    from forkctl.measure.execute import resuming
-    from forkctl.measure.plan.matrix import parse_seconds
-    from forkctl.runs.folder import RunFolder
-    from forkctl.studies.tune import record as stored
-
-    folder, tuning = RunFolder.open(path), stored.load(path)
-    if tuning is None:
-        raise InputError(f"{path} holds no search.", "`forkctl run --resume` goes on with a matrix.")
-    if budget:
-        if tuning.finalists:
-            raise InputError(
-                "The finalists and their rounds are fixed, and more rounds would make the interval wrong.",
-                "Leave --budget out, or start a new search.",
-            )
-        try:
-            tuning = tuning.model_copy(update={"budget_seconds": parse_seconds(budget), "stage": "searching"})
-        except ValueError as error:
-            raise click.BadParameter(str(error), param_hint="--budget") from None
-    return folder if tuning.stage == "done" else resuming.reopen(path), tuning
-
-
-def _show(path: Path, format: str) -> None:
-    from forkctl.cli.results import emit
-    from forkctl.errors import ForkctlError
-    from forkctl.report import formats
-    from forkctl.runs.folder import load_run
-    from forkctl.stats.summary import summarize
-    from forkctl.studies.tune import configs
-    from forkctl.studies.tune import page as report
-    from forkctl.studies.tune.outcome import outcome_of
-
-    summary = summarize(load_run(path))
-    assert summary.tuning
-    outcome = outcome_of(summary, summary.tuning)
-    if format not in configs.FORMATS:
-        emit(formats.render(summary, format), None)
-    elif outcome.winner:
-        emit(configs.FORMATS[format](configs.Server.of(outcome.winner.pick, summary.manifest)), None)
-    if summary.tuning.stage == "done" and not outcome.winner:
-        fix = (
-            f"Relax the need, or use: {outcome.pick.usage}"
-            if outcome.pick
-            else f"Read the logs in {path}/search/logs."
-        )
-        raise ForkctlError(report.unmet(outcome), fix)
+    budget = options.parsed(parse_seconds, choices["budget"], "--budget") if order.run else None
+    results.show(workflow.tune(order, question, budget, format, interrupted=results.emit))

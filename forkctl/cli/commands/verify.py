@@ -22,10 +22,7 @@ def command(archive: Path, model: str, key: Path | None) -> None:
     Example:
       forkctl verify dist/llama-*-linux-x86_64.tar.gz --key release-key.pub
     """
-    from forkctl.release import verify
-    from forkctl.studies import verify as smoke
+    from forkctl.studies.verify import verify
 
-    with verify.verified(archive, key) as unpacked:
-        for finding in unpacked.findings:
-            click.echo(finding)
-        click.echo(smoke.generate(unpacked, model))
+    for finding in verify(archive, key, model):
+        click.echo(finding)

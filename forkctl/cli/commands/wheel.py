@@ -19,11 +19,7 @@ def command(name: str, output: Path, **choices: Any) -> None:
     Example:
       pip install "$(forkctl wheel cuda)"
     """
-    from forkctl.builds import builder
-    from forkctl.release import wheel
+    from forkctl.release import workflow
 
     fork = options.optional_fork()
-    overrides = options.overrides(fork, **choices)
-    planned = builder.plan(fork, name, overrides)
-    wheel.require_match(planned)
-    click.echo(wheel.make_wheel(builder.finish(fork, planned, overrides.jobs), output))
+    click.echo(workflow.python_wheel(fork, name, options.overrides(fork, **choices), output))

@@ -6,10 +6,11 @@ import logging
 import os
 import platform
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from forkctl.builds.profiles import architectures
 from forkctl.errors import InputError
 from forkctl.host import gpu
 from forkctl.measure import arguments, variables
@@ -79,11 +80,6 @@ def choose(manifest: Manifest, wanted: Sequence[str] = ()) -> list[Lane]:
             "Leave that GPU out, or build for it with `--cuda-arch {}{}`.".format(*lacking[0].capability),
         )
     return [Lane((device,)) for device in chosen]
-
-
-def architectures(options: Mapping[str, str]) -> list[str]:
-    """From a build's CMake options. Empty for one that was made elsewhere, or has no CUDA."""
-    return [name for name in options.get("CMAKE_CUDA_ARCHITECTURES", "").split(";") if name]
 
 
 def select(wanted: Sequence[str], visible: Sequence[gpu.Device]) -> list[gpu.Device]:

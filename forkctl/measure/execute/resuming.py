@@ -1,13 +1,8 @@
 """Opens a run in order to go on measuring it."""
 
-import contextlib
 import logging
 import os
-import shlex
-from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from forkctl.builds.binaries import Build
 from forkctl.errors import InputError
@@ -67,22 +62,3 @@ def _of_build(folder: Path) -> str | None:
 
 def _of_model(path: Path) -> str | None:
     return fingerprint(path) if all(file.is_file() for file in split_files(path)) else None
-
-
-@contextlib.contextmanager
-def filling(folder: RunFolder, command: str = "run --resume") -> Iterator[None]:
-    """Only one forkctl at a time decides what a run still needs."""
-    lock = filelock.FileLock(folder.path / ".lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another forkctl is measuring {folder.path}.", "Wait for it, or stop it.") from None
-    try:
-        yield
-    except (KeyboardInterrupt, OSError) as error:
-        error.add_note(
-            f"Nothing measured is lost: go on with `forkctl {command} {shlex.quote(str(folder.path))}`."
-        )
-        raise
-    finally:
-        lock.release()

@@ -19,7 +19,7 @@ from forkctl.runs.record import Cell, Measurement
 log = logging.getLogger(__name__)
 
 Unsettled = Callable[[Run], set[str]]
-"""The cells that `rounds: auto` should go on measuring. It comes from the analysis, a layer above."""
+"""The cells that `rounds: auto` should go on measuring. It comes from the statistics, a layer above."""
 
 _LEAST_AUTO_ROUNDS = 3
 
@@ -146,3 +146,9 @@ def check_outputs(folder: RunFolder, lane: Lane) -> None:
         for number, cell in enumerate(cells, 1):
             worker.check_output(cell, lane)
             update(number, len(cells), "")
+
+
+def complete(folder: RunFolder, lanes: Sequence[Lane], unsettled: Unsettled) -> None:
+    """The timed rounds, and then the check of the outputs."""
+    measure(folder, lanes, unsettled)
+    check_outputs(folder, lanes[0])

@@ -102,12 +102,6 @@ def _kv_types(matrix: Matrix) -> list[str]:
     ]
 
 
-def command_line(plan: Plan, cell_index: int) -> str:
-    """What measures the cell, as a shell would take it."""
-    job = plan.job(plan.cells[cell_index])
-    return job.in_shell(drivers.of(job).command(job)) + job.request_comment
-
-
 def _manifest(plan: Plan, notes: Sequence[str], command: Sequence[str]) -> Manifest:
     seed = random.SystemRandom().randrange(1 << 31) if plan.matrix.seed is None else plan.matrix.seed
     matrix = plan.matrix.model_copy(update={"seed": seed})

@@ -8,7 +8,7 @@ from forkctl.errors import InputError
 from forkctl.measure import arguments
 from forkctl.measure.plan import options
 from forkctl.measure.target import Target
-from forkctl.userfile import as_list, parse_count, switch_of
+from forkctl.typed import as_list, parse_count, switch_of
 
 _HOLD_COMMAS = re.compile(
     r"ts|tensor-split|dev|devd|ot|otd|rpc|fitt|fit-target|lora.*|.*(device|override|prompt).*"

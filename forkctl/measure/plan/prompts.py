@@ -13,7 +13,8 @@ import yaml
 
 from forkctl.errors import InputError, suggest
 from forkctl.runs.record import Prompt
-from forkctl.userfile import decode, resolve_path
+from forkctl.typed import resolve_path
+from forkctl.userfile import decode
 
 BUILT_IN = ("chat", "code", "agent")
 MAX_BYTES = 64 << 20

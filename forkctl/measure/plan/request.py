@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from forkctl.measure import variables
-from forkctl.userfile import as_list, parse_count, switch_of
+from forkctl.typed import as_list, parse_count, switch_of
 
 _SET_BY = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), "`generate`"),

@@ -5,7 +5,7 @@ import re
 
 from forkctl.measure.drivers import Problem
 from forkctl.measure.plan.options import Option
-from forkctl.userfile import parse_count
+from forkctl.typed import parse_count
 
 # What the help calls a value that is a number. `N` stands for whole numbers and fractions alike.
 _NUMBER = re.compile(r"N|INDEX|PORT|SECONDS|SEED|<(n|i|MiB|0\|1|0\.\.\.\w+|-1\|[\d|]+)>")

@@ -2,9 +2,11 @@
 
 import shlex
 
+from forkctl.report import quality
+from forkctl.report.page import Page
 from forkctl.report.writers.data import write_csv
 from forkctl.runs.metrics import METRICS, SPEEDS
-from forkctl.stats import labels, quality
+from forkctl.stats import labels
 from forkctl.stats.summary import CellSummary, Measure, Speed, Summary
 
 _LATENCY = ("p50_ms", "p99_ms", "p999_ms", "max_ms", "lost_share")
@@ -20,7 +22,8 @@ _PROFILE = (
 )
 
 
-def render(summary: Summary) -> str:
+def render(page: Page) -> str:
+    summary = page.summary
     variables = list(dict.fromkeys(name for cell in summary.cells for name in cell.cell.settings.env))
     return write_csv([_row(summary, cell, variables) for cell in summary.cells])
 

@@ -1,39 +1,33 @@
 """One offline page, with pictures."""
 
-from forkctl.report import provenance, sections
+from forkctl.report import provenance
 from forkctl.report.charts import depth, latency, load, profile, ratios
 from forkctl.report.document import Block, Bullets, Heading, Picture
+from forkctl.report.page import Page
 from forkctl.report.writers import html
 from forkctl.runs.metrics import METRICS
 from forkctl.stats import words
 from forkctl.stats.summary import Summary
-from forkctl.studies.tune import chart as memory
-from forkctl.studies.tune.outcome import outcome_of
 
 
-def render(summary: Summary) -> str:
-    notes = [f"Note: {note}" for note in provenance.notes(summary)]
+def render(page: Page) -> str:
+    summary = page.summary
+    notes = [f"Note: {note}" for note in page.notes()]
     blocks: list[Block] = [Bullets(notes)] if notes else []
-    blocks += sections.recommendation(summary)
-    blocks += _section("Speed against memory", _memory(summary))
+    blocks += page.recommendation()
+    blocks += page.pictures()
     blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
     blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])
     blocks += _section("Latency against context position", _latency(summary))
     blocks += _section("Speed against depth", [Picture(*picture) for picture in depth.draw(summary)])
     blocks += _section("Where a decode step's time goes", _profile(summary))
-    blocks += sections.results(summary)
+    blocks += page.results()
     blocks += [Heading("Machine and method"), Bullets(provenance.facts(summary))]
-    return html.write(provenance.title(summary), blocks + provenance.how_to_repeat(summary))
+    return html.write(provenance.title(summary), [*blocks, Heading("How to repeat"), *page.how_to_repeat()])
 
 
 def _section(title: str, pictures: list[Picture]) -> list[Block]:
     return [Heading(title), *pictures] if pictures else []
-
-
-def _memory(summary: Summary) -> list[Picture]:
-    svg = memory.draw(outcome_of(summary, summary.tuning)) if summary.tuning else None
-    caption = "Each setting that ran in the search, most of them once. Higher and further left is better."
-    return [Picture(svg, caption)] if svg else []
 
 
 def _ratios(summary: Summary) -> list[Picture]:

@@ -3,29 +3,28 @@
 from dataclasses import asdict
 from typing import Any
 
-from forkctl.report import provenance
 from forkctl.report.advice import advise
+from forkctl.report.page import Page
 from forkctl.report.writers.data import write_json
 from forkctl.stats import stalls
 from forkctl.stats.stalls import Latency
-from forkctl.stats.summary import CellSummary, Group, Measure, Speed, Summary
-from forkctl.studies.tune import page as report
-from forkctl.studies.tune.outcome import outcome_of
+from forkctl.stats.summary import CellSummary, Group, Measure, Speed
 
 FORMAT = 1
 
 
-def render(summary: Summary) -> str:
+def render(page: Page) -> str:
+    summary = page.summary
     manifest = summary.manifest
     return write_json(
         {
             "format": FORMAT,
             **manifest.model_dump(mode="json", exclude={"format", "cells", "notes"}),
-            "notes": provenance.notes(summary),
+            "notes": page.notes(),
             "comparisons": summary.comparisons,
             "cells": [_cell(cell) for cell in summary.cells],
             "recommendations": [_recommendation(group, manifest.margin) for group in summary.groups],
-            **(report.as_json(summary, outcome_of(summary, summary.tuning)) if summary.tuning else {}),
+            **page.data(),
         }
     )
 

@@ -9,10 +9,11 @@ from pathlib import PurePath
 from typing import Any
 
 from forkctl.errors import InputError
+from forkctl.report.page import Page
 from forkctl.runs.record import Manifest, Measurement, Sample
 from forkctl.stats import labels
 from forkctl.stats.pairing import rate_of
-from forkctl.stats.summary import CellSummary, Summary
+from forkctl.stats.summary import CellSummary
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,8 @@ _TEXTS = """cpu_info gpu_info backends tensor_buft_overrides model_filename mode
 _JOINED_ON: Row = dict.fromkeys(_NUMBERS.split(), -1) | dict.fromkeys(_TEXTS.split(), "")
 
 
-def render(summary: Summary) -> str:
+def render(page: Page) -> str:
+    summary = page.summary
     rows = [
         (cell, _JOINED_ON | row | {"forkctl_cell": cell.label})
         for cell in summary.cells

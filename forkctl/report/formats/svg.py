@@ -2,10 +2,11 @@
 
 from forkctl.errors import InputError
 from forkctl.report.charts import latency
-from forkctl.stats.summary import Summary
+from forkctl.report.page import Page
 
 
-def render(summary: Summary) -> str:
+def render(page: Page) -> str:
+    summary = page.summary
     svg = latency.draw(summary.groups)
     if svg is None:
         raise InputError(

@@ -1,11 +1,8 @@
 """For a terminal. It ends with the recommendation."""
 
-from forkctl.report import provenance, sections
+from forkctl.report.page import Page
 from forkctl.report.writers import text
-from forkctl.stats.summary import Summary
 
 
-def render(summary: Summary) -> str:
-    return text.write(
-        provenance.overview(summary) + sections.results(summary) + sections.recommendation(summary)
-    )
+def render(page: Page) -> str:
+    return text.write(page.overview() + page.results() + page.recommendation())

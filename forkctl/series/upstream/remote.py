@@ -9,7 +9,7 @@ from forkctl import progress
 from forkctl.errors import CommandError, ForkctlError, InputError
 from forkctl.series.git import Git, is_disk_full
 from forkctl.series.upstream import store
-from forkctl.userfile import resolve_path
+from forkctl.typed import resolve_path
 
 _ALL_HISTORY = 2**31 - 1
 DEPTHS = (64, 512, 4096, _ALL_HISTORY)

@@ -8,6 +8,7 @@ from forkctl.errors import InputError
 from forkctl.report import provenance
 from forkctl.report.charts import waterfall
 from forkctl.report.document import Block, Bullets, Heading, Paragraph, Picture, Table
+from forkctl.report.page import Page
 from forkctl.report.writers import data, html, markdown, text
 from forkctl.runs.folder import Run
 from forkctl.runs.record import Manifest, Workload
@@ -83,7 +84,7 @@ def render(run: Run, format: str) -> str:
     if format == "svg":
         return _chart(found)
     facts = [fact for fact in provenance.facts(summary) if not fact.startswith("Build ")]
-    blocks: list[Block] = [Bullets([*facts, *(f"Note: {note}" for note in provenance.notes(summary))])]
+    blocks: list[Block] = [Bullets([*facts, *(f"Note: {note}" for note in Page(summary).notes())])]
     for title, steps in found.items():
         blocks += [Heading(title), _table(steps), Paragraph(_reading(steps, summary.manifest.margin))]
     if format == "html":

@@ -1,138 +1,60 @@
-"""The runs of a bisection by speed: one folder a commit, each pairing it with the good one."""
+"""Finds the upstream commit that cost speed, and says how much."""
 
-import contextlib
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Self
+from collections.abc import Sequence
 
-import pydantic
-
-from forkctl import storage
-from forkctl.builds import builder
-from forkctl.builds.names import BuildName, Ref
-from forkctl.builds.sources import ConflictError
-from forkctl.builds.workspace import CompileError
-from forkctl.errors import ForkctlError, InputError
-from forkctl.fork import Fork
-from forkctl.measure.execute import lanes, resuming, schedule
-from forkctl.measure.plan.experiment import AUTO_ROUNDS, Experiment
-from forkctl.runs.folder import MANIFEST, Run
-from forkctl.runs.record import FORMAT, Record
-from forkctl.series.patches import quilt
-from forkctl.series.upstream import fetching, remote, store
+from forkctl.errors import ForkctlError
+from forkctl.measure.order import Order
+from forkctl.measure.plan import preview
+from forkctl.measure.plan.experiment import AUTO_ROUNDS
+from forkctl.series import commits
+from forkctl.series.upstream import store
 from forkctl.studies import variants
+from forkctl.studies.answer import Answer
+from forkctl.studies.bisect import search
+from forkctl.studies.bisect.bisection import Bisection
+from forkctl.text import printable
 
 log = logging.getLogger(__name__)
 
-FILE = "bisect.json"
-MOST_ROUNDS = AUTO_ROUNDS
+
+def dry_run(order: Order) -> Answer:
+    workload = variants.workload_of(order)
+    return Answer(preview.of(variants.of_builds(workload, workload.matrix.build[-1:])))
 
 
-class State(Record):
-    format: int = FORMAT
-    question: str
-    """A digest of all that was asked, by which the same command finds its unfinished work."""
-    line: tuple[str, ...]
-    """The commits from the good one to the bad one, as the refs stood at the start."""
-    finished: bool = False
+def by_speed(order: Order, good: str, bad: str, percent: float) -> Answer:
+    work = Bisection.open(order, (good, bad), percent)
+    log.info("Bisecting %d commits in %s", len(work.state.line) - 1, work.path)
 
+    def title(commit: str) -> str:
+        return printable(str(commits.read(store.repository(), commit)))
 
-@dataclass(frozen=True)
-class Bisection:
-    path: Path
-    state: State
-    experiment: Experiment
-    build: BuildName
-    command: Sequence[str]
-    gpus: Sequence[str]
+    def measure(commit: str, settled: search.Settled) -> Sequence[float] | str:
+        run = work.measure(commit, lambda run: settled(search.ratios_in(run)))
+        return run if isinstance(run, str) else search.ratios_in(run)
 
-    @classmethod
-    def open(
-        cls,
-        experiment: Experiment,
-        refs: tuple[str, str],
-        percent: float,
-        output: Path | None,
-        new_path: Callable[[], Path],
-        command: Sequence[str],
-        gpus: Sequence[str] = (),
-    ) -> Self:
-        """Goes on with an unfinished bisection of the same question in `output` or results/, or else starts one."""
-        fork, build = variants.profile_of(experiment)
-        if build.ref:
-            raise InputError(f"{build} names a ref of its own.", f"Use --build {build.profile}[:stock].")
-        update = {"rounds": "auto", "check_output": False}
-        experiment = replace(experiment, matrix=experiment.matrix.model_copy(update=update))
-        if variants.of_builds(experiment, [str(build)]).matrix.size > 1:
-            raise InputError(
-                "A bisection follows one workload, and the matrix has several.",
-                "Choose the one that got slower, with options such as --model and --depth.",
-            )
-        patches = quilt.fingerprint(fork.upstream.commit, quilt.load(fork, warn=False))
-        overrides = replace(experiment.overrides, jobs=None)
-        question = storage.digest(refs, percent, experiment.matrix.resolved(), overrides, patches)
-        for file in [output / FILE] if output else sorted(fork.results_dir.glob(f"*/{FILE}")):
-            with contextlib.suppress(OSError, pydantic.ValidationError):
-                state = State.model_validate_json(file.read_bytes())
-                if state.question == question and (output or not state.finished):
-                    log.info("Going on with the bisection in %s", file.parent)
-                    return cls(file.parent, state, experiment, build, command, gpus)
-        path, state = new_path(), State(question=question, line=_line(fork, *refs))
-        started = cls(path, state, experiment, build, command, gpus)
-        for target in started._at(state.line[:1]).plan()[0].targets.values():  # this one cannot be skipped
-            builder.finish(fork, target.recipe or target.build, experiment.overrides.jobs)
-        path.mkdir(parents=True, exist_ok=True)
-        storage.write_atomically(path / FILE, state.model_dump_json(indent=2))
-        return started
+    def tell(step: search.Step) -> None:
+        log.info("%-9s %s: %s", step.verdict, title(step.commit), printable(str(step)))
 
-    def finish(self) -> None:
-        storage.write_atomically(
-            self.path / FILE, self.state.model_copy(update={"finished": True}).model_dump_json(indent=2)
+    try:
+        outcome = search.search(work.state.line, percent, AUTO_ROUNDS, measure, tell)
+    except search.NoLossError:
+        work.finish()  # or the same command would never look at where a branch has moved
+        raise
+    work.finish()
+    if len(outcome.suspects) > 1:
+        noisy = outcome.steps[-1].verdict == "undecided"
+        cause = "Noise cannot settle which commit it is" if noisy else "Some commits could not be measured"
+        raise ForkctlError(
+            "\n".join([f"{cause}. It is one of these:", *(f"  {title(c)}" for c in outcome.suspects)]),
+            "Bisect that range on a quieter machine, or with a longer `generate` or a larger --budget."
+            if noisy
+            else "All but the last were skipped, for the reasons above.",
         )
-
-    def measure(self, commit: str, settled: Callable[[Run], bool]) -> Run | str:
-        """The commit's run, or why it has none."""
-        path, good = self.path / commit[:12], self.state.line[0]
-        if (path / MANIFEST).exists():
-            folder = resuming.reopen(path)
-        else:
-            try:
-                folder = self._at([good, commit]).create(path, self.command)
-            except (CompileError, ConflictError) as error:
-                return " ".join(error.message.split())
-
-        def unsettled(run: Run) -> set[str]:
-            return set() if settled(run) or _failure(run) else {cell.id for cell in run.manifest.cells}
-
-        with storage.locked(path, "this bisection"):
-            schedule.measure(folder, lanes.choose(folder.manifest, self.gpus), unsettled)
-        run = folder.read()
-        return _failure(run) or run
-
-    def _at(self, commits: Sequence[str]) -> Experiment:
-        with store.receiving():  # their history was fetched, and so no server need be asked for them
-            for commit in commits:
-                store.record(commit)
-        return variants.of_builds(self.experiment, [str(replace(self.build, ref=Ref(c))) for c in commits])
-
-
-def _line(fork: Fork, good: str, bad: str) -> tuple[str, ...]:
-    first, last = (fetching.fetch_ref(fork, ref).commit for ref in (good, bad))
-    if first == last:
-        raise InputError(f"{good} and {bad} are the same commit.", "Name an older and a newer one.")
-    return tuple(remote.history(remote.locate(fork.upstream.url, fork.root), first, last))
-
-
-def _failure(run: Run) -> str | None:
-    """Why the commit cannot be measured. If the good one cannot be, nothing can."""
-    for cell in run.manifest.cells:
-        failures = [m.failure for m in run.measurements if m.cell == cell.id and m.failure]
-        if reason := cell.skipped or (failures[-1] if len(failures) > 1 else None):
-            if cell is run.manifest.cells[0]:
-                raise ForkctlError(
-                    f"The good commit cannot be measured: {reason}", f"See {run.path / 'logs'}."
-                )
-            return reason
-    return None
+    culprit = commits.read(store.repository(), outcome.suspects[0])
+    steps = {step.commit: step for step in outcome.steps}
+    lines = [f"{culprit.id} {culprit.description.subject}", f"Its speed against {good}: {steps[culprit.id]}."]
+    if before := steps.get(work.state.line[work.state.line.index(culprit.id) - 1]):
+        lines.append(f"That of the commit before it: {before}.")
+    return Answer("".join(f"{printable(line)}\n" for line in lines))

@@ -2,9 +2,9 @@
 
 import shlex
 
-from forkctl.report import provenance
 from forkctl.stats import labels, words
 from forkctl.stats.summary import CellSummary, Summary
+from forkctl.studies import pages
 from forkctl.studies.compare.results import Process, Result, Side
 
 UNSET = "(not set)"
@@ -18,7 +18,7 @@ def side_of(summary: Summary, names: list[str]) -> Side:
     """`names` are the variables of both runs: one that only the other run sets is a difference too."""
     name, facts = str(summary.run.path), summary.manifest.machine
     models = labels.model_names(summary.manifest)
-    results, notes = [], [f"{name}: {note}" for note in provenance.notes(summary)]
+    results, notes = [], [f"{name}: {note}" for note in pages.page_of(summary).notes()]
     for group in summary.groups:
         for cell in group.cells:
             settings = _settings(summary, cell, names)

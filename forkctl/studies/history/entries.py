@@ -13,8 +13,9 @@ from forkctl.runs.record import Machine, Settings
 from forkctl.stats import labels, words
 from forkctl.stats.pairing import Comparison, Pairs
 from forkctl.stats.summary import CellSummary, Summary, summarize
-from forkctl.studies.tune import page as report
+from forkctl.studies.tune import record
 from forkctl.studies.tune.outcome import outcome_of
+from forkctl.studies.tune.page import headline
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,8 @@ def _alike(settings: Settings) -> Hashable:
 
 
 def _result(summary: Summary, ratios: Sequence[Ratio]) -> str:
-    if summary.tuning:
-        return report.headline(outcome_of(summary, summary.tuning))
+    if tuning := record.load(summary.run.path):
+        return headline(outcome_of(summary, tuning))
     verdicts = Counter(cell.speed.versus.verdict for cell in summary.cells if cell.speed.versus)
     if len(ratios) == 1:
         parts = [f"{words.change(ratios[0].found.ratio)} against stock, {ratios[0].found.verdict}"]

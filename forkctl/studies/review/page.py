@@ -7,12 +7,13 @@ from typing import Literal
 
 import numpy as np
 
-from forkctl.report import provenance
+from forkctl.report import provenance, quality
 from forkctl.report.document import Block, Bullets, Heading, Paragraph, Table
+from forkctl.report.page import Page
 from forkctl.report.writers import markdown
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import SPEEDS
-from forkctl.stats import intervals, quality, words
+from forkctl.stats import intervals, words
 from forkctl.stats.pairing import Comparison
 from forkctl.stats.summary import Summary, summarize
 from forkctl.studies.review.record import OperationTests, OperationTimes, Review
@@ -31,12 +32,12 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Page:
+class Evidence:
     markdown: str
     exit_status: int
 
 
-def page(run: Run, review: Review) -> Page:
+def evidence(run: Run, review: Review) -> Evidence:
     summary = summarize(_relabelled(run))
     parts = {
         "Speed": _speed(summary),
@@ -51,14 +52,14 @@ def page(run: Run, review: Review) -> Page:
     ):
         if key in review.skipped and parts[title].state == "missing":
             parts[title] = Part("skipped", "Missing: it was left out with --skip.")
-    blocks: list[Block] = [Heading(f"Review of {review.subject}"), *provenance.overview(summary)]
+    blocks: list[Block] = [Heading(f"Review of {review.subject}"), *Page(summary).overview()]
     for title, part in parts.items():
         blocks += [Heading(title), Paragraph(part.finding), *part.blocks]
     conclusion, status = _conclusion(parts)
-    repeat = markdown.write(provenance.how_to_repeat(summary)[1:3])
+    repeat = markdown.write(provenance.command(summary))
     ending = markdown.write([Heading("Conclusion"), Paragraph(conclusion)])
     details = f"<details>\n<summary>How to repeat</summary>\n\n{repeat}\n</details>"
-    return Page(f"{markdown.write(blocks)}\n{details}\n\n{ending}", status)
+    return Evidence(f"{markdown.write(blocks)}\n{details}\n\n{ending}", status)
 
 
 def _relabelled(run: Run) -> Run:

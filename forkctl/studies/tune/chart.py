@@ -1,8 +1,8 @@
 """Speed against memory, for each setting that a search tried."""
 
 from forkctl.report.charts.canvas import BLUE, GREEN, GREY, RED, canvas, fit, svg_of
+from forkctl.studies.tune.need import REQUEST, metric_of
 from forkctl.studies.tune.outcome import Outcome
-from forkctl.studies.tune.record import REQUEST, metric_of
 
 _MEMORIES = ("peak_vram", "peak_ram")
 

@@ -22,7 +22,8 @@ from forkctl.stats import words
 from forkctl.stats.quality import Quality
 from forkctl.studies.quality import check, perplexity
 from forkctl.studies.quality.sample import TextSample
-from forkctl.studies.tune.record import Loss, Point, Trial, Tuning, values_of
+from forkctl.studies.tune.need import values_of
+from forkctl.studies.tune.record import Loss, Point, Trial, Tuning
 from forkctl.studies.tune.session import SURE_ROUNDS
 
 _DEFAULT_SLOTS = 4

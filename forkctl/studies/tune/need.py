@@ -1,11 +1,15 @@
-"""Reads the need, as the user types it."""
+"""What a search aims at, within which limits, and how the user types that."""
 
+import math
 import re
-from collections.abc import Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 
 from forkctl.errors import InputError, suggest
 from forkctl.runs.metrics import METRICS, Metric
-from forkctl.studies.tune.record import REQUEST, Limit, Need, metric_of
+from forkctl.runs.record import Record, Sample, Settings
+
+REQUEST = Metric("request", "s", "lower", ".3g", "time of a whole request")
 
 _NAMES = [REQUEST.name, *METRICS]
 _ALIASES = {"vram": "peak_vram", "ram": "peak_ram"}
@@ -20,6 +24,64 @@ _UNITS: dict[str, dict[str, float]] = {
 }
 _LEAST_BARE_MIB = 256
 _LIMIT = re.compile(r"\s*(\w+)\s*(<=?|>=?|[=:])\s*(\d+(?:\.\d+)?|\.\d+)\s*([a-z/%]*)\s*", re.ASCII)
+
+
+def metric_of(name: str) -> Metric:
+    return REQUEST if name == REQUEST.name else METRICS[name]
+
+
+def values_of(sample: Sample, settings: Settings) -> dict[str, float]:
+    """Its metrics, and the time of a request with an answer of `generate` tokens.
+
+    Real answers differ in length, and a setting must not win by ending them sooner.
+    """
+    streams = [stream for stream in sample.streams if stream.counts.size]
+    tokens = sum(int(stream.counts[-1] - stream.counts[0]) for stream in streams)
+    if not tokens:
+        return dict(sample.metrics)
+    a_token = sum(int(stream.times_us[-1] - stream.times_us[0]) for stream in streams) / tokens
+    seconds = (
+        statistics.fmean(int(s.times_us[0]) for s in streams) + (settings.generate - 1) * a_token
+    ) / 1e6
+    if (
+        settings.turns == 1 and sample.prompt_tokens_per_second
+    ):  # later turns have read `prompt` tokens already
+        seconds += settings.prompt / sample.prompt_tokens_per_second
+    return sample.metrics | {REQUEST.name: seconds}
+
+
+class Limit(Record):
+    metric: str
+    bound: float
+    """The worst value that is allowed."""
+
+    def excess(self, values: Mapping[str, float]) -> float:
+        """As the logarithm of a ratio, and at most 0 if the limit is kept. Only a share may be unmeasured."""
+        metric = metric_of(self.metric)
+        if self.metric not in values:
+            return 1 if metric.unit else 0
+        ratio = math.log(max(values[self.metric], 1e-9) / self.bound)
+        return ratio if metric.better == "lower" else -ratio
+
+    def __str__(self) -> str:
+        metric = metric_of(self.metric)
+        return f"{metric.title} of at {'most' if metric.better == 'lower' else 'least'} {metric.show(self.bound)}"
+
+
+class Need(Record):
+    objective: str = REQUEST.name
+    limits: tuple[Limit, ...] = ()
+    context: int = 0
+    """Tokens that must fit, for each stream. 0 if the user's own flags set the context."""
+    allow_loss: bool = False
+
+    def excess(self, values: Mapping[str, float]) -> float:
+        return sum(max(0, limit.excess(values)) for limit in self.limits)
+
+    def merit(self, values: Mapping[str, float]) -> float:
+        """The objective, turned so that more is better."""
+        value = values[self.objective]
+        return value if metric_of(self.objective).better == "higher" else 1 / value
 
 
 def read(objective: str, limits: Sequence[str], allow_loss: bool) -> Need:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from forkctl.runs.record import Measurement
 from forkctl.stats.pairing import Comparison, Pairs, rate_of
 from forkctl.stats.summary import CellSummary, Summary
-from forkctl.studies.tune.record import Pick, Tuning, values_of
+from forkctl.studies.tune.need import values_of
+from forkctl.studies.tune.record import Pick, Tuning
 
 _WORTH_A_FLAG = 0.006
 

@@ -7,15 +7,45 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from forkctl.report import advice
-from forkctl.report.document import Block, Bullets, Command, Heading, Paragraph, Table
+from forkctl.report import advice, provenance
+from forkctl.report.document import Block, Bullets, Command, Heading, Paragraph, Picture, Table
+from forkctl.report.page import Page
 from forkctl.stats import words
 from forkctl.stats.summary import Summary
 from forkctl.studies.tune.configs import Server
-from forkctl.studies.tune.outcome import Finalist, Outcome
-from forkctl.studies.tune.record import Dimension, Tuning, metric_of
+from forkctl.studies.tune.need import metric_of
+from forkctl.studies.tune.outcome import Finalist, Outcome, outcome_of
+from forkctl.studies.tune.record import Dimension, Tuning
 
 _CHOICES_SHOWN = 8
+
+
+class SearchPage(Page):
+    def __init__(self, summary: Summary, tuning: Tuning) -> None:
+        super().__init__(summary)
+        self.outcome = outcome_of(summary, tuning)
+
+    def progress(self) -> list[str]:
+        return []  # the conclusion says how far it is
+
+    def results(self) -> list[Block]:
+        return _search(self.outcome.tuning) + (super().results() if self.summary.run.measurements else [])
+
+    def recommendation(self) -> list[Block]:
+        return _result(self.summary, self.outcome)
+
+    def pictures(self) -> list[Block]:
+        from forkctl.studies.tune import chart
+
+        svg = chart.draw(self.outcome)
+        caption = "Each setting that ran in the search, most of them once. Higher and further left is better."
+        return [Heading("Speed against memory"), Picture(svg, caption)] if svg else []
+
+    def data(self) -> dict[str, Any]:
+        return _as_json(self.summary, self.outcome)
+
+    def how_to_repeat(self) -> list[Block]:
+        return provenance.command(self.summary)
 
 
 def space(tuning: Tuning) -> list[Block]:
@@ -44,7 +74,7 @@ def _need(tuning: Tuning) -> str:
     return f"{aim}, with {words.listed(terms)}." if terms else f"{aim}."
 
 
-def search(tuning: Tuning) -> list[Block]:
+def _search(tuning: Tuning) -> list[Block]:
     trials = tuning.trials
     settings = words.count(len({trial.point for trial in trials}), "setting")
     spent = f"{tuning.spent_seconds:,.0f} s of the budget of {tuning.budget_seconds:,.0f} s are spent"
@@ -55,7 +85,7 @@ def search(tuning: Tuning) -> list[Block]:
     return [Heading("Search"), *space(tuning), Bullets(items)]
 
 
-def result(summary: Summary, outcome: Outcome) -> list[Block]:
+def _result(summary: Summary, outcome: Outcome) -> list[Block]:
     """It ends with the command."""
     blocks: list[Block] = [Heading("Recommendation")]
     metric = metric_of(outcome.tuning.need.objective)
@@ -170,7 +200,7 @@ def unmet(outcome: Outcome) -> str:
     return f"{cause} The nearest that runs has less context." if nearest else cause
 
 
-def as_json(summary: Summary, outcome: Outcome) -> dict[str, Any]:
+def _as_json(summary: Summary, outcome: Outcome) -> dict[str, Any]:
     """Without a confirmed winner, `args` and `env` are those of the best so far, or of the nearest."""
     tuning, pick, gain = outcome.tuning, outcome.pick, outcome.gain
     server = Server.of(pick, summary.manifest) if pick else None

@@ -8,11 +8,12 @@ from forkctl.errors import InputError
 from forkctl.measure import arguments
 from forkctl.measure.drivers import server
 from forkctl.measure.job import Job
+from forkctl.measure.plan.axes import PLAIN_AXES
 from forkctl.measure.plan.experiment import Experiment
-from forkctl.measure.plan.matrix import PLAIN_AXES
 from forkctl.runs.folder import RunFolder
 from forkctl.studies.tune import space
-from forkctl.studies.tune.record import Dimension, Need, Tuning
+from forkctl.studies.tune.need import Need
+from forkctl.studies.tune.record import Dimension, Tuning
 
 BUDGET_SECONDS = 600
 CONTEXT = 4096
@@ -63,13 +64,12 @@ class Request:
             checks_output=matrix.check_output,
         )
 
-    def create(self, path: Path, command: Sequence[str]) -> tuple[RunFolder, Tuning]:
+    def create(self, path: Path, command: Sequence[str]) -> RunFolder:
         """Makes whichever model or build is missing. The binaries then say which flags they take."""
         self.plan()
         folder = self._fixed().create(path, command)
-        tuning = self.plan()
-        tuning.save(path)
-        return folder, tuning
+        self.plan().save(path)
+        return folder
 
     def _fixed(self, **axes: dict[str, list[str | None]]) -> Experiment:
         """With each of the user's dimensions left out, but for those in `axes`."""

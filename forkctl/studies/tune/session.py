@@ -8,7 +8,8 @@ from typing import Any, Protocol
 from forkctl import progress
 from forkctl.errors import InputError
 from forkctl.stats import words
-from forkctl.studies.tune.record import Loss, Pick, Point, Trial, Tuning, metric_of
+from forkctl.studies.tune.need import metric_of
+from forkctl.studies.tune.record import Loss, Pick, Point, Trial, Tuning
 from forkctl.studies.tune.region import changed
 from forkctl.studies.tune.search import Search
 

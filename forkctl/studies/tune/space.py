@@ -16,7 +16,8 @@ from forkctl.models.header import Header
 from forkctl.runs.record import Settings
 from forkctl.studies.quality import perplexity
 from forkctl.studies.tune.configs import grouped
-from forkctl.studies.tune.record import Choice, Dimension, Need
+from forkctl.studies.tune.need import Need
+from forkctl.studies.tune.record import Choice, Dimension
 
 Flags = Mapping[str, object]
 """Names without their dashes, and values."""

@@ -8,8 +8,8 @@ from forkctl.errors import ForkctlError, InputError
 from forkctl.measure.execute import lanes, resuming, schedule
 from forkctl.measure.plan import matrix
 from forkctl.measure.plan.experiment import Experiment
-from forkctl.report import formats
 from forkctl.stats.summary import summarize
+from forkctl.studies import pages
 from tests.measure.chat_server import ChatServer
 
 KEY = "sk-made-up-for-this-test"
@@ -54,7 +54,7 @@ def test_a_running_server_is_timed_by_the_client(server, create):
     assert {body["model"] for body in server.requests} == {"small"}
     (facts,) = folder.manifest.builds.values()
     assert (facts.backend, facts.version) == ("remote", "Ollama 0.9.1")
-    assert json.loads(formats.render(summarize(folder.read()), "json"))["cells"][0]["status"] == "ok"
+    assert json.loads(pages.render(summarize(folder.read()), "json"))["cells"][0]["status"] == "ok"
 
 
 def test_no_request_begins_like_an_earlier_one(server, create):

@@ -10,13 +10,14 @@ import time
 
 import pytest
 
-from forkctl.cli import matrices
 from forkctl.errors import InputError
 from forkctl.measure import child
 from forkctl.measure.execute import lanes, outcome, schedule
-from forkctl.report import formats
+from forkctl.measure.fill import new_folder
+from forkctl.measure.order import Order
 from forkctl.runs.folder import load_run
 from forkctl.stats.summary import summarize
+from forkctl.studies import pages
 
 BELL = "\x1b]0;title\x07"
 
@@ -48,7 +49,7 @@ def test_an_impossible_answer_is_no_measurement(faulty_run, part, content):
     good, bad = folder.read().measurements
     assert good.sample and not bad.sample and bad.failure.isprintable()
     assert outcome.failures(folder.read())[0].startswith("These cells failed: c2.")
-    assert json.loads(formats.render(summarize(folder.read()), "json"))["cells"][1]["status"] == "failed"
+    assert json.loads(pages.render(summarize(folder.read()), "json"))["cells"][1]["status"] == "failed"
 
 
 def test_junk_in_the_output_check_fails_its_cell(faulty_run):
@@ -114,7 +115,8 @@ def test_a_path_that_is_not_utf8_is_refused(faulty_run, small_gguf, tmp_path):
 def test_runs_that_start_together_get_a_folder_each(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(time, "strftime", lambda _: "noon")
-    assert [matrices.run_path(None, None, "run").name for _ in range(2)] == ["noon-run", "noon-run-1"]
+    with new_folder(Order(), "run") as first, new_folder(Order(), "run") as second:
+        assert [first.name, second.name] == ["noon-run", "noon-run-1"]
 
 
 @pytest.mark.slow

@@ -5,11 +5,11 @@ import pytest
 from scipy import stats
 
 from forkctl.errors import InputError
-from forkctl.report.formats import render as render_run
 from forkctl.stats import intervals
 from forkctl.stats.summary import summarize
 from forkctl.studies.compare.changes import compare
 from forkctl.studies.compare.page import FORMATS, render
+from forkctl.studies.pages import render as render_run
 from tests.stats.runs import MACHINE, cell, measurement, run_of, run_with, save
 from tests.studies.compare.test_llama_bench import as_csv, as_jsonl, as_markdown, row
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from forkctl.stats.summary import summarize
 from forkctl.studies.tune import session
+from forkctl.studies.tune.need import Limit, Need
 from forkctl.studies.tune.outcome import outcome_of
-from forkctl.studies.tune.record import Choice, Dimension, Limit, Loss, Need, Trial, Tuning
+from forkctl.studies.tune.record import Choice, Dimension, Loss, Trial, Tuning
 from tests.stats.runs import cell, measurement, run_of
 
 SIZES = (4, 4, 2, 3, 3, 2, 4, 2)

@@ -15,8 +15,8 @@ from forkctl.measure.plan import matrix
 from forkctl.measure.plan.experiment import Experiment
 from forkctl.runs.folder import load_run
 from forkctl.studies.tune import record as stored
+from forkctl.studies.tune.need import Need
 from forkctl.studies.tune.plan import Request
-from forkctl.studies.tune.record import Need
 from tests.real import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache")]

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from forkctl.models.header import Header, Tensor
-from forkctl.report.formats import render
 from forkctl.runs.record import Output, Sample
 from forkctl.stats.summary import summarize
+from forkctl.studies.pages import render
+from forkctl.studies.tune.need import Limit, Need, values_of
 from forkctl.studies.tune.outcome import outcome_of
-from forkctl.studies.tune.record import Choice, Dimension, Limit, Need, Tuning, values_of
+from forkctl.studies.tune.record import Choice, Dimension, Tuning
 from forkctl.studies.tune.region import Region
 from forkctl.studies.tune.search import Search
 from forkctl.studies.tune.space import moved_bytes

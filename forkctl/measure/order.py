@@ -1,0 +1,119 @@
+"""A run as a user asks for it: a matrix by its name, keys that replace its own, and where it goes."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from forkctl.builds import builder, profiles
+from forkctl.builds.recipe import Overrides
+from forkctl.declaration import UNDECLARED, DefaultMatrices
+from forkctl.errors import InputError, suggest
+from forkctl.fork import Fork
+from forkctl.host import gpu
+from forkctl.measure.execute import slurm
+from forkctl.measure.plan import matrix, prompts
+from forkctl.measure.plan.axes import Axes
+from forkctl.measure.plan.experiment import Experiment
+
+_LEFT_OUT = (
+    "There is no NVIDIA GPU here, so this is matrices/{0.cpu}.yaml. Left out: the CUDA build and what is "
+    "compared on it, which are in matrices/{0.gpu}.yaml."
+)
+
+
+@dataclass(frozen=True)
+class Order:
+    fork: Fork | None = None
+    matrix: str | None = None
+    """A file, or a name in matrices/. With no matrix and no axis among the keys, it is the fork's default."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """Their paths are relative to the working directory."""
+    overrides: Overrides = field(default_factory=Overrides)
+    force: bool = False
+    output: Path | None = None
+    """The new run's folder. Default: a new one in results/."""
+    command: Sequence[str] = ()
+    """For the run's record."""
+    run: Path | None = None
+    """A run to go on with, in place of all of the above."""
+    gpus: Sequence[str] = ()
+    cluster: slurm.Cluster | None = None
+
+    @property
+    def name(self) -> str:
+        return self._file.stem if self._file else "run"
+
+    def with_defaults(self, **keys: Any) -> "Order":
+        return replace(self, keys={**keys, **self.keys})
+
+    def experiment(self) -> Experiment:
+        base = self._file.parent if self._file else Path.cwd()
+        keys = self.keys if base == Path.cwd() else self._anchored_keys()
+        loaded = matrix.load(self._file, keys, self._on_gpu, self.fork.variables if self.fork else UNDECLARED)
+        notes = [_LEFT_OUT.format(self._defaults)] if self._default not in (None, self._defaults.gpu) else []
+        if self.cluster:
+            notes.append(slurm.NOTE)
+        return Experiment(
+            loaded, self.fork, base, self.overrides, self.force, bool(self.cluster), tuple(notes)
+        )
+
+    @property
+    def _on_gpu(self) -> bool:
+        return bool(gpu.devices() or (self.cluster and self.overrides.cuda_architectures))
+
+    @property
+    def _defaults(self) -> DefaultMatrices:
+        return self.fork.default_matrices if self.fork else DefaultMatrices()
+
+    @property
+    def _default(self) -> str | None:
+        if self.run or self.matrix is not None or self.keys.keys() & Axes.model_fields.keys():
+            return None
+        return self._defaults.gpu if self._on_gpu else self._defaults.cpu
+
+    @functools.cached_property
+    def _file(self) -> Path | None:
+        name = self.matrix or self._default
+        return _find(name, self.fork) if name else None
+
+    def _anchored_keys(self) -> dict[str, Any]:
+        keys = dict(self.keys)
+        for key in keys.keys() & {"model", "build"}:
+            keys[key] = [str(Path(v).absolute()) if _is_path(v, self.fork) else v for v in keys[key]]
+        if self.fork and "build" in keys:
+            keys["build"] = [_anchored(build, self.fork) for build in keys["build"]]
+        if "prompts" in keys:
+            keys["prompts"] = [
+                v if v in (None, *prompts.BUILT_IN) else str(Path(v).expanduser().absolute())
+                for v in keys["prompts"]
+            ]
+        return keys
+
+
+def _find(name: str, fork: Fork | None) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path.absolute()
+    if "/" in name and not name.startswith("matrices/"):
+        raise InputError(f"There is no matrix at {path}.", "Check the path.")
+    files = {file.stem: file for file in (fork or Fork.find(Path.cwd())).matrices_dir.glob("*.y*ml")}
+    if path.stem not in files:
+        hint = (
+            suggest(path.stem, files) if files else "Write one, or give its keys as options, such as --model."
+        )
+        raise InputError(f"There is no matrix `{name}`, here or in matrices/.", hint)
+    return files[path.stem]
+
+
+def _anchored(build: str, fork: Fork) -> str:
+    """With the path of the repository in `PROFILE@PATH#REF` made absolute."""
+    if builder.is_profile(fork, build) and (name := profiles.parse_name(fork, build)).ref:
+        return str(replace(name, ref=name.ref.anchored(Path.cwd())))
+    return build
+
+
+def _is_path(value: str, fork: Fork | None) -> bool:
+    return os.access(value, os.F_OK) and not (fork and (fork.profiles_dir / f"{value}.yaml").exists())

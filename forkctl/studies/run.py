@@ -1,0 +1,51 @@
+"""What is really faster, among the cells of a matrix."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from forkctl.errors import InputError
+from forkctl.measure.execute import outcome, schedule, slurm
+from forkctl.measure.execute.lanes import Lane
+from forkctl.measure.fill import fill
+from forkctl.measure.order import Order
+from forkctl.measure.plan import preview
+from forkctl.runs.folder import RunFolder
+from forkctl.stats import verdicts
+from forkctl.stats.summary import summarize
+from forkctl.studies import pages
+from forkctl.studies.answer import Answer
+from forkctl.studies.tune import record as search
+
+
+def dry_run(order: Order) -> Answer:
+    return Answer(preview.of(order.experiment()))
+
+
+def run(order: Order, gates: Sequence[tuple[str, float]]) -> Answer:
+    """A gate is a metric, and the percentage by which a cell may be worse in it than its baseline."""
+    if order.cluster:
+        slurm.require()
+    if order.run and (order.run / search.FILE).exists():
+        raise InputError(f"{order.run} is a search for the best flags.", "Use `forkctl tune --resume`.")
+
+    def create(path: Path) -> RunFolder:
+        if order.cluster:
+            slurm.require_usable(path)
+        return order.experiment().create(path, order.command)
+
+    def work(folder: RunFolder, lanes: list[Lane]) -> None:
+        on_slurm = slurm.NOTE in folder.manifest.notes
+        if on_slurm != bool(order.cluster):
+            raise InputError(
+                f"Cannot resume {folder.path}: it was measured {'on Slurm' if on_slurm else 'on this machine'}.",
+                f"Resume it {'with' if on_slurm else 'without'} --slurm.",
+            )
+        if order.cluster:
+            slurm.fill(folder, order.cluster, verdicts.unsettled_cells)
+        else:
+            schedule.complete(folder, lanes, verdicts.unsettled_cells)
+
+    resume = "run --slurm --resume" if order.cluster else "run --resume"
+    summary = summarize(fill(order, name=order.name, create=create, work=work, resume=resume))
+    problems = [text for metric, percent in gates for text in verdicts.gate(summary, percent, metric)]
+    return Answer(pages.render(summary, "table"), problems + outcome.failures(summary.run))
