@@ -1,5 +1,7 @@
 #include "hot-thread.h"
 
+#include "ggml-affinity.h"
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -7,11 +9,10 @@
 #include <iterator>
 #include <map>
 #include <sstream>
+#include <vector>
 
-// needs the default thread attributes of glibc, whose affinity is safe to read since 2.32
-#if defined(__linux__) && defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 32)
+#if defined(__linux__) && !defined(__ANDROID__)
 #    define HOT_THREAD_SUPPORTED
-#    include <pthread.h>
 #    include <sched.h>
 #    include <strings.h>
 #endif
@@ -160,9 +161,6 @@ common_hot_thread_plan common_hot_thread_decide(const std::string & setting, con
 
 #ifdef HOT_THREAD_SUPPORTED
 
-static thread_local bool      is_pinned = false;
-static thread_local cpu_set_t given;
-
 static std::string env_or(const char * name, const char * fallback) {
     const char * value = getenv(name);
     return value && *value ? value : fallback;
@@ -176,24 +174,14 @@ static bool openmp_binds() {
     return !(env_or("OMP_PLACES", "") + env_or("GOMP_CPU_AFFINITY", "") + env_or("KMP_AFFINITY", "")).empty();
 }
 
-// the affinity that new threads start with; nullptr: that of their creator
-static bool set_default_affinity(const cpu_set_t * mask) {
-    pthread_attr_t attr;
-    if (pthread_getattr_default_np(&attr) != 0) {
-        return false;
-    }
-    const bool ok = pthread_attr_setaffinity_np(&attr, mask ? sizeof(*mask) : 0, mask ? mask : &given) == 0 &&
-                    pthread_setattr_default_np(&attr) == 0;
-    pthread_attr_destroy(&attr);
-    return ok;
-}
-
 common_hot_thread_plan common_hot_thread_pin(bool has_cpu_mask, bool has_numa) {
     common_hot_thread_release();
 
     if (has_cpu_mask || has_numa || openmp_binds()) {
         return not_pinned(std::string("threads are placed by ") + (has_cpu_mask ? "--cpu-mask" : has_numa ? "--numa" : "OpenMP"));
     }
+
+    cpu_set_t given;
     if (sched_getaffinity(0, sizeof(given), &given) != 0) {
         return not_pinned("its affinity cannot be read");
     }
@@ -210,35 +198,22 @@ common_hot_thread_plan common_hot_thread_pin(bool has_cpu_mask, bool has_numa) {
         return plan;
     }
 
-    cpu_set_t mask;
-    CPU_ZERO(&mask);
-    for (int cpu : plan.cpus) {
-        CPU_SET(cpu, &mask);
-    }
-
-    is_pinned = true;
-    if (!set_default_affinity(&given) || sched_setaffinity(0, sizeof(mask), &mask) != 0) {
-        common_hot_thread_release();
+    const std::vector<int> cpus(plan.cpus.begin(), plan.cpus.end());
+    if (!ggml_affinity_pin(cpus.data(), cpus.size())) {
         return not_pinned("the system refused CPUs " + common_cpu_list_format(plan.cpus), true);
     }
 
     return plan;
 }
 
-void common_hot_thread_release() {
-    if (is_pinned) {
-        sched_setaffinity(0, sizeof(given), &given);
-        set_default_affinity(nullptr);
-        is_pinned = false;
-    }
-}
-
 #else
 
 common_hot_thread_plan common_hot_thread_pin(bool /*has_cpu_mask*/, bool /*has_numa*/) {
-    return not_pinned("needs Linux with glibc 2.32 or later");
+    return not_pinned("needs Linux");
 }
 
-void common_hot_thread_release() {}
-
 #endif
+
+void common_hot_thread_release() {
+    ggml_affinity_release();
+}

@@ -26,7 +26,7 @@ common_cpu_list common_cpu_fastest(const std::string & sysfs);
 // decides without touching any thread
 common_hot_thread_plan common_hot_thread_decide(const std::string & setting, const std::string & sysfs, const common_cpu_list & allowed);
 
-// pins the calling thread; threads that it creates later still get the affinity that it had before
+// pins the calling thread; the workers that it starts later still get all the CPUs of the process
 common_hot_thread_plan common_hot_thread_pin(bool has_cpu_mask, bool has_numa);
 
 // gives the calling thread its affinity back, if it was pinned

@@ -43,14 +43,38 @@ static bool is_plain_token(const llama_batch_ext::token & tok, uint32_t n_vocab)
         !tok.has_embd && !tok.has_state && tok.embd_row < 0 && tok.state_row < 0 && tok.decision_order == 0;
 }
 
+// Puts back where the caches search for free cells, at the end of a scope. Finding cells for a batch moves that place,
+// in the caches of other sequences too, and taking the batch out again does not always lead back.
+class llama_memory_heads {
+public:
+    explicit llama_memory_heads(llama_memory_i * mem) {
+        llama_memory_i * attn = llama_memory_parts(mem).attn;
+
+        if (auto * iswa = dynamic_cast<llama_kv_cache_iswa *>(attn)) {
+            keep(iswa->get_base());
+            keep(iswa->get_swa());
+        } else if (attn) {
+            keep(static_cast<llama_kv_cache *>(attn));
+        }
+    }
+
+    ~llama_memory_heads() {
+        for (auto & [kv, heads] : kept) {
+            kv->v_heads = std::move(heads);
+        }
+    }
+
+private:
+    std::vector<std::pair<llama_kv_cache *, std::vector<uint32_t>>> kept;
+
+    void keep(llama_kv_cache * kv) { kept.emplace_back(kv, kv->v_heads); }
+};
+
 // Takes a ubatch back out of the memory at the end of a scope.
 // A cell that it evicted stays empty. It had left the sliding window, and the ubatch may yet write there.
 class llama_memory_trial {
 public:
     llama_memory_trial(llama_memory_i * mem, const llama_ubatch & ubatch) : parts(mem), ubatch(ubatch) {
-        if (kv) {
-            v_heads = kv->v_heads;
-        }
         if (parts.recr) {
             cells = parts.recr->cells;
             head  = parts.recr->head;
@@ -65,11 +89,6 @@ public:
             }
         }
 
-        // several tokens may have wrapped around, and then removing them does not lead back
-        if (kv) {
-            kv->v_heads = std::move(v_heads);
-        }
-
         if (parts.recr) {
             parts.recr->cells = std::move(cells);
             parts.recr->head  = head;
@@ -80,10 +99,6 @@ public:
 private:
     const llama_memory_parts parts;
     const llama_ubatch &     ubatch;
-
-    llama_kv_cache * const kv = dynamic_cast<llama_kv_cache *>(parts.attn);
-
-    std::vector<uint32_t> v_heads;
 
     std::vector<llama_memory_recurrent::mem_cell> cells;
 
@@ -180,6 +195,8 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
         return false;
     }
 
+    const llama_memory_heads heads(memory.get());
+
     auto mctx = memory->init_batch(*balloc, cparams.n_ubatch, false);
     if (!mctx || mctx->get_status() != LLAMA_MEMORY_STATUS_SUCCESS) {
         return false;
@@ -252,6 +269,10 @@ const char * llama_context::guess_init(bool on_host) {
     ahead.guess = obstacle ? nullptr : std::move(guess);
 
     return obstacle;
+}
+
+int64_t llama_context::guess_cost_us() const {
+    return ahead.guess ? ahead.guess->cost_us() : 0;
 }
 
 void llama_context::fetch_logits() {
@@ -366,6 +387,10 @@ bool llama_prepare_and_launch(llama_context * ctx, const llama_batch_ext * batch
 
 const char * llama_guess_init(llama_context * ctx, bool on_host) {
     return ctx->guess_init(on_host);
+}
+
+int64_t llama_guess_cost_us(const llama_context * ctx) {
+    return ctx->guess_cost_us();
 }
 
 void llama_prepare_discard(llama_context * ctx) {

@@ -23,6 +23,9 @@ LLAMA_API bool llama_prepare_and_launch(struct llama_context * ctx, const struct
 // `on_host` makes a context without a device guess the likeliest token, which gains nothing and is meant for tests.
 LLAMA_API const char * llama_guess_init(struct llama_context * ctx, bool on_host);
 
+// How much longer the device takes for a step that is launched from a guess, since a recurrent state is put aside first.
+LLAMA_API int64_t llama_guess_cost_us(const struct llama_context * ctx);
+
 // must be called before any llama_memory function changes the memory between llama_prepare and llama_process
 LLAMA_API void llama_prepare_discard(struct llama_context * ctx);
 

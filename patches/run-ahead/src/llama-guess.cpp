@@ -133,6 +133,8 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
     ggml_backend_tensor_alloc(buf_device.get(), &listed, state + state_size());
     ggml_backend_tensor_alloc(buf_device.get(), &aside,  state + state_size() + list_size);
 
+    t_save = time_save_state();
+
     return init_table(dev);
 }
 
@@ -227,6 +229,25 @@ std::vector<ggml_copy> llama_guess::save_state() {
     }
 
     return save;
+}
+
+int64_t llama_guess::time_save_state() {
+    constexpr int N_TRIES  = 3;
+    constexpr int N_COPIES = 8; // in a row, so that the wait for the device counts for little
+
+    const std::vector<ggml_copy> save = save_state();
+    undo.clear();
+
+    int64_t best = save.empty() ? 0 : INT64_MAX;
+    for (int i = 0; i < N_TRIES && !save.empty(); ++i) {
+        const int64_t t_start = ggml_time_us();
+        for (int j = 0; j < N_COPIES; ++j) {
+            run(save);
+        }
+        ggml_backend_synchronize(backend);
+        best = std::min(best, (ggml_time_us() - t_start)/N_COPIES);
+    }
+    return best;
 }
 
 void llama_guess::take_back() {

@@ -25,6 +25,9 @@ public:
     const char * init_on_host();
     const char * init(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_tensor * logits);
 
+    // the time that it takes to put the recurrent state aside
+    int64_t cost_us() const { return t_save; }
+
     // whether to guess for these rows now
     bool wants(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_guess_params * params);
 
@@ -71,6 +74,8 @@ private:
 
     std::vector<ggml_copy> undo;
 
+    int64_t t_save = 0;
+
     // a wasted step costs as much as dozens of right guesses save, so waste at most one in this many
     static constexpr int32_t N_PAUSE = 64;
 
@@ -84,6 +89,8 @@ private:
 
     // the copies that put the recurrent state aside; sets `undo`
     std::vector<ggml_copy> save_state();
+
+    int64_t time_save_state();
 
     // queues the upload of the rows' adjustments, and returns rows that point there
     std::vector<ggml_guess_params> upload_adjustments(const ggml_guess_params * params, int64_t n_rows);

@@ -11,11 +11,11 @@ class server_ahead_balance {
 public:
     bool pays() const { return t_balance >= 0 && t_step <= T_STEP_MAX; }
 
-    // a step has ended, after which one more could have been launched
-    void on_step(int64_t t_now, int64_t t_taken) {
+    // a step has ended, after which one more could have been launched at a cost of `t_cost` to the device
+    void on_step(int64_t t_now, int64_t t_taken, int64_t t_cost) {
         t_step    = t_taken;
         t_end     = t_now + t_step;
-        credit(T_SAVED);
+        credit(T_SAVED - t_cost);
     }
 
     // The same after drafts, where the saving varies and is known only later. `t_taken` is 0 if the step itself was

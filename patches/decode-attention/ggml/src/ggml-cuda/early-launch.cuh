@@ -22,17 +22,35 @@ static __device__ __forceinline__ T ggml_cuda_pin(T value) {
     return value;
 }
 
-// Whether kernels may start before the one ahead of them has ended. GGML_CUDA_STREAM_PORTABLE=1 makes a GPU that can do
-// so behave like one that cannot, for tests.
-static inline bool ggml_cuda_early_launch_available(const int device) {
-    static const bool portable = getenv("GGML_CUDA_STREAM_PORTABLE") && atoi(getenv("GGML_CUDA_STREAM_PORTABLE")) != 0;
+// What the kernels take a card to be. Tests make a large card act as a smaller or an older one:
+//   GGML_CUDA_STREAM_SMS=N       has N multiprocessors
+//   GGML_CUDA_STREAM_KIB=99      has 99 KiB of shared memory, as an RTX 50 does
+//   GGML_CUDA_STREAM_PORTABLE=1  has that and cannot overlap launches either, as an RTX 30 or 40
+struct ggml_cuda_card {
+    int  nsm;
+    int  shared;   // bytes that a block may have
+    bool overlaps; // a kernel may start before the one ahead of it has ended
+    bool bulk;     // it also has bulk copies, and room for two blocks with full rings on an SM
+};
 
-    const int cc = ggml_cuda_info().devices[device].cc;
+static inline ggml_cuda_card ggml_cuda_card_of(const int device) {
+    const auto setting = [](const char * name) { return getenv(name) ? atoi(getenv(name)) : 0; };
 
-    // Two blocks with full rings must fit on an SM, which rules out consumer Blackwell. Without code for the GPU's own
-    // generation, the driver may compile the PTX of one before Hopper.
-    return !portable && CUDART_VERSION >= 12000 && GGML_CUDA_CC_IS_NVIDIA(cc) && cc >= GGML_CUDA_CC_HOPPER &&
-        ggml_cuda_highest_compiled_arch(cc)/100 == cc/100 && ggml_cuda_info().devices[device].smpbo >= 200*1024;
+    static const bool portable = setting("GGML_CUDA_STREAM_PORTABLE") != 0;
+    static const int  nsm      = setting("GGML_CUDA_STREAM_SMS");
+    static const int  kib      = portable ? 99 : setting("GGML_CUDA_STREAM_KIB");
+
+    const auto & info = ggml_cuda_info().devices[device];
+
+    ggml_cuda_card card;
+    card.nsm    = nsm > 0 ? nsm : info.nsm;
+    card.shared = kib > 0 ? std::min<int>(info.smpbo, std::clamp(kib, 99, 1024)*1024) : info.smpbo;
+
+    // Without code for the GPU's own generation, the driver may compile the PTX of one before Hopper.
+    card.overlaps = !portable && CUDART_VERSION >= 12000 && GGML_CUDA_CC_IS_NVIDIA(info.cc) && info.cc >= GGML_CUDA_CC_HOPPER &&
+        ggml_cuda_highest_compiled_arch(info.cc)/100 == info.cc/100;
+    card.bulk = card.overlaps && card.shared >= 200*1024 && info.cc < GGML_CUDA_CC_BLACKWELL;
+    return card;
 }
 
 // Launch a kernel that does part of its work before ggml_cuda_pdl_sync. Without overlap it starts after all earlier work.
@@ -41,22 +59,22 @@ static void ggml_cuda_launch_early(
         ggml_backend_cuda_context & ctx, const dim3 grid, const dim3 block, const size_t shmem, const bool overlap, const Args & args) {
     static bool prepared[GGML_CUDA_MAX_DEVICES] = {};
 
-    const bool early = ggml_cuda_early_launch_available(ctx.device);
+    const ggml_cuda_card card = ggml_cuda_card_of(ctx.device);
 
     if (!prepared[ctx.device]) {
         cudaFuncAttributes attributes;
         CUDA_CHECK(cudaFuncGetAttributes(&attributes, kernel));
         CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-            ggml_cuda_info().devices[ctx.device].smpbo - attributes.sharedSizeBytes));
+            card.shared - attributes.sharedSizeBytes));
 
         // kernels share an SM only if they divide its L1 in the same way
-        if (early) {
+        if (card.bulk) {
             CUDA_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
         }
         prepared[ctx.device] = true;
     }
 
-    if (overlap && early) {
+    if (overlap && card.overlaps) {
         ggml_cuda_kernel_launch(kernel, ggml_cuda_kernel_launch_params(grid, block, shmem, ctx.stream()), args);
     } else {
         kernel<<<grid, block, shmem, ctx.stream()>>>(args);

@@ -716,7 +716,7 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     a.v_offset = ggml_row_size(V->type, DV);
 
     // Two blocks for each SM. Rounding up can give every token but one a block beyond its share.
-    const int per_group = std::max(1, 2*ggml_cuda_info().devices[ctx.device].nsm / a.scan.n_groups);
+    const int per_group = std::max(1, 2*ggml_cuda_card_of(ctx.device).nsm / a.scan.n_groups);
     const int rounds    = (std::min(a.gqa_ratio, FATTN_DECODE_HEADS)*DV + 511) / 512; // of fattn_decode_combine
 
     a.n_slots      = std::max(per_group - (a.n_tokens - 1), (per_group + 1)/2);

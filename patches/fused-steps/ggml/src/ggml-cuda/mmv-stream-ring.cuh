@@ -6,6 +6,11 @@
 
 #ifdef AMPERE_MMA_AVAILABLE
 
+// Consumer Blackwell never takes the bulk copy, and would only pay for code that addresses a cluster.
+#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER && __CUDA_ARCH__ < GGML_CUDA_CC_BLACKWELL && CUDART_VERSION >= 12000
+#define MMV_STREAM_BULK_AVAILABLE
+#endif
+
 static __device__ __forceinline__ void mmv_stream_barrier_init(const uint32_t barrier, const int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory");
 #if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER && CUDART_VERSION >= 12000
@@ -42,7 +47,7 @@ static __device__ __forceinline__ void mmv_stream_fence_bulk() {
 
 // One thread copies all the bytes and arrives. Weights are read once a step, so they should be the first to leave L2.
 static __device__ __forceinline__ void mmv_stream_copy_bulk(const uint32_t to, const char * from, const int bytes, const uint32_t barrier) {
-#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER && CUDART_VERSION >= 12000
+#ifdef MMV_STREAM_BULK_AVAILABLE
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
@@ -51,7 +56,7 @@ static __device__ __forceinline__ void mmv_stream_copy_bulk(const uint32_t to, c
 #else
     GGML_UNUSED_VARS(to, from, bytes, barrier);
     NO_DEVICE_CODE;
-#endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER && CUDART_VERSION >= 12000
+#endif // MMV_STREAM_BULK_AVAILABLE
 }
 
 // Each of n threads copies its share of the bytes and arrives.

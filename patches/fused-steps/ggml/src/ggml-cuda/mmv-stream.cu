@@ -381,22 +381,21 @@ static bool mmv_stream_describe_type(const ggml_type type, mmv_stream_layout & l
 
 // The system takes 1 KiB of shared memory for each block, and the static arrays take less than 512 bytes.
 // These two sizes fit on an SM together, but the larger does not fit twice.
-static int mmv_stream_smaller_half(const int device) { return (ggml_cuda_info().devices[device].smpbo - 1024)/2 - 512 - 1024; }
+static int mmv_stream_smaller_half(const int device) { return (ggml_cuda_card_of(device).shared - 1024)/2 - 512 - 1024; }
 static int mmv_stream_larger_half (const int device) { return mmv_stream_smaller_half(device) + 2048; }
 
 // Divides the blocks among the jobs, and the shared memory between input and ring. False if they do not fit.
 static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
-    const auto & info = ggml_cuda_info().devices[device];
+    const ggml_cuda_card card = ggml_cuda_card_of(device);
 
-    const int  ncols = a.input.ncols;
-    const int  nt    = a.input.ntokens == 1 ? 1 : MMV_STREAM_MAX_TOKENS;
-    const bool early = ggml_cuda_early_launch_available(device);
+    const int ncols = a.input.ncols;
+    const int nt    = a.input.ntokens == 1 ? 1 : MMV_STREAM_MAX_TOKENS;
 
     if (ncols % 64 != 0 || a.input.ntokens > MMV_STREAM_MAX_TOKENS) {
         return false;
     }
 
-    const int budget = !early ? std::min<int>(info.smpbo, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : info.smpbo - 512;
+    const int budget = !card.bulk ? std::min(card.shared, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : card.shared - 512;
 
     double bytes[MMV_STREAM_MAX_JOBS];
     double total = 0.0;
@@ -442,7 +441,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
 
     int front = 0;
     for (int waves = 1; front == 0 || front > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
-        if (waves*info.nsm > 4096) {
+        if (waves*card.nsm > 4096) {
             return false;
         }
 
@@ -454,8 +453,8 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
             mmv_stream_layout & layout = a.layouts[i];
             if (i < a.n_jobs) {
                 const int copies = a.jobs[i].kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1;
-                const int spare  = waves*info.nsm - end - (a.n_jobs - 1 - i);
-                const int blocks = std::min<int>(std::lround((waves*info.nsm - end)*bytes[i]/left), spare);
+                const int spare  = waves*card.nsm - end - (a.n_jobs - 1 - i);
+                const int blocks = std::min<int>(std::lround((waves*card.nsm - end)*bytes[i]/left), spare);
                 const int parts  = std::clamp(blocks/copies, 1, a.jobs[i].nrows);
 
                 layout.parts      = init_fastdiv_values(parts);
@@ -489,7 +488,7 @@ const char * ggml_cuda_mmv_stream_method(const int device) {
     if (!ampere_mma_available(ggml_cuda_info().devices[device].cc)) {
         return nullptr;
     }
-    return ggml_cuda_early_launch_available(device) ? "bulk copies" : "portable copies";
+    return ggml_cuda_card_of(device).bulk ? "bulk copies" : "portable copies";
 }
 
 bool ggml_cuda_mmv_stream_supported(const int device, const mmv_stream_args & args) {
@@ -522,7 +521,7 @@ void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args
     const bool fits = mmv_stream_lay_out(ctx.device, a);
     GGML_ASSERT(fits);
 
-    const bool early = ggml_cuda_early_launch_available(ctx.device);
+    const ggml_cuda_card card = ggml_cuda_card_of(ctx.device);
 
     // for every block to read so many floats takes longer than a launch
     ggml_cuda_pool_alloc<char> quantized(ctx.pool());
@@ -537,11 +536,11 @@ void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args
 
     // Two blocks of one launch on an SM would take twice as long, and pass their places on to two of a later launch.
     // The larger half rules that out for its own launch, and leaves just one place on each SM for the next.
-    if (early && args.leads && n_blocks <= ggml_cuda_info().devices[ctx.device].nsm) {
+    if (card.bulk && args.leads && n_blocks <= card.nsm) {
         a.size = std::max(a.size, mmv_stream_larger_half(ctx.device));
     }
 
-    (early ? mmv_stream_launcher<true>(args) : mmv_stream_launcher<false>(args))(ctx, n_blocks, MMV_STREAM_THREADS, a.size, overlap, a);
+    (card.bulk ? mmv_stream_launcher<true>(args) : mmv_stream_launcher<false>(args))(ctx, n_blocks, MMV_STREAM_THREADS, a.size, overlap, a);
 }
 
 #else

@@ -1,14 +1,15 @@
 #include "step-run.cuh"
 
-#include "fattn-decode.h"
 #include "mmv-stream.h"
-#include "step-plan.h"
+#include "step-cache.h"
 
-#include <string>
-
-static bool steps_switched_off() {
+// Why no graph is planned, or null.
+static const char * steps_obstacle(const int device, const bool enabled) {
     static const bool off = getenv("GGML_CUDA_STREAM") && atoi(getenv("GGML_CUDA_STREAM")) == 0;
-    return off;
+
+    return !ggml_cuda_mmv_stream_method(device) ? "they need an NVIDIA GPU from Ampere on" :
+           off                                  ? "GGML_CUDA_STREAM=0" :
+           !enabled                             ? "GGML_CUDA_DISABLE_FUSION or GGML_CUDA_GRAPH_OPT is set" : nullptr;
 }
 
 // The first product and the first attention of a graph show whether it is a prompt, for which planning would only cost time.
@@ -33,16 +34,38 @@ static bool steps_may_apply(const ggml_cgraph * cgraph) {
 
 ggml_cuda_steps::ggml_cuda_steps(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const bool enabled) :
         ctx(ctx), part(std::make_unique<ggml_cgraph>(*cgraph)) {
-    if (!enabled || cgraph->n_nodes == 0 || steps_switched_off() || !ggml_cuda_mmv_stream_method(ctx.device) || !steps_may_apply(cgraph)) {
+    static thread_local step_cache cache;
+
+    if (cgraph->n_nodes == 0 || !steps_may_apply(cgraph)) {
+        return;
+    }
+    if (const char * obstacle = steps_obstacle(ctx.device, enabled)) {
+        step_news_note(cgraph, ctx.device, nullptr, obstacle);
         return;
     }
 
-    plan = std::make_unique<step_plan>(cgraph, ctx.device);
-    if (plan->added().empty()) {
-        plan.reset();
+    step_cache::entry & cached = cache.find(cgraph, ctx.device);
+
+    const bool is_new = !cached.plan;
+    if (is_new) {
+        cached.plan = std::make_unique<step_plan>(cgraph, ctx.device);
+        step_news_note(cgraph, ctx.device, cached.plan.get(), nullptr);
+    }
+    if (cached.plan->added().empty()) {
         return;
     }
-    plan->bind(plan->scratch_size() > 0 ? scratch.alloc(ctx.pool(), plan->scratch_size()) : nullptr);
+
+    // a plan is bound once, and the pool nearly always gives the same memory again
+    char * memory = cached.plan->scratch_size() > 0 ? scratch.alloc(ctx.pool(), cached.plan->scratch_size()) : nullptr;
+    if (is_new || memory != cached.scratch) {
+        if (!is_new) {
+            cached.plan = std::make_unique<step_plan>(cgraph, ctx.device);
+        }
+        cached.plan->bind(memory);
+        cached.scratch = memory;
+    }
+
+    plan = cached.plan.get();
     part->n_nodes = 0;
 }
 
@@ -76,26 +99,4 @@ ggml_cgraph * ggml_cuda_steps::fusable_from(const int i) {
         part->n_nodes = plan->fusable_end(i);
     }
     return part.get();
-}
-
-const char * ggml_cuda_steps_describe() {
-    static const std::string text = [] {
-        const auto set = [](const char * name) { return getenv(name) && atoi(getenv(name)) != 0; };
-
-        std::string line;
-        for (int device = 0; device < ggml_cuda_info().device_count; ++device) {
-            const char * method = ggml_cuda_mmv_stream_method(device);
-
-            line += (device > 0 ? "; " GGML_CUDA_NAME : GGML_CUDA_NAME) + std::to_string(device) + ": fused steps ";
-            line += !method                          ? "off (they need an NVIDIA GPU from Ampere on)" :
-                    steps_switched_off()             ? "off (GGML_CUDA_STREAM=0)" :
-                    set("GGML_CUDA_DISABLE_FUSION")  ? "off (GGML_CUDA_DISABLE_FUSION)" :
-                    set("GGML_CUDA_GRAPH_OPT")       ? "off where GGML_CUDA_GRAPH_OPT uses several streams" :
-                                                       std::string("on (") + method + ")";
-            line += ggml_cuda_flash_attn_ext_decode_supported(device, GGML_TYPE_F16, GGML_TYPE_F16, 128, 128) ? ", decode attention on" :
-                    method ? ", decode attention off (GGML_CUDA_FA_DECODE=0, or a build without flash attention)" : ", decode attention off";
-        }
-        return line;
-    }();
-    return text.c_str();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "step-news.h"
 
 class step_plan;
 
@@ -22,13 +23,11 @@ public:
 private:
     ggml_backend_cuda_context & ctx;
 
-    std::unique_ptr<step_plan> plan;
+    const step_plan * plan = nullptr;
+
     ggml_cuda_pool_alloc<char> scratch;
 
     std::unique_ptr<ggml_cgraph> part;
 
     bool started = false;
 };
-
-// One line for the log: which of these kernels are on, and why any is off.
-const char * ggml_cuda_steps_describe();
