@@ -22,12 +22,15 @@ def advise(group: Group, margin: float) -> Advice:
     compared = [
         (cell, cell.speed.versus) for cell in group.cells if cell.speed.versus and cell.status == "ok"
     ]
+    compared = [rival for rival in compared if not rival[0].cell.settings.forces_acceptance]
     sound = (rival for rival in compared if not (rival[0].output.flagged or rival[0].speed_misleads))
     rivals = sorted(sound, key=lambda rival: -rival[1].ratio)
     faster = [rival for rival in rivals if rival[1].verdict == "faster"]
     if baseline.status != "ok":
         state = "failed" if baseline.status == "failed" else "was not measured"
         return Advice(f"The baseline ({baseline.label}) {state}, so nothing can be compared with it.")
+    if baseline.cell.settings.forces_acceptance:
+        return Advice("The acceptance of drafts was forced, so nothing is recommended.")
     if baseline.output.flagged:
         return Advice(
             f"The output of the baseline ({baseline.label}) is garbage. Fix that, then measure again."

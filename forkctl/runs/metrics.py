@@ -18,6 +18,9 @@ class Metric:
     """A format specification for the value."""
     title: str
     """What a sentence calls it."""
+    tail_of: str | None = None
+    """The figure of each request whose 95th percentile this is."""
+    may_be_zero: bool = False
 
     @property
     def worse(self) -> Literal["higher", "lower"]:
@@ -27,8 +30,10 @@ class Metric:
         return f"{value:{self.format}} {self.unit}".rstrip()
 
     def accepts(self, value: float) -> bool:
-        """A share runs from 0 to 1. Any other value must be above 0."""
-        return 0 < value < math.inf if self.unit else 0 <= value <= 1
+        """A share runs from 0 to 1. Most other values must be above 0."""
+        if not self.unit:
+            return 0 <= value <= 1
+        return 0 < value < math.inf or (self.may_be_zero and value == 0)
 
 
 METRICS = {
@@ -43,6 +48,13 @@ METRICS = {
         Metric("peak_vram", "MiB", "lower", ".0f", "peak VRAM"),
         Metric("energy", "J/token", "lower", ".3g", "energy"),
         Metric("acceptance", "", "higher", ".0%", "acceptance of drafts"),
+        Metric("request", "s", "lower", ".3g", "time of a whole request"),
+        Metric("request_p95", "s", "lower", ".3g", "95th percentile of a whole request", tail_of="request"),
+        Metric("ttft_p95", "ms", "lower", ".1f", "95th percentile of the first token", tail_of="ttft"),
+        Metric("stream_speed", "tokens/s", "higher", ".1f", "speed of one stream"),
+        Metric("cached", "", "higher", ".0%", "cached share of the prompts"),
+        Metric("goodput", "requests/s", "higher", ".3g", "goodput", may_be_zero=True),
+        Metric("tokens_per_round", "tokens", "higher", ".2f", "yield of a round of drafts"),
     )
 }
 

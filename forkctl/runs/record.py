@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from forkctl.declaration import UNDECLARED, Variable
 from forkctl.models.facts import ModelFacts
 from forkctl.runs.metrics import METRICS
+from forkctl.runs.served import Served
 
 FORMAT = 1
 ANY_MODEL = "*"
 """The model of a workload in which models are compared."""
 NO_DRAFTS = "Speculation was on and drafted nothing, so this does not show what it can gain."
+FORCED = "Its drafts were accepted by lot, so it shows what a round costs, and not what a user would get."
 
 Clock = Literal["program", "client"]
 """Who timed the generation: the measured program itself, or forkctl as the tokens arrived."""
@@ -75,6 +77,12 @@ class Settings(Record):
     """The cell's values on the `flags` axes, to tell cells apart by. None: not given."""
     args: tuple[str, ...] = ()
     """All of the cell's extra flags. In a planned cell they include those of `flags`."""
+
+    @property
+    def forces_acceptance(self) -> bool:
+        """Whether llama-server is told to accept drafts by lot, whatever the model would say."""
+        flags = any(word.replace("_", "-").startswith("--spec-synth-") for word in self.args)
+        return flags or any(value for name, value in self.env.items() if "_SPEC_SYNTH_" in name)
 
     @property
     def workload(self) -> Workload:
@@ -225,6 +233,7 @@ class Sample(Record):
     first_token_seconds: float | None = None
     streams: tuple[Stream, ...] = ()
     """One for each concurrent stream or turn."""
+    requests: tuple[Served, ...] = ()
     speculative: bool = False
     pad: int | None = None
     """The step to which the attended KV length was padded, where known."""
@@ -266,7 +275,7 @@ class Sample(Record):
             "generation": self.tokens_per_second,
             "prompt": self.prompt_tokens_per_second,
             "ttft": self.first_token_seconds and 1000 * self.first_token_seconds,
-            "token_p99": None if "token_p99" in self.metrics else _token_p99(self.streams),
+            "token_p99": None if "token_p99" in self.metrics else token_p99(self.streams),
         }
         self.metrics.update(_usable(known) | self.metrics)
 
@@ -277,7 +286,7 @@ def _usable(metrics: Mapping[str, float | None]) -> dict[str, float]:
     }
 
 
-def _token_p99(streams: Sequence[Stream]) -> float | None:
+def token_p99(streams: Sequence[Stream]) -> float | None:
     """Where an event brought several tokens, they share its wait."""
     waits = [
         np.diff(stream.times_us) / np.maximum(np.diff(stream.counts), 1)

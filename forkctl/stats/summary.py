@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from forkctl.errors import InputError
+from forkctl.runs import served
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import METRICS, Metric
-from forkctl.runs.record import NO_DRAFTS, Cell, Manifest, Measurement, Profile, Workload
-from forkctl.stats import labels, loops, outputs, stalls
+from forkctl.runs.record import FORCED, NO_DRAFTS, Cell, Manifest, Measurement, Profile, Workload
+from forkctl.stats import labels, loops, outputs, stalls, tails
 from forkctl.stats.loops import Loops
 from forkctl.stats.outputs import OutputCheck
 from forkctl.stats.pairing import Comparison, MetricVerdict, Pairs, by_cell, rate_of
@@ -39,13 +40,16 @@ class Measure:
 
     metric: Metric
     samples: tuple[float, ...]
-    """One value for each process."""
+    """One value for each process, or for a percentile, for each block of them that has enough requests."""
     versus: Comparison | None
+    overall: float | None = None
+    """A percentile over the requests of all rounds."""
 
     @property
     def value(self) -> float:
-        """A share can be 0, so its mean is the plain one."""
-        return (statistics.geometric_mean if self.metric.unit else statistics.fmean)(self.samples)
+        """What can be 0 gets the plain mean."""
+        mean = statistics.fmean if self.metric.accepts(0) else statistics.geometric_mean
+        return self.overall or mean(self.samples)
 
     @property
     def verdict(self) -> MetricVerdict | None:
@@ -79,13 +83,16 @@ class CellSummary:
         """With the gravest reason, if any, not to trust its figures."""
         if self.output.flagged:
             return f"{self.label} [WRONG OUTPUT]"
+        if self.cell.settings.forces_acceptance:
+            return f"{self.label} [FORCED]"
         return f"{self.label} [LOOPS]" if self.speed_misleads else self.label
 
     @property
     def caveats(self) -> list[str]:
         """The driver's own, from any measurement. A round without drafts is no fault if another had some."""
         texts = dict.fromkeys(text for m in self.measurements if m.sample for text in m.sample.caveats)
-        return [text for text in texts if not (text == NO_DRAFTS and self.drafts)]
+        forced = [FORCED] if self.cell.settings.forces_acceptance else []
+        return forced + [text for text in texts if not (text == NO_DRAFTS and self.drafts)]
 
     @property
     def drafts(self) -> bool:
@@ -143,7 +150,9 @@ def summarize(run: Run, token_times: bool = True) -> Summary:
     """Without `token_times` it leaves out the search for stalls, which takes most of the time."""
     manifest, measurements = run.manifest, by_cell(run)
     names, models = labels.cell_labels(manifest), labels.model_names(manifest)
-    versus = {name: Pairs(run, name).compare() for name in METRICS}
+    blocked = tails.in_blocks(run)
+    with_tails = by_cell(blocked)
+    versus = {name: Pairs(blocked, name).compare() for name in METRICS}
     samples = {cell: [m.sample for m in found if m.sample] for cell, found in measurements.items()}
     model_of = {cell.id: cell.settings.model for cell in manifest.cells}
     cells = []
@@ -155,7 +164,8 @@ def summarize(run: Run, token_times: bool = True) -> Summary:
         # Another model has every right to another output.
         same_model = cell.baseline is not None and model_of.get(cell.baseline) == cell.settings.model
         quality = Quality(run.divergences[cell.id]) if cell.id in run.divergences else None
-        values = {name: _values(own, name) for name in METRICS}
+        values = {name: _values(with_tails[cell.id], name) for name in METRICS}
+        overall = served.tails(tails.requests_of(own))
         summary = CellSummary(
             cell=cell,
             label=names[cell.id],
@@ -176,13 +186,15 @@ def summarize(run: Run, token_times: bool = True) -> Summary:
             profile=run.profiles.get(cell.id),
             quality=quality,
             metrics={
-                name: Measure(METRICS[name], found, versus[name].get(cell.id))
+                name: Measure(METRICS[name], found, versus[name].get(cell.id), overall.get(name))
                 for name, found in values.items()
-                if found
+                if found and (name in overall or not METRICS[name].tail_of)
             },
             loops=loops.judge(
                 samples[cell.id], samples.get(cell.baseline or "", []), bool(model and model.synthetic)
-            ),
+            )
+            if not cell.settings.forces_acceptance  # then a loop gains it nothing
+            else None,
         )
         cells.append(summary)
         by_workload[cell.settings.workload].append(summary)

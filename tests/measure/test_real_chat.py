@@ -26,8 +26,20 @@ def test_the_chat_matrix_drafts_from_a_prompt_that_is_quoted(run, real_model, tm
         *("chat", "--model", real_model, "--prompts", tmp_path / "p.txt", "--requests", 1, "--generate", 40),
         *("--request", "temperature=0"),
     )
-    expected = {"generation", "prompt", "ttft", "token_p99", "load_time", "peak_ram"}
-    assert plain.metrics.keys() == expected and drafting.metrics.keys() == expected | {"acceptance"}
+    expected = {
+        "generation",
+        "prompt",
+        "ttft",
+        "token_p99",
+        "load_time",
+        "peak_ram",
+        "request",
+        "stream_speed",
+    }
+    assert plain.metrics.keys() == expected and drafting.metrics.keys() == expected | {
+        "acceptance",
+        "tokens_per_round",
+    }
     assert plain.metrics["peak_ram"] > real_model.stat().st_size / 2**20 and plain.sample.backend == "cpu"
     assert plain.sample.streams[0].start > len(2 * text.split()) + 20, "the template's own text counts"
 

@@ -16,6 +16,7 @@ from tests.stats.runs import cell, measurement, run_of, stream, waits
 
 USUAL = {"generation": 100, "prompt": 900, "ttft": 50, "token_p99": 12, "load_time": 2, "peak_ram": 800}
 USUAL |= {"peak_vram": 4000, "energy": 0.5, "acceptance": 0.5}
+USUAL |= {"request": 2, "stream_speed": 100, "cached": 0.5, "goodput": 3, "tokens_per_round": 2}
 LOOP = {"loops": True, "repetition": 0.9}
 
 
@@ -47,7 +48,7 @@ def chosen(found):
     return json.loads(report(found, "json"))["recommendations"][0]["cell"]
 
 
-@pytest.mark.parametrize("name", METRICS)
+@pytest.mark.parametrize("name", [name for name, metric in METRICS.items() if not metric.tail_of])
 def test_a_metric_is_judged_by_its_direction_and_can_be_gated(name):
     found = run(up={name: USUAL[name] * 1.25}, down={name: USUAL[name] * 0.8}, same={})
     base, *others = (c["metrics"][name] for c in json.loads(report(found, "json"))["cells"])
@@ -153,3 +154,12 @@ def test_no_latency_line_crosses_the_prompt_between_turns():
 )
 def test_a_bad_gate_is_refused_before_anything_runs(forkctl, tmp_path, typed, said):
     assert said in forkctl("run", "--fail-if-worse", typed, cwd=tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize("forced", [["b"], ["a", "b"]])
+def test_forced_acceptance_is_said_and_never_recommended(forced):
+    args = {name: ("--spec-synth-len", "3.0") if name in forced else () for name in "ab"}
+    cells = [cell("a", args=args["a"]), cell("b", "a", args=args["b"])]
+    rng = np.random.default_rng(0)
+    found = run_of(cells, [*measured("a", USUAL, rng), *measured("b", USUAL | {"generation": 200}, rng)])
+    assert chosen(found) not in forced and "accepted by lot" in prose(found)

@@ -13,7 +13,9 @@ import numpy as np
 from forkctl.measure.child import CellError
 from forkctl.measure.drivers import _loops, _stream
 from forkctl.measure.job import Job
+from forkctl.runs import served
 from forkctl.runs.record import Clock, Sample, Stream, Window
+from forkctl.runs.served import Served
 
 ResultT = TypeVar("ResultT")
 
@@ -148,14 +150,28 @@ def sample(job: Job, load: Load, metrics: Mapping[str, float | None], caveats: S
         for key in ("draft_n", "draft_n_accepted")
     )
     repetition = _loops.repetition([t.generation.tokens or "".join(t.generation.pieces) for t in turns])
+    after_first, first = sum(t.generation.counts[-1] - 1 for t in turns), min(t.sent_ns for t in turns)
+    requests = tuple(
+        Served(
+            sent=(t.sent_ns - first) / 1e9,
+            metrics={
+                "ttft": (t.generation.times_ns[0] - t.sent_ns) / 1e6,
+                "request": (t.generation.ended_ns - t.sent_ns) / 1e9,
+            },
+        )
+        for t in turns
+    )
     return Sample.of(
         {
             "generation": speed,
-            "ttft": float(np.median([turn.generation.times_ns[0] - turn.sent_ns for turn in turns])) / 1e6,
+            **served.summed_up(requests),
+            "stream_speed": _by_server(turns) if s.clock == "program" else _by_client(turns),
+            "tokens_per_round": after_first / max(after_first - accepted, 1) if drafted else None,
             "acceptance": accepted / drafted if drafted else None,
             **metrics,
         },
         streams=tuple(map(_as_stream, turns)),
+        requests=requests,
         speculative=drafted > 0,
         clock=clock,
         window=Window(began=load.began, ended=load.ended, tokens=sum(t.generation.counts[-1] for t in turns)),

@@ -93,6 +93,7 @@ def measure(job: Job, child: Child) -> Sample:
             "generation": 1e6 * (len(times) - 1) / float(times[-1] - times[0]),
             "prompt": result["prompt_rate"],
             "ttft": times[0] / 1000,
+            "request": times[-1] / 1e6,
             "load_time": result["load_time"],
             "peak_ram": child.peak_ram,
         },

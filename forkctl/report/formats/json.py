@@ -48,7 +48,10 @@ def _cell(cell: CellSummary) -> dict[str, Any]:
         "quality": cell.quality.as_json() if cell.quality else None,
         "waiting_share": cell.waiting_share,
         "measurements": [
-            m.model_dump(mode="json", exclude={"cell": True, "command": True, "sample": {"streams", "rows"}})
+            m.model_dump(
+                mode="json",
+                exclude={"cell": True, "command": True, "sample": {"streams", "requests", "rows"}},
+            )
             for m in cell.measurements
         ],
     }

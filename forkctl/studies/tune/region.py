@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from forkctl.measure import arguments
-from forkctl.studies.tune.need import Limit
+from forkctl.runs.limits import Limit
 from forkctl.studies.tune.record import Point, Trial, Tuning
 
 _BATCH, _MICRO_BATCH = ("-b", "--batch-size"), ("-ub", "--ubatch-size")

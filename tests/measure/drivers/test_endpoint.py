@@ -50,7 +50,7 @@ def test_a_running_server_is_timed_by_the_client(server, create):
     assert [stream.counts.tolist() for stream in sample.streams] == 2 * [[3, 6, 9, 12]]
     seconds = sum(stream.times_us[-1] - stream.times_us[0] for stream in sample.streams) / 1e6
     assert sample.clock == "client" and sample.tokens_per_second == pytest.approx(18 / seconds, rel=1e-3)
-    assert sample.metrics.keys() == {"generation", "prompt", "ttft", "token_p99"}
+    assert sample.metrics.keys() == {"generation", "prompt", "ttft", "token_p99", "request", "stream_speed"}
     assert {body["model"] for body in server.requests} == {"small"}
     (facts,) = folder.manifest.builds.values()
     assert (facts.backend, facts.version) == ("remote", "Ollama 0.9.1")
