@@ -1,5 +1,6 @@
 // Prints the percentage of steps that the server would launch from a guess, given the time of a step, the steps
-// between two interruptions, and how long after a step each interruption comes. Times are in microseconds.
+// between two interruptions, how long after a step each interruption comes, and the cost of a launch.
+// Times are in microseconds.
 #include "../tools/server/server-ahead.h"
 
 #include <cstdio>
@@ -13,7 +14,7 @@ int main(int, char ** argv) {
     int n_launched = 0;
     for (int step = 1; step <= 10000; ++step) {
         n_launched += balance.pays();
-        balance.on_step(t_now += t_step, t_step);
+        balance.on_step(t_now += t_step, t_step, atoi(argv[4]));
         if (step % n_between == 0) {
             balance.on_interruption(t_now += t_idle);
         }

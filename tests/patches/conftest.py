@@ -44,6 +44,11 @@ def compile_harness(builds, tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def plan_harness(compile_harness):
+    return compile_harness("plan_harness", "-w", "-rdynamic", "-Iggml/src", "-Iggml/src/ggml-cuda")
+
+
 @pytest.fixture(scope="module")
 def sliding_model(tmp_path_factory):
     """synth:tiny as a Gemma 2, every other layer of which attends to a window."""

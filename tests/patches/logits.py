@@ -16,12 +16,13 @@ ALWAYS_RIGHT = 1e-3
 
 def collect(harness, library_folder, models, folder, placement, env):
     """The logits of each MODEL.SCENARIO that ran. A crash loses only the rest of that model."""
-    folder.mkdir()
     env = os.environ | {"LD_LIBRARY_PATH": f"{library_folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"} | env
 
     def work(share):
         while share:
-            result = subprocess.run([harness, folder, placement, *share], env=env, capture_output=True, text=True)
+            result = subprocess.run(
+                [harness, folder, placement, *share], env=env, capture_output=True, text=True
+            )
             begun = len(result.stdout.splitlines())
             assert begun, result.stderr
             if result.returncode:

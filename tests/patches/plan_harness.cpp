@@ -3,7 +3,8 @@
 //   plan_harness MODEL CACHE_TYPE TOKENS...
 //
 // decodes a batch of each size, and prints a line for each: its launches, and "stale:NAME" for a read of a tensor that is
-// not where the reader looks. It takes the place of the CPU back end's ggml_graph_compute, so nothing is computed.
+// not where the reader looks. It begins with "kept" if the plan was at hand. The harness takes the place of the CPU
+// back end's ggml_graph_compute, so nothing is computed.
 
 #include "ggml-backend.h"
 #include "ggml-cpu.h"
@@ -13,6 +14,7 @@
 #define ggml_backend_buffer_get_type(buffer) ggml_backend_cuda_buffer_type(0)
 
 #include "step-attention.cu"
+#include "step-cache.cu"
 #include "step-delta-net.cu"
 #include "step-experts.cu"
 #include "step-graph.cu"
@@ -87,10 +89,16 @@ static void follow(const fused_step & step, memory & state) {
 }
 
 ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan *) {
-    step_plan plan(cgraph, 0);
+    static step_cache cache;
 
-    std::vector<char> scratch(plan.scratch_size());
-    plan.bind(scratch.data());
+    step_cache::entry & cached = cache.find(cgraph, 0);
+    if (cached.plan) {
+        printf("kept ");
+    } else {
+        cached.plan = std::make_unique<step_plan>(cgraph, 0);
+        cached.plan->bind(new char[cached.plan->scratch_size()]);
+    }
+    const step_plan & plan = *cached.plan;
 
     memory state;
     for (int i = 0; i < cgraph->n_nodes; ++i) {
@@ -148,7 +156,7 @@ int main(int argc, char ** argv) {
     llama_context * ctx = llama_init_from_model(llama_model_load_from_file(argv[1], model_params), params);
 
     for (int i = 3; i < argc; ++i) {
-        std::vector<llama_token> tokens(atoi(argv[i]), 300);
+        std::vector<llama_token> tokens(atoi(argv[i]), 100);
         if (llama_decode(ctx, llama_batch_get_one(tokens.data(), tokens.size())) != 0) {
             return 1;
         }

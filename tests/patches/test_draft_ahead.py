@@ -99,4 +99,4 @@ def test_steps_are_launched_only_while_that_pays(
 def test_the_log_says_which_caches_are_left_out(builds, request, tmp_path, model, reason):
     path = request.getfixturevalue(model)
     with serve(builds[0], path, tmp_path, "-c", 512, *PLACEMENT, env=FORCED) as (_, server):
-        assert dict(fast_paths(server.log))["draft-ahead"].startswith(f"off, {reason}")
+        assert dict(fast_paths(server.log))["draft-ahead"].startswith(f"off ({reason}")

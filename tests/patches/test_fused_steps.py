@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from tests.patches.serving import PLACEMENT, STORY, on_gpu
+from tests.patches.serving import PLACEMENT, STORY, fast_paths, on_gpu
 from tests.real import greedy, serve
 
 pytestmark = [pytest.mark.slow, on_gpu]
@@ -132,17 +132,34 @@ def test_a_control_vector(as_close_as_upstream, shrunk, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("env", "state"),
-    [
-        ({}, "on ("),
-        (PORTABLE, "on (portable copies)"),
-        ({"GGML_CUDA_STREAM": "0"}, "off (GGML_CUDA_STREAM=0)"),
-    ],
+    ("env", "state"), [({}, "on"), (PORTABLE, "on"), ({"GGML_CUDA_STREAM": "0"}, "off (GGML_CUDA_STREAM=0)")]
 )
 def test_a_seed_repeats_and_the_log_names_the_path(builds, tiny_model, tmp_path, env, state):
     texts = []
     for _ in range(2):
         with serve(builds[0], tiny_model, tmp_path, "-c", 4096, *PLACEMENT, env=env) as (client, server):
             texts.append(greedy(client, STORY, 1500, temperature=0.8, seed=3))
-            assert server.log.count(f"CUDA0: fused steps {state}") == 1
+            assert dict(fast_paths(server.log))["fused-steps"] == state
     assert texts[0] == texts[1] and len(set(texts[0])) > 100
+
+
+@pytest.mark.parametrize(
+    ("args", "attention"),
+    [
+        ((), "on"),
+        (("-fa", "off"), "off (flash attention is off)"),
+        (("-ctk", "bf16", "-ctv", "bf16"), "off (it needs a cache in f16, q8_0 or q4_0)"),
+    ],
+)
+def test_the_log_follows_the_model_and_the_flags(builds, shrunk, tmp_path, args, attention):
+    with serve(builds[0], shrunk("qwen36-35b-a3b"), tmp_path, "-c", 512, *PLACEMENT, *args) as (
+        client,
+        server,
+    ):
+        greedy(client, STORY, 8)
+        said = dict(fast_paths(server.log))
+    assert (said["fused-experts"], said["fused-delta-net"], said["decode-attention"]) == (
+        "on",
+        "on",
+        attention,
+    )

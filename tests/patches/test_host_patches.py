@@ -32,19 +32,31 @@ def test_the_shortlist_samples_as_the_whole_vocabulary_would(compile_harness, ti
 
 
 @pytest.mark.parametrize(
-    ("step", "steps_between", "idle", "launched"),
+    ("step", "steps_between", "idle", "state_copy", "launched"),
     [
-        (1500, 200, 0, True),
-        (1500, 5, 0, False),
-        (1500, 5, 9000, True),  # the wasted step is over before anybody waits for it
-        (500, 10, 0, True),
-        (8000, 40, 0, False),
-        (20_000, 5000, 0, False),
+        (1500, 200, 0, 0, True),
+        (1500, 5, 0, 0, False),
+        (1500, 5, 9000, 0, True),  # the wasted step is over before anybody waits for it
+        (500, 10, 0, 0, True),
+        (8000, 40, 0, 0, False),
+        (20_000, 5000, 0, 0, False),
+        (3000, 200, 0, 40, True),
+        (3000, 200, 0, 95, False),
+        (6000, 5000, 9000, 130, False),
     ],
 )
-def test_steps_run_ahead_only_while_that_pays(compile_harness, step, steps_between, idle, launched):
-    command = [compile_harness("balance_harness"), *map(str, (step, steps_between, idle))]
+def test_steps_run_ahead_only_while_that_pays(
+    compile_harness, step, steps_between, idle, state_copy, launched
+):
+    command = [compile_harness("balance_harness"), *map(str, (step, steps_between, idle, state_copy))]
     assert int(subprocess.check_output(command)) == pytest.approx(100 * launched, abs=2)
+
+
+@pytest.mark.parametrize(("model", "caches"), [("tiny_model", 1), ("sliding_model", 2)])
+def test_a_discarded_step_leaves_every_slots_place_in_the_cache(compile_harness, request, model, caches):
+    command = [compile_harness("heads_harness", "-fno-access-control"), request.getfixturevalue(model)]
+    before, after = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines()
+    assert after == before and before.split()[1::2] == ["31"] * caches
 
 
 def mixed_conversation(talk):
@@ -73,14 +85,14 @@ def test_the_defaults_and_each_off_switch(builds, without_host_patches, tiny_mod
         assert mixed_conversation(Talk(server)) == without_host_patches(
             tiny_model, mixed_conversation, "-c", 512
         )
-        said = fast_paths(server.log)
+        said = fast_paths(server.log)[: len(SWITCHES)]  # the kernels follow
     assert [name for name, _ in said] == list(SWITCHES)
     if GPU_BUILDS and not off:
         assert {state for _, state in said} == {"on"}
     elif not off:
-        assert dict(said)["server-overlap"] == "off, there is no GPU"
+        assert dict(said)["server-overlap"] == "off (there is no GPU)"
     elif GPU_BUILDS or off != "queue-inputs":
-        assert dict(said)[off] == f"off, {SWITCHES[off]}=0"
+        assert dict(said)[off] == f"off ({SWITCHES[off]}=0)"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,7 @@ def test_the_log_says_why_steps_are_not_prepared(builds, tiny_model, tmp_path, a
         server,
     ):
         said = dict(fast_paths(server.log))
-    assert (said["prepare-ahead"], said["run-ahead"]) == (f"off, {reason}", "off, it needs prepare-ahead")
+    assert (said["prepare-ahead"], said["run-ahead"]) == (f"off ({reason})", "off (it needs prepare-ahead)")
 
 
 def test_a_race_gives_a_seed_the_same_tokens_however_the_steps_run(builds, tiny_model, tmp_path):

@@ -42,11 +42,12 @@ def synthetic_12900k(with_lists=True):
 @pytest.fixture(scope="module")
 def compile_harness(tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("harness"), source_tree(Fork.load(ROOT))
-    for name in ("hot-thread.h", "hot-thread.cpp"):
-        (folder / name).write_bytes(read_file(source, f"common/{name}"))
+    ours = ["common/hot-thread.cpp", "ggml/src/ggml-affinity.cpp"]
+    for name in (*ours, "common/hot-thread.h", "ggml/include/ggml-affinity.h", "ggml/include/ggml.h"):
+        (folder / Path(name).name).write_bytes(read_file(source, name))
 
     def compile_(name, *flags):
-        sources = [Path(__file__).with_name("hot_thread_harness.cpp"), folder / "hot-thread.cpp"]
+        sources = [Path(__file__).with_name("hot_thread_harness.cpp"), *folder.glob("*.cpp")]
         strict = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{folder}"]
         subprocess.run(
             [compilers.find_cxx().path, *strict, *flags, *sources, "-o", folder / name], check=True
@@ -221,6 +222,22 @@ def test_no_thread_leaves_the_affinity_that_the_server_was_given(cpu_build, tiny
         greedy(client, "hello", 2)
         main, others = masks(server.pid)
     assert all(mask == [CPUS[0]] for mask in (main, *others.values()))
+
+
+@two_cpus
+@pytest.mark.parametrize("cpu", [CPUS[0], FAST], ids=["to a slow core", "to the pinned core"])
+def test_no_later_thread_leaves_the_cpus_that_the_server_was_moved_to(
+    cpu_build, tiny_model, tmp_path, hybrid, cpu
+):
+    args = ("-c", 512, "-t", 3, "--no-warmup", "--sleep-idle-seconds", 1)
+    with serve(cpu_build, tiny_model, tmp_path, *args, env=hybrid) as (client, server):
+        server.wait_for("entering sleeping state")
+        subprocess.run(["taskset", "--all-tasks", "-p", "-c", str(cpu), str(server.pid)], check=True)
+        _, before = masks(server.pid)
+        greedy(client, "hello", 2)
+        main, others = masks(server.pid)
+    assert others.keys() - before.keys(), "no thread was started after the move"
+    assert all(mask == [cpu] for mask in (main, *others.values()))
 
 
 @two_cpus

@@ -25,12 +25,11 @@ LAYERS = {
 
 
 @pytest.fixture(scope="module")
-def launches(compile_harness):
+def launches(plan_harness):
     """What would be launched for batches of these sizes, one after another."""
-    harness = compile_harness("plan_harness", "-w", "-rdynamic", "-Iggml/src", "-Iggml/src/ggml-cuda")
 
     def run(model, cache, *batches):
-        command = [harness, model, cache, *map(str, batches)]
+        command = [plan_harness, model, cache, *map(str, batches)]
         return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines()
 
     return run
@@ -62,3 +61,12 @@ def test_nothing_is_read_after_its_memory_was_reused(launches, shrunk, request, 
     steps = launches(model, cache, 1, 2, 1, 4, 5, 40, 1)
     assert len(steps) == 7 and all("products" in step for step in steps)
     assert re.findall(r"stale:\S*", " ".join(steps)) == []
+
+
+@pytest.mark.parametrize("name", ["qwen3-8b", "gpt-oss-20b"])
+def test_a_graph_is_planned_once_even_if_it_is_built_anew(launches, shrunk, name):
+    _, one, again, draft, one_more, draft_more, longer, padded = launches(
+        shrunk(name), "f16", 3, 1, 1, 4, 1, 4, 250, 1
+    )
+    assert (again, one_more, draft_more) == (f"kept {one}", f"kept {one}", f"kept {draft}")
+    assert not any(step.startswith("kept") for step in (one, draft, longer, padded))

@@ -1,0 +1,100 @@
+"""Every architecture that upstream's own test knows, as a tiny quantised model, against the CPU.
+
+`make gpu-test` runs the models on the GPU. Without one, their plans are checked. TEST_ARCHITECTURES is a regular
+expression that narrows the choice.
+"""
+
+import functools
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.patches import logits
+from tests.patches.serving import on_gpu
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+CHOSEN = os.environ.get("TEST_ARCHITECTURES", ".*")
+CARDS = {
+    "RTX 3050": {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "20"},
+    "RTX 3090": {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "82"},
+    "RTX 5090": {"GGML_CUDA_STREAM_KIB": "99", "GGML_CUDA_STREAM_SMS": "170"},
+}
+
+
+@pytest.fixture(scope="module")
+def models(compile_harness, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+    harness = compile_harness("tiny_models_harness", "-Itests", "-Ivendor")
+    refused = subprocess.check_output([harness, folder, CHOSEN, str(logits.JOBS)], text=True).splitlines()
+    made = sorted(folder.glob("*.gguf"))
+    assert len(refused) < len(made) / 10, refused
+    return made
+
+
+@pytest.fixture(scope="module")
+def decoded(builds, compile_harness, models, tmp_path_factory):
+    """The logits of all the models, from the fork or from stock."""
+    harness = compile_harness("logits_harness")
+
+    @functools.cache
+    def run(placement="gpu", stock=False, again=False, **env):
+        libraries = builds[stock].program("llama-server").parent
+        return logits.collect(harness, libraries, models, tmp_path_factory.mktemp("logits"), placement, env)
+
+    return run
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("placement", "env"),
+    [("gpu", {}), ("half", {}), ("host-experts", {}), ("gpu", {"GGML_CUDA_DEVICES": "2"})],
+    ids=["one device", "partial offload", "experts on the host", "two devices"],
+)
+def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, models, placement, env):
+    stock = decoded(placement, stock=True, **env)
+    assert len(stock) > 4 * len(models)
+    assert logits.faults(decoded(placement, **env), stock, decoded("cpu", stock=True)) == {}
+
+
+@on_gpu
+@pytest.mark.parametrize("card", CARDS)
+def test_also_as_the_cards_that_users_have(decoded, card):
+    stock = decoded("gpu", stock=True)
+    assert logits.faults(decoded("gpu", **CARDS[card]), stock, decoded("cpu", stock=True)) == {}
+
+
+@on_gpu
+@pytest.mark.parametrize("change", [{"again": True}, {"GGML_CUDA_PDL": "0"}], ids=["again", "no overlap"])
+def test_the_logits_are_the_same_bit_for_bit(decoded, change):
+    assert logits.differing(decoded("gpu"), decoded("gpu", **change)) == []
+
+
+def test_the_judge_tells_rounding_from_a_fault():
+    random = np.random.default_rng(1)
+    cpu = {case: random.normal(size=(9, 128)) for case in ("a.one", "a.slots", "b.one", "c.one")}
+
+    def off_by(share):
+        return {case: rows + share * random.normal(size=rows.shape) for case, rows in cpu.items()}
+
+    stock, fork = off_by(0.02), off_by(0.03)
+    assert logits.faults(fork, stock, cpu) == {}
+    fork["a.slots"] = off_by(0.2)["a.slots"]
+    fork["b.one"][3, 7] = np.nan
+    del fork["c.one"]
+    assert list(logits.faults(fork, stock, cpu)) == ["a.slots", "b.one", "c.one"]
+
+
+def test_no_plan_reads_memory_that_was_reused(plan_harness, models):
+    def plans(model):
+        command = [plan_harness, model, "f16", "1", "4", "1", "2"]
+        return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
+
+    with ThreadPoolExecutor(logits.JOBS) as pool:
+        found = dict(zip((model.stem for model in models), pool.map(plans, models), strict=True))
+    assert sum("products" in plan for plan in found.values()) > 0.9 * len(models)
+    assert {name: stale for name, plan in found.items() if (stale := re.findall(r"stale:\S*", plan))} == {}
