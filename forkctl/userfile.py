@@ -4,14 +4,15 @@ YAML's own typing misreads them (`010` is 8, `off` is False, `0.30` is 0.3), so 
 the text that was typed, and the field that receives it decides what it means.
 """
 
-import codecs
+import io
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import pydantic
+import ruamel.yaml as yaml
 import webencodings
-import yaml
 
 from forkctl.errors import InputError, suggest
 from forkctl.storage import check_format
@@ -37,16 +38,20 @@ def decode(content: bytes) -> tuple[str, str]:
 
     A byte that is not text stands for itself, so a patch to a Latin-1 file keeps its content.
     """
-    text, encoding = webencodings.decode(content, "utf-8", errors="forkctl-keep")
+    try:
+        text, encoding = webencodings.decode(content, "utf-8", errors="surrogateescape")
+    except UnicodeDecodeError:
+        raise InputError("The file begins as UTF-16, but is damaged.", "Save it as UTF-8.") from None
     return text, encoding.name
 
 
-def _keep_bytes(error: Any) -> tuple[str, int]:
-    """`surrogateescape`, but also for the bytes below 128 at which UTF-16 can fail."""
-    return error.object[error.start : error.end].decode("ascii", "surrogateescape"), error.end
-
-
-codecs.register_error("forkctl-keep", _keep_bytes)
+def as_yaml(content: object, compact: bool = False) -> str:
+    """In the order given. With `compact`, a list or mapping of plain values takes one line."""
+    writer = yaml.YAML(typ="safe", pure=True)
+    writer.default_flow_style = None if compact else False
+    writer.width, writer.representer.sort_base_mapping_type_on_output = MAX_BYTES, False
+    writer.dump(content, output := io.StringIO())
+    return output.getvalue()
 
 
 @dataclass(frozen=True)
@@ -122,8 +127,9 @@ def read(path: Path, known_format: int = 1) -> Document:
 
 def _compose(path: Path, content: bytes) -> yaml.Node | None:
     try:
-        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
-    except yaml.MarkedYAMLError as error:
+        with warnings.catch_warnings(action="ignore", category=yaml.error.ReusedAnchorWarning):
+            root: yaml.Node | None = yaml.YAML(typ="safe", pure=True).compose(content)
+    except yaml.error.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         if "\N{NO-BREAK SPACE}".encode() in content:
             raise InputError(
@@ -134,8 +140,10 @@ def _compose(path: Path, content: bytes) -> yaml.Node | None:
             f"{path}{line}: not valid YAML: {error.problem}.",
             "Indent with spaces, close every bracket, and put text with `: ` or `\\` in single quotes.",
         ) from None
-    except yaml.YAMLError:
+    except yaml.error.YAMLError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text.", "Save it as UTF-8.") from None
+    except (AssertionError, OverflowError, ValueError) as error:  # an unknown version, or a wrong `\U` escape
+        raise InputError(f"{path} is not valid YAML: {error}.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.", f"Use at most {MAX_NESTING} levels.") from None
     return root
@@ -161,7 +169,7 @@ class _NodeReader:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location)
         self._count(node.value)
-        return None if node.tag.endswith(":null") else node.value
+        return None if str(node.tag).endswith(":null") else node.value
 
     def _count(self, text: str) -> None:
         self.size += len(text.encode(errors="replace"))
@@ -186,7 +194,7 @@ class _NodeReader:
                 )
             self.lines[*location, key] = line
             value = self.convert(value_node, (*location, key))
-            if key_node.tag.endswith(":merge") and isinstance(value, dict):
+            if str(key_node.tag).endswith(":merge") and isinstance(value, dict):
                 merged |= value
             else:
                 own[key] = value

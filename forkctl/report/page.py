@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import yaml
-
+from forkctl import userfile
 from forkctl.report import provenance, sections
 from forkctl.report.document import Block, Bullets, Listing, Paragraph
 from forkctl.stats.summary import Summary
@@ -41,5 +40,5 @@ class Page:
         return [
             *provenance.command(self.summary),
             Paragraph("Or save this matrix as matrix.yaml, and run: forkctl run matrix.yaml"),
-            Listing(yaml.safe_dump(matrix, sort_keys=False, default_flow_style=None, allow_unicode=True)),
+            Listing(userfile.as_yaml(matrix, compact=True)),
         ]

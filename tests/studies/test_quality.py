@@ -16,7 +16,8 @@ TEXT = "Un café, s'il vous plaît.\n" * 8
 
 
 @pytest.mark.parametrize(
-    "saved", [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode()]
+    "saved",
+    [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n").encode()],
 )
 def test_a_text_reads_the_same_however_it_was_saved(saved, tmp_path):
     (tmp_path / "a").write_bytes(saved)
@@ -28,9 +29,9 @@ def test_a_text_reads_the_same_however_it_was_saved(saved, tmp_path):
     [
         (b"", "too little"),
         (b" \n" * 99, "too little"),
-        (TEXT.encode("utf-16"), "not UTF-8"),
+        (TEXT.encode("utf-16")[:-1], "damaged"),
         (TEXT.encode("latin-1"), "not UTF-8"),
-        (b"GGUF\0" * 99, "NUL"),
+        (b"GGUF\0" * 99, "not UTF-8"),
     ],
 )
 def test_a_bad_text_is_refused(saved, message, tmp_path):

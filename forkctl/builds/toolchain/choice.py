@@ -114,11 +114,6 @@ def left_out_note(version: str, left_out: Sequence[str], needs: Needs) -> str:
     return note
 
 
-def obtain_toolkit(named_root: str | None, cc: Path) -> cuda.Toolkit:
-    """For this machine's GPUs, if it has any."""
-    return choose(Needs(cuda.native_architectures(), True, compilers.find_cxx()), named_root, cc).toolkit
-
-
 def _tried(toolkit: cuda.Toolkit, needs: Needs) -> Choice:
     version = toolkit.version()
     cuda.check(toolkit, version, needs.required)

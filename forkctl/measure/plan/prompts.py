@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
+import ruamel.yaml
 
 from forkctl.errors import InputError, suggest
 from forkctl.runs.record import Prompt
@@ -46,7 +46,7 @@ class PromptSet:
 def load(name: str, base: Path = Path()) -> PromptSet:
     """`name` is a built-in set, or a path relative to `base`."""
     if name in BUILT_IN:
-        records = yaml.safe_load(
+        records = ruamel.yaml.YAML(typ="safe").load(
             resources.files(__package__).joinpath(f"prompt_sets/{name}.yaml").read_bytes()
         )
         return PromptSet(tuple(prompt for record in records if (prompt := _prompt(record))))

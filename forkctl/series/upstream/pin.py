@@ -6,7 +6,6 @@ import textwrap
 from typing import Any
 
 import ruamel.yaml
-import yaml
 
 from forkctl import userfile
 from forkctl.errors import InputError
@@ -26,7 +25,7 @@ def new_file(pin: Upstream, name: str | None = None, format: int = FOLDERS_FORMA
         **({"name": name} if name else {}),
         "upstream": pin.model_dump(exclude_none=True),
     }
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True).encode()
+    return userfile.as_yaml(content).encode()
 
 
 def rewrite(content: bytes, pin: Upstream) -> bytes:
@@ -37,10 +36,10 @@ def rewrite(content: bytes, pin: Upstream) -> bytes:
         entry = _upstream_lines(text)
         lines = text.splitlines(keepends=True)
         lines[entry] = [_edit("".join(lines[entry]), pin)]
-        before, after = (yaml.load(version, yaml.BaseLoader) for version in (text, "".join(lines)))
+        before, after = (ruamel.yaml.YAML(typ="base").load(version) for version in (text, "".join(lines)))
         written = Upstream.model_validate(after["upstream"] | {"url": pin.url})
         intact = written == pin and after == before | {"upstream": after["upstream"]}
-    except (KeyError, ValueError, yaml.YAMLError, ruamel.yaml.error.YAMLError):
+    except (KeyError, ValueError, ruamel.yaml.error.YAMLError):
         intact = False
     if not intact:
         raise InputError(
@@ -71,11 +70,11 @@ def allow_folders(content: bytes) -> bytes:
 
 def _upstream_lines(text: str) -> slice:
     """Only these go through the YAML writer, which would respace the others."""
-    root: Any = yaml.compose(text, yaml.SafeLoader)
+    root: Any = editor().compose(text)
     key, last = {key.value: (key, value) for key, value in root.value}["upstream"]
-    if root.flow_style or any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+    if root.flow_style or any(isinstance(token, ruamel.yaml.AliasToken) for token in editor().scan(text)):
         return slice(root.start_mark.line, None)
-    while isinstance(last, yaml.MappingNode) and not last.flow_style:
+    while isinstance(last, ruamel.yaml.MappingNode) and not last.flow_style:
         last = last.value[-1][1]
     return slice(key.start_mark.line, last.end_mark.line + bool(last.end_mark.column))
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+from forkctl import userfile
 from forkctl.errors import InputError
 from forkctl.stats import words
 from forkctl.studies.compare import columns
@@ -46,7 +47,7 @@ def read(path: Path) -> Side:
         raise InputError(f"{path} is over 100 MB, the limit for llama-bench output.", "Is it the right file?")
     if content.startswith(b"SQLite format 3\0"):
         return parse(_database_as_json(content, path), str(path))
-    return parse(content.decode(json.detect_encoding(content), errors="replace"), str(path))
+    return parse(userfile.decode(content)[0], str(path))
 
 
 def _database_as_json(content: bytes, path: Path) -> str:

@@ -1,9 +1,11 @@
 """The text that is scored, and how it is cut."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from forkctl import userfile
 from forkctl.errors import InputError
 from forkctl.measure.execute.greedy import bundled_text
 
@@ -36,11 +38,9 @@ class TextSample:
 
 
 def _beginning(file: Path, letters: int) -> str:
-    try:
-        with file.open(encoding="utf-8-sig") as stream:
-            text = stream.read(letters)
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text.", "Save it as plain text in UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{file} is not UTF-8 text: it has NUL bytes.", "Save it as plain text in UTF-8.")
+    with file.open("rb") as stream:
+        content = stream.read(4 * letters + 8)
+    text = userfile.decode(content)[0].replace("\r\n", "\n")[:letters]
+    if re.search("[\0\ud800-\udfff]", text):
+        raise InputError(f"{file} is not UTF-8 or UTF-16 text.", "Save it as plain text in UTF-8.")
     return text

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Self
 
-import yaml
-
+from forkctl import userfile
 from forkctl.errors import InputError
 from forkctl.measure import arguments
 from forkctl.runs.record import Manifest
@@ -53,9 +52,7 @@ def llama_swap(server: Server) -> str:
     entry: dict[str, object] = {"cmd": f"{shlex.join(server.command)} --port ${{PORT}}"}
     if server.env:
         entry["env"] = [f"{name}={value}" for name, value in server.env.items()]
-    return yaml.safe_dump(
-        {"models": {server.name: entry}}, sort_keys=False, allow_unicode=True, width=1 << 20
-    )
+    return userfile.as_yaml({"models": {server.name: entry}})
 
 
 def preset(server: Server) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from forkctl.studies.tune.region import Region, changed
 ROUND = 5
 """Trials in a round."""
 _RANDOM_TRIALS = 15
+_CANDIDATES = 24
 _POOL = 100
 _LEAST_ERROR = 0.006
 """However well it is known, a gain of about this size is not worth a flag."""
@@ -38,9 +40,15 @@ class Search:
     def explore(self) -> list[Point]:
         """New points from Optuna's tree-structured Parzen estimator. Each gets one trial, and most no other."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(
-            seed=self._random.getrandbits(31), n_startup_trials=_RANDOM_TRIALS
-        )
+        # Optuna 4 has both switches off and calls them experimental, and Optuna 5 has both on.
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            sampler = optuna.samplers.TPESampler(
+                seed=self._random.getrandbits(31),
+                n_startup_trials=_RANDOM_TRIALS,
+                n_ei_candidates=_CANDIDATES,
+                multivariate=True,  # flags act on each other
+                constant_liar=True,  # a round's points are asked for together, and should differ
+            )
         study = optuna.create_study(direction="maximize", sampler=sampler)
         space: dict[str, optuna.distributions.BaseDistribution] = {
             str(index): optuna.distributions.CategoricalDistribution(choices)

@@ -104,6 +104,8 @@ def test_args_are_split_as_a_shell_would(load):
         ("env:\n\tA: 1\n", r"m.yaml:2: not valid YAML"),
         ("format: 2\n", "Upgrade forkctl"),
         ("# nothing\n", "is empty"),
+        ("%YAML 1.3\n---\ndepth: 0\n", "not valid YAML"),
+        ('model: "C:\\UFFFFFFFF"\n', "not valid YAML"),
         ("depth: 0\nrounds:\xa02\n", "no-break spaces"),
         ("description: é\n".encode("latin-1"), "not UTF-8"),
         ("# " + "x" * 1_000_000, "over 1 MB"),

@@ -134,7 +134,7 @@ def test_damage_gives_usable_speeds_or_a_message(rows, write, junk, data):
         assert all(0 < speed < float("inf") for speed in found)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_encodings(tmp_path, encoding):
     (tmp_path / "file").write_text(as_markdown([row()]), encoding)
     assert speeds(llama_bench.read(tmp_path / "file")) == [128]

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from forkctl.models.header import Header, Tensor
+from forkctl.report import formats
 from forkctl.runs.record import Output, Sample
 from forkctl.stats.summary import summarize
-from forkctl.studies.pages import render
 from forkctl.studies.tune.need import Limit, Need, values_of
 from forkctl.studies.tune.outcome import outcome_of
+from forkctl.studies.tune.page import SearchPage
 from forkctl.studies.tune.record import Choice, Dimension, Tuning
 from forkctl.studies.tune.region import Region
 from forkctl.studies.tune.search import Search
@@ -30,7 +31,7 @@ def machine(*effects, kind="flat"):
 
 
 def report(simulated, format="table"):
-    text = render(dataclasses.replace(summarize(simulated.run()), tuning=simulated.saved), format)
+    text = formats.render(SearchPage(summarize(simulated.run()), simulated.saved), format)
     return " ".join(text.split()) if format == "table" else text
 
 
