@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -50,8 +50,12 @@ def spawn(
     stdout: int | IO[bytes] | None = subprocess.PIPE,
     stderr: int | IO[bytes] | None = subprocess.STDOUT,
     grace: float = 5.0,
+    before: Callable[[], None] | None = None,
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Start a child. On leaving, it and its descendants get SIGTERM, and SIGKILL `grace` seconds later."""
+    """Start a child. On leaving, it and its descendants get SIGTERM, and SIGKILL `grace` seconds later.
+
+    The child calls `before` ahead of the command. That must take no lock and import nothing.
+    """
     argv = [str(part) for part in command]
     log.debug("$ %s", shlex.join(argv))
     with subprocess.Popen(
@@ -64,11 +68,21 @@ def spawn(
     ) as guard:
         try:
             child = subprocess.Popen(
-                argv, cwd=cwd, env=env, stdin=stdin, stdout=stdout, stderr=stderr, process_group=guard.pid
+                argv,
+                cwd=cwd,
+                env=env,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                process_group=guard.pid,
+                preexec_fn=before,
             )
         except OSError as error:
             guard.kill()
             raise CommandError(argv, None, f"cannot start {argv[0]}: {error.strerror}") from error
+        except subprocess.SubprocessError as error:
+            guard.kill()
+            raise CommandError(argv, None, f"cannot confine {argv[0]}") from error
         with child:
             try:
                 yield child
@@ -96,11 +110,12 @@ def run(
     input: bytes | None = None,
     timeout: float | None = None,
     check: bool = True,
+    before: Callable[[], None] | None = None,
 ) -> Result:
     """Run a child to its end and capture its output. `env` replaces the environment."""
     argv = [str(part) for part in command]
     stdin = subprocess.DEVNULL if input is None else subprocess.PIPE
-    with spawn(argv, cwd=cwd, env=env, stdin=stdin, stderr=subprocess.PIPE) as child:
+    with spawn(argv, cwd=cwd, env=env, stdin=stdin, stderr=subprocess.PIPE, before=before) as child:
         try:
             stdout, stderr = child.communicate(input, timeout)
         except subprocess.TimeoutExpired:

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self
@@ -11,7 +12,7 @@ from typing import ClassVar, Self
 import pydantic
 
 from forkctl import storage
-from forkctl.builds import elf, names
+from forkctl.builds import elf, names, strangers
 from forkctl.builds.lean.kernels import Kernels
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import InputError, suggest
@@ -92,6 +93,16 @@ class Build:
         marks = [record.profile] if record.profile != self.name else []
         marks += ["lean"] * bool(record.lean) + ["unexported"] * record.unexported
         return f"{self.name} ({', '.join(marks)})" if marks else self.name
+
+    @property
+    def foreign(self) -> bool:
+        return bool(self.record and self.record.foreign)
+
+    def confinement(
+        self, command: Sequence[str], env: Mapping[str, str], read: Iterable[Path] = ()
+    ) -> Callable[[], None] | None:
+        """What the process of one of its programs must call first, if the code is a ref's."""
+        return strangers.for_program(command, env, [self.bin_dir, *read]) if self.foreign else None
 
     @property
     def library_dirs(self) -> list[Path]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.builds import archive, components, names, sources, web_ui
+from forkctl.builds import archive, components, names, sources, strangers, web_ui
 from forkctl.builds.binaries import RECORD, Build, BuildRecord
 from forkctl.builds.profiles import Profile, is_on, load_profile, parse_name, profile_files
 from forkctl.builds.recipe import Overrides, Recipe, make_recipe
@@ -107,6 +107,8 @@ def folder_of(fork: Fork, recipe: Recipe) -> Path:
 def _preflight(fork: Fork, recipe: Recipe) -> None:
     tools = recipe.toolchain
     architectures = recipe.options["CMAKE_CUDA_ARCHITECTURES"].split(";") if tools.toolkit else []
+    if recipe.foreign:
+        strangers.require_confinement()
     compilers.check_cxx(tools.cxx)
     if recipe.web_ui:
         web_ui.locate(recipe.source)
@@ -124,18 +126,33 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
     ui = web_ui.obtain(recipe.source, recipe.foreign) if recipe.web_ui else None
     workspace = Workspace(recipe)
     log_file = folder.with_name(f"{folder.name}.log")
-    with storage.locked(workspace.root, "the same compiler output"):
+    with workspace.held(fork.upstream.commit):
         workspace.compile(jobs, log_file, ui)
         shutil.rmtree(folder, ignore_errors=True)  # one without a record was never finished
         with storage.staged(folder) as staging:
-            shutil.copytree(workspace.bin_dir, staging / "bin", symlinks=True)
-            _gather_libraries(workspace, staging / "bin")
+            workspace.collect(lambda: _copy_results(workspace, staging), staging)
+            strangers.drop_outward_links(staging / "bin")
             _check_features(recipe, Build(recipe.name, staging / "bin", None))
-            _copy_notices(recipe, workspace.source, staging)
-            _list_components(workspace.source, ui, staging)
+            _copy_patches(recipe, staging / "patches")
+            if ui:
+                _add_web_ui_notices(ui, staging)
             log_file.rename(staging / "build.log")
             record = _record(fork, recipe, staging)
             storage.write_atomically(staging / RECORD, record.model_dump_json(indent=2) + "\n")
+
+
+def _copy_results(workspace: Workspace, folder: Path) -> None:
+    """With its licences and patches, the folder can be packaged after the fork has moved on."""
+    source = workspace.source
+    # A folder in bin/ could pass for another build, with a record of its own.
+    inner = [path.name for path in workspace.bin_dir.iterdir() if path.is_dir() and workspace.recipe.foreign]
+    shutil.copytree(workspace.bin_dir, folder / "bin", symlinks=True, ignore=lambda _folder, _names: inner)
+    _gather_libraries(workspace, folder / "bin")
+    (folder / "licenses").mkdir()
+    for file in (file for pattern in _LICENCES for file in source.glob(pattern) if file.is_file()):
+        parts = [part for part in file.relative_to(source).parts if part != "licenses"]
+        shutil.copyfile(file, folder / "licenses" / "-".join(["llama.cpp", *parts]))
+    components.write(folder, components.vendored(source))
 
 
 def _gather_libraries(workspace: Workspace, bin_dir: Path) -> None:
@@ -160,13 +177,7 @@ def _check_features(recipe: Recipe, build: Build) -> None:
         )
 
 
-def _copy_notices(recipe: Recipe, source: Path, folder: Path) -> None:
-    """With its licences and patches, the folder can be packaged after the fork has moved on."""
-    (folder / "licenses").mkdir()
-    for file in (file for pattern in _LICENCES for file in source.glob(pattern) if file.is_file()):
-        parts = [part for part in file.relative_to(source).parts if part != "licenses"]
-        shutil.copyfile(file, folder / "licenses" / "-".join(["llama.cpp", *parts]))
-    patches = folder / "patches"
+def _copy_patches(recipe: Recipe, patches: Path) -> None:
     patches.mkdir()
     for patch in recipe.source.patches:
         (patches / patch.name).parent.mkdir(parents=True, exist_ok=True)
@@ -174,12 +185,9 @@ def _copy_notices(recipe: Recipe, source: Path, folder: Path) -> None:
     (patches / "series").write_text("".join(f"{patch.name}\n" for patch in recipe.source.patches))
 
 
-def _list_components(source: Path, ui: web_ui.WebUi | None, folder: Path) -> None:
-    found = components.vendored(source)
-    if ui:
-        found += components.read(ui.folder)
-        shutil.copyfile(ui.folder / web_ui.LICENCES, folder / "licenses" / web_ui.LICENCES)
-    components.write(folder, found)
+def _add_web_ui_notices(ui: web_ui.WebUi, folder: Path) -> None:
+    components.write(folder, [*components.read(folder), *components.read(ui.folder)])
+    shutil.copyfile(ui.folder / web_ui.LICENCES, folder / "licenses" / web_ui.LICENCES)
 
 
 def _record(fork: Fork, recipe: Recipe, folder: Path) -> BuildRecord:

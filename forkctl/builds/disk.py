@@ -21,7 +21,7 @@ KINDS = {
 }
 _IN_CACHE = {
     "workspaces": ["work/*", "web-ui/*"],
-    "ccache": ["ccache", "cuda-jit"],
+    "ccache": ["ccache", "cuda-jit", "homes/*"],
     "models": ["models/*"],
     "downloads": ["upstream", ".*.partial", "toolkits/*", "archives/*"],
 }
@@ -50,8 +50,10 @@ def remove(item: Item) -> bool:
     """False if another forkctl is working on it."""
     path = item.path
     owner = path.with_name(path.name.removeprefix(".").removesuffix(".partial").removesuffix(".log"))
+    # A ref's copy of a workspace is in use whenever the workspace is.
+    guard = owner.with_name(owner.name.partition("@")[0]) if owner.parent.name == "work" else owner
     try:
-        with filelock.FileLock(storage.lock_file(owner), blocking=False):
+        with filelock.FileLock(storage.lock_file(guard), blocking=False):
             if path.is_dir() and not path.is_symlink():
                 # Renamed first: a half-deleted folder must not pass for a finished one.
                 doomed = owner.with_name(f".{owner.name}.partial")

@@ -1,30 +1,59 @@
 """Hands this process over to one of a build's programs."""
 
-import logging
 import os
+import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from forkctl import storage
 from forkctl.builds import strangers
 from forkctl.builds.binaries import Build
 from forkctl.builds.profiles import architectures
+from forkctl.errors import InputError
 from forkctl.host import gpu
 
-log = logging.getLogger(__name__)
+_SERVERS = ("llama-server", "llama")
+_KEY_FLAGS = {"--api-key", "--api-key-file"}
 
 
-def launch(build: Build, program: str, args: Sequence[str]) -> NoReturn:
-    path = build.program(program)
+def launch(
+    build: Build, program: str, args: Sequence[str], variables: Mapping[str, str] | None = None
+) -> NoReturn:
+    command = [str(build.program(program)), *args]
     env = dict(os.environ)
-    if build.record and build.record.foreign:
-        (home := storage.cache_dir() / "foreign-home").mkdir(parents=True, exist_ok=True)
-        env = strangers.environment(str(home))
-        if "LLAMA_API_KEY" in os.environ:
-            log.info("LLAMA_API_KEY is kept from this build, so its server will ask for no key.")
-    env["LD_LIBRARY_PATH"] = build.library_path()
+    if build.record and build.foreign and not strangers.trusted():
+        if program in _SERVERS:
+            _require_own_key(build, args)
+        (home := storage.cache_dir() / "homes" / build.record.id).mkdir(parents=True, exist_ok=True)
+        env = strangers.environment(home)
+    env |= {**(variables or {}), "LD_LIBRARY_PATH": build.library_path()}
     if build.backend == "cuda":
         env |= gpu.environment(architectures(build.record.options if build.record else {}))
+    if confine := build.confinement(command, env):
+        confine()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execve(path, [str(path), *args], env)
+    os.execve(command[0], command, env)
+
+
+def user_settings() -> Path:
+    """llama.cpp's own file of default flags."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "llama.cpp", "config.ini")
+
+
+def _require_own_key(build: Build, args: Sequence[str]) -> None:
+    """A ref is not handed the user's keys, and its server must not be more open for that than the user's own."""
+    given = {word.replace("_", "-") for word in args}
+    names = [name for name, value in os.environ.items() if value and name.startswith("LLAMA_")]
+    places = {name: name for name in names if strangers.is_secret(name)}
+    if user_settings().is_file():
+        text = user_settings().read_text(errors="replace")
+        places |= dict.fromkeys(re.findall(r"(?im)^\s*([\w-]*key[\w-]*)\s*=", text), str(user_settings()))
+    for name, place in places.items():
+        flags = {"--ssl-key-file"} if "SSL" in name.upper() else _KEY_FLAGS
+        if given.isdisjoint(flags):
+            raise InputError(
+                f"{build.name} is another ref's code, so its server would start without the key in {place}.",
+                f"Give it a key of its own with {min(flags)}, or hand it yours with `forkctl --trust-refs`.",
+            )

@@ -70,7 +70,7 @@ class Recipe:
     """What the binaries give as their commit."""
     pypi: PypiPin | None
     foreign: bool = False
-    """Whether it holds code from another ref than the pin, which gets none of the user's secrets."""
+    """Whether it holds code from another ref than the pin, and so is confined."""
     web_ui: bool = False
     release: str | None = None
 

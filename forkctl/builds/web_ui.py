@@ -17,6 +17,7 @@ from forkctl.builds import components, strangers
 from forkctl.builds.toolchain import node
 from forkctl.errors import CommandError, ForkctlError, InputError
 from forkctl.host import resources
+from forkctl.host.confinement import Network
 from forkctl.series.git import Git
 from forkctl.series.source import SourceTree, materialize, read_file
 
@@ -24,6 +25,7 @@ LICENCES = "web-ui-packages.txt"
 
 # The app's folder, and the folder that holds all its sources.
 _LAYOUTS = {"ui/apps/chat": "ui", "tools/ui": "tools/ui"}
+_CERTIFICATES = ("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE")
 _WITHOUT = "To build without it, set `web_ui: no` in the profile."
 
 
@@ -48,46 +50,69 @@ def locate(source: SourceTree) -> str:
 
 
 def obtain(source: SourceTree, foreign: bool) -> WebUi:
-    """Builds it, or finds it built. Commits and forks with the same UI sources share the result."""
+    """Builds it, or finds it built. Commits and forks with the same UI sources share the result.
+
+    A ref may use what the fork built. What a ref built is for that tree alone, since any of its files can run.
+    """
     app = locate(source)
     tree = Git(source.git_dir).text("rev-parse", f"{source.tree}:{_LAYOUTS[app]}")
     folder = storage.cache_dir() / "web-ui" / tree[:16]
+    if foreign and not folder.exists():
+        folder = folder.with_name(f"ref-{source.tree[:16]}")
     with storage.locked(folder, "the web UI"):
         if not folder.exists():
             resources.require_disk(folder, 2 * resources.GIB, "The web UI")
-            with (
-                storage.staged(folder) as staging,
-                tempfile.TemporaryDirectory(dir=staging) as scratch,
-            ):
+            with storage.staged(folder) as staging, tempfile.TemporaryDirectory(dir=staging) as scratch:
                 materialize(source, Path(scratch, "src"))
-                environment = strangers.environment(scratch) if foreign else dict(os.environ)
-                _build(Path(scratch, "src", app), staging, environment, tree[:16])
+                strangers.drop_outward_links(Path(scratch, "src"))
+                _build(Path(scratch), app, staging, tree[:16], foreign and not strangers.trusted())
     return WebUi(app, folder)
 
 
-def _build(app: Path, output: Path, environment: dict[str, str], version: str) -> None:
-    tools = node.bin_dir()
+def _build(scratch: Path, place: str, output: Path, version: str, confined: bool) -> None:
+    tools, app = node.bin_dir(), scratch / "src" / place
+    environment = strangers.environment(scratch) if confined else dict(os.environ)
     environment |= {
         "PATH": os.pathsep.join([str(tools), environment.get("PATH", os.defpath)]),
-        "LLAMA_UI_OUT_DIR": str(output / "dist"),
+        "LLAMA_UI_OUT_DIR": str(scratch / "dist"),
         "LLAMA_BUILD_NUMBER": "0",
     }
 
-    def npm(task: str, *words: str) -> None:
+    certificates = [Path(environment[name]) for name in _CERTIFICATES if name in environment]
+    node_files = strangers.installed_with(tools / "node")
+
+    def npm(task: str, network: Network, *words: str) -> None:
+        rules = (
+            strangers.rules(environment, [tools, *node_files, *certificates], [scratch], network)
+            if confined
+            else None
+        )
         try:
             with progress.task(task):
-                process.run([tools / "npm", *words], cwd=app, env=environment)
+                process.run(
+                    [tools / "npm", *words], cwd=app, env=environment, before=rules.enforce if rules else None
+                )
         except CommandError as error:
             raise ForkctlError(
                 f"The web UI did not build: {error}", f"npm must be able to reach its registry. {_WITHOUT}"
             ) from None
 
     # The UI's packages are all development dependencies, which NODE_ENV=production would leave out.
-    npm("Installing the web UI's packages", "ci", "--include=dev", "--ignore-scripts", "--no-audit")
+    # While it has the network, no code of the tree may run: no script, and no git that an .npmrc names.
+    options = ["--include=dev", "--ignore-scripts", "--no-audit", *(["--git=false"] if confined else [])]
+    npm("Installing the web UI's packages", "any", "ci", *options)
     _make_repeatable(app, version)
-    npm("Building the web UI", "run", "build")
-    if not (output / "dist/index.html").is_file():
+    npm("Building the web UI", "none", "run", "build")
+    if not (scratch / "dist/index.html").is_file():
         raise ForkctlError("The web UI's build made no index.html.", _WITHOUT)
+    if confined:
+        strangers.rules({}, [], [output]).call(lambda: _collect(app, scratch / "dist", output))
+    else:
+        _collect(app, scratch / "dist", output)
+
+
+def _collect(app: Path, dist: Path, output: Path) -> None:
+    shutil.copytree(dist, output / "dist")
     packages = components.installed(app)
     components.write(output, packages.values())
     (output / LICENCES).write_bytes(

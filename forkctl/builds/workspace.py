@@ -5,26 +5,35 @@ those, whichever fork or patch set came before. Each lies at the same depth in t
 the same relative paths in all of them.
 """
 
+import contextlib
 import logging
 import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from forkctl import process, progress, storage
-from forkctl.builds import buildlog, strangers, web_ui
+from forkctl.builds import buildlog, loans, strangers, web_ui
 from forkctl.builds.lean import overlay
 from forkctl.builds.profiles import is_on
 from forkctl.builds.recipe import Recipe
 from forkctl.builds.toolchain import compilers
 from forkctl.errors import ForkctlError
+from forkctl.host.confinement import Rules
 from forkctl.series.source import materialize
 
 log = logging.getLogger(__name__)
 
 _WORKAROUNDS = Path(__file__).with_name("workarounds.cmake")
+_CONFINED = (
+    "A ref's build may read only the system and the toolchain. If you trust it, use `forkctl --trust-refs`."
+)
+_COMPILED = re.compile(r"\.(o|[gp]ch)$|^\.ninja_")
+_NINJAS = re.compile(r"\.ninja$")  # if these were older than CMake's files, Ninja would configure again
 
 
 class CompileError(ForkctlError):
@@ -39,13 +48,40 @@ class Workspace:
         self.build = self.root / "build"
         self.bin_dir = self.build / "bin"
         self._ccache = shutil.which("ccache")
+        self._confined = recipe.foreign and not strangers.trusted()
+
+    @contextlib.contextmanager
+    def held(self, pin: str) -> Iterator[None]:
+        """Against other forkctl processes. A ref gets a copy."""
+        with storage.locked(self.root, "the same compiler output"):
+            loans.take_back(self.root)
+            with (
+                loans.lent(self.root, self.recipe.source, pin)
+                if self.recipe.foreign
+                else contextlib.nullcontext()
+            ):
+                yield
+
+    def collect(self, function: Callable[[], None], folder: Path) -> None:
+        """Calls a function that copies from here into `folder`."""
+        if not self._confined:
+            function()
+            return
+        try:
+            strangers.rules({}, [self.root], [folder]).call(function)
+        except (PermissionError, shutil.Error):
+            raise CompileError(
+                f"The build of {self.recipe.name} left a link to a file that is not its own."
+            ) from None
 
     def compile(self, jobs: int, log_file: Path, ui: web_ui.WebUi | None = None) -> None:
-        """Leaves exactly this recipe's programs in `bin_dir`. Hold `storage.locked(root)` around it."""
+        """Leaves exactly this recipe's programs in `bin_dir`. The workspace must be `held`."""
         self.build.mkdir(parents=True, exist_ok=True)
         log_file.write_bytes(b"")
         with progress.task(f"Configuring {self.recipe.name}"):
             materialize(self.recipe.source, self.source)
+            if self.recipe.foreign:
+                strangers.drop_outward_links(self.source)
             if ui:
                 ui.place_in(self.source)
             self._configure(log_file)
@@ -72,18 +108,35 @@ class Workspace:
         marker.unlink(missing_ok=True)
         # Upstream's build number counts its commits, which a shallow clone cannot know.
         options = {"LLAMA_BUILD_NUMBER": "0", "LLAMA_BUILD_COMMIT": self.recipe.version} | options
-        command = [compilers.build_tool("cmake"), "-S", self.source, "-B", self.build, "-G", "Ninja"]
-        self._run(
-            [
-                *map(str, command),
-                *(["--fresh"] if fresh else []),
-                *(f"-D{k}={v}" for k, v in options.items()),
-            ],
-            log_file,
-        )
+        command: process.Command = [
+            compilers.build_tool("cmake"),
+            "-S",
+            self.source,
+            "-B",
+            self.build,
+            "-G",
+            "Ninja",
+        ]
+        with self._without_generated_files() if fresh else contextlib.nullcontext():
+            self._run([*command, *(f"-D{name}={value}" for name, value in options.items())], log_file)
         _warn_of_unused(log_file.read_text(errors="replace"), self.recipe)
         self._require_https()
         marker.write_text(state)
+
+    @contextlib.contextmanager
+    def _without_generated_files(self) -> Iterator[None]:
+        """A header that other CMake files wrote must not be found. One that comes back the same keeps its time."""
+        before = {}
+        for file in self.build.rglob("*"):
+            if file.is_symlink():
+                file.unlink()
+            elif file.is_file() and not _COMPILED.search(file.name):
+                before[file] = storage.sha256_of(file), file.stat().st_mtime_ns
+                file.unlink()
+        yield
+        for file, (sha256, time) in before.items():
+            if file.is_file() and not _NINJAS.search(file.name) and storage.sha256_of(file) == sha256:
+                os.utime(file, ns=(time, time))
 
     def _require_https(self) -> None:
         """Without OpenSSL, upstream's CMake only warns. A commit that has no such option is left alone."""
@@ -126,9 +179,12 @@ class Workspace:
             options.setdefault(f"CMAKE_{language}_COMPILER_LAUNCHER", self._ccache or "")
         return options
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, scratch: Path) -> dict[str, str]:
         cache = storage.cache_dir()
-        given = strangers.environment(str(self.build)) if self.recipe.foreign else os.environ
+        given = dict(os.environ)
+        if self.recipe.foreign:
+            given = given if strangers.trusted() else strangers.environment(scratch)
+            given |= {"CCACHE_READONLY": "1", "CCACHE_NOSTATS": "1", "CCACHE_TEMPDIR": str(scratch)}
         inherited = {name: value for name, value in given.items() if name not in compilers.HIDDEN_INPUTS}
         return (
             {"CCACHE_DIR": str(cache / "ccache"), "CCACHE_MAXSIZE": "20G"}
@@ -144,14 +200,37 @@ class Workspace:
             }
         )
 
+    def _rules(self, env: dict[str, str], scratch: Path) -> Rules:
+        """The source can be written too, since older commits and ik_llama.cpp generate a file there."""
+        tools = self.recipe.toolchain
+        programs = [
+            compilers.build_tool("cmake"),
+            compilers.build_tool("ninja"),
+            tools.cc.path,
+            tools.cxx.path,
+        ]
+        programs += [Path(self._ccache)] if self._ccache else []
+        programs += [tools.toolkit.nvcc, tools.cuda_host.path] if tools.toolkit and tools.cuda_host else []
+        named = [Path(part) for value in self.recipe.options.values() for part in value.split(";")]
+        read = [self.root, Path(env["CCACHE_DIR"]), *filter(Path.is_absolute, named)]
+        read += [path for program in programs for path in strangers.installed_with(program)]
+        return strangers.rules(env, read, [self.source, self.build, scratch])
+
+    @contextlib.contextmanager
+    def _start(self, command: process.Command) -> Iterator["subprocess.Popen[bytes]"]:
+        with tempfile.TemporaryDirectory(prefix="forkctl-", ignore_cleanup_errors=True) as scratch:
+            env, confine = self._environment(Path(scratch)), None
+            if self._confined:
+                rules = self._rules(env, Path(scratch))
+                env["PATH"], confine = strangers.usable_path(env, rules), rules.enforce
+            with process.spawn(command, cwd=self.build, env=env, before=confine) as child:
+                yield child
+
     def _run(
         self, command: process.Command, log_file: Path, show: Callable[[str], None] | None = None
     ) -> None:
         lines = []
-        with (
-            log_file.open("a", encoding="utf-8", buffering=1) as file,
-            process.spawn(command, cwd=self.build, env=self._environment()) as child,
-        ):
+        with log_file.open("a", encoding="utf-8", buffering=1) as file, self._start(command) as child:
             file.write(f"$ {shlex.join(map(str, command))}\n")
             for raw in child.stdout or ():
                 line = raw.decode(errors="replace").rstrip()
@@ -167,7 +246,7 @@ class Workspace:
             error = error.replace(f"{self.source}/", "llama.cpp/").replace("../src/", "llama.cpp/", 1)
             raise CompileError(
                 f"The build of {self.recipe.name} failed:\n{error}\nThe whole log: {log_file}",
-                buildlog.fix_for(error),
+                _CONFINED if self._confined and "Permission denied" in error else buildlog.fix_for(error),
             )
 
 

@@ -64,8 +64,15 @@ def _fail(message: str, fix: str | None, status: int) -> NoReturn:
     help="Work as if started in DIR.",
 )
 @click.option("-v", "--verbose", is_flag=True, help="Show every command that is run, and the build's output.")
+@click.option(
+    "--trust-refs",
+    is_flag=True,
+    envvar="FORKCTL_TRUST_REFS",
+    show_envvar=True,
+    help="Let the code of other refs than the pin use your files, variables and network.",
+)
 @click.version_option(__version__, prog_name="forkctl")
-def cli(folder: Path | None, verbose: bool) -> None:
+def cli(folder: Path | None, verbose: bool, trust_refs: bool) -> None:
     """Keep a llama.cpp fork as a patch series, build it, and measure what is really faster.
 
     \b
@@ -76,6 +83,8 @@ def cli(folder: Path | None, verbose: bool) -> None:
 
     if folder:
         os.chdir(folder)
+    if trust_refs:
+        os.environ["FORKCTL_TRUST_REFS"] = "1"
     terminal.install(verbose)
 
 

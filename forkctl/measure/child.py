@@ -7,10 +7,12 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from forkctl import process
+from forkctl.builds import strangers
+from forkctl.builds.binaries import Build
 from forkctl.errors import CommandError, ForkctlError
 from forkctl.text import printable
 
@@ -166,12 +168,15 @@ def start(
     timeout: float,
     cancel: threading.Event | None = None,
     grace: float = 5.0,
+    *,
+    build: Build | None = None,
+    read: Iterable[Path] = (),
 ) -> Iterator[Child]:
-    """Runs in an empty folder, since ggml loads back ends from the working directory."""
+    """If `build` is a ref's, it can read only the files that the command names, and `read`."""
     cancel = cancel or threading.Event()
-    with tempfile.TemporaryDirectory(prefix="forkctl-") as home, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         try:
-            popen = stack.enter_context(process.spawn(command, cwd=Path(home), env={"HOME": home, **env}))
+            popen = stack.enter_context(_spawn(command, env, build, read))
         except CommandError as error:
             raise CellError(error.output) from None
         child = Child(popen, timeout, cancel)
@@ -191,10 +196,24 @@ def start(
             )
 
 
-def answer(command: Sequence[str], env: Mapping[str, str], timeout: float) -> str:
+@contextlib.contextmanager
+def _spawn(
+    command: Sequence[str], env: Mapping[str, str], build: Build | None, read: Iterable[Path] = ()
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """In an empty folder, since ggml loads back ends from the working directory."""
+    with tempfile.TemporaryDirectory(prefix="forkctl-") as home:
+        env, confine = {"HOME": home, **env}, None
+        if build and build.foreign:
+            env |= strangers.folders_in(Path(home))
+            confine = build.confinement(command, env, read)
+        with process.spawn(command, cwd=Path(home), env=env, before=confine) as popen:
+            yield popen
+
+
+def answer(command: Sequence[str], env: Mapping[str, str], timeout: float, build: Build | None = None) -> str:
     """What a program prints for a flag such as --help, whatever its status. Empty if it never ends."""
     try:
-        with process.spawn(command, env=env) as popen:
+        with _spawn(command, env, build) as popen:
             child = Child(popen, timeout, threading.Event())
             try:
                 with contextlib.suppress(CellError):

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from forkctl.builds import strangers
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.measure import arguments, child, environment, variables
 from forkctl.measure.target import Target
-from forkctl.models.header import Header
+from forkctl.models.header import Header, split_files
 from forkctl.runs.record import Prompt, Settings
 
 _CONVERSATIONS = 4
@@ -161,12 +162,27 @@ class Job:
         return self.timeout or 300 + arriving + self._context_expected * self.conversations // 2
 
     @contextlib.contextmanager
-    def start(self, command: Sequence[str], log_file: Path) -> Iterator[child.Child]:
+    def start(
+        self, command: Sequence[str], log_file: Path, read: Sequence[Path] = ()
+    ) -> Iterator[child.Child]:
         if self.cancel and self.cancel.is_set():
             raise child.Cancelled
         env = environment.controlled(self.target.library_path, self.env | self.settings.env)
         slow_to_end = self.wrapper or "CUDA_INJECTION64_PATH" in env
+        build, grace = self.target.build, 120 if slow_to_end else 5
+        if self.wrapper and build.foreign and not strangers.trusted():
+            raise child.CellError(
+                f"{self.wrapper[0]} cannot watch a confined ref; use `forkctl --trust-refs`"
+            )
+        read = [*split_files(self.model), *read]
         with child.start(
-            [*self.wrapper, *command], env, log_file, self.time_limit, self.cancel, 120 if slow_to_end else 5
+            [*self.wrapper, *command],
+            env,
+            log_file,
+            self.time_limit,
+            self.cancel,
+            grace,
+            build=build,
+            read=read,
         ) as c:
             yield c

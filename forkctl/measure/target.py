@@ -102,7 +102,7 @@ class Target:
 
     def _ask(self, program: str, flag: str) -> str:
         env = environment.controlled(self.library_path, {"CUDA_VISIBLE_DEVICES": ""})  # spares starting CUDA
-        return child.answer([str(self.program(program)), flag], env, timeout=20)
+        return child.answer([str(self.program(program)), flag], env, 20, self.build)
 
     def _variables(self, program: str) -> set[str]:
         """The LLAMA_* and GGML_* names that the program may read."""

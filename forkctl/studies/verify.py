@@ -43,7 +43,7 @@ def generate(unpacked: Unpacked, model_name: str) -> str:
     try:
         with (
             tempfile.TemporaryDirectory() as logs,
-            child.start(command, env, Path(logs, "log"), timeout=600) as server,
+            child.start(command, env, Path(logs, "log"), timeout=600, build=build) as server,
             _client.connect(server) as client,
         ):
             request = {"prompt": "Once upon a time", "n_predict": _TOKENS, "ignore_eos": True, "seed": 1}

@@ -121,7 +121,7 @@ def test_a_ref_compiles_only_what_it_changed_and_is_handed_no_secret(fork, upstr
     script = (upstream.path / "CMakeLists.txt").read_text() + "execute_process(COMMAND env)\n"
     printer = '#include <stdlib.h>\nint main(void) { return system("env"); }\n'
     upstream.branch("idea", {"CMakeLists.txt": script, "main.c": printer})
-    for name in ("HF_TOKEN", "LLAMA_API_KEY", "DATABASE_URL"):
+    for name in ("HF_TOKEN", "GGML_RPC_TOKEN", "DATABASE_URL"):
         monkeypatch.setenv(name, "hunter2")
     monkeypatch.setenv("GGML_SCHED_DEBUG", "1")
     monkeypatch.setenv("NODE_EXTRA_CA_CERTS", "/etc/office.pem")

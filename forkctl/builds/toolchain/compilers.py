@@ -15,7 +15,7 @@ from forkctl.errors import ForkctlError
 
 INSTALL_COMPILER = "Install one, such as with `apt-get install g++`, or name one with CXX."
 
-_LEAST_CMAKE = (3, 24)  # --fresh
+_LEAST_CMAKE = (3, 24)
 _LEAST_CMAKE_FOR_LEAN = (4, 1)  # an earlier one ignores CUDA_LINKER_LAUNCHER, and fails only when it links
 _TOOL_FOLDERS = {"cmake": "CMAKE_BIN_DIR"}
 

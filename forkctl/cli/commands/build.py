@@ -14,8 +14,7 @@ def command(names: tuple[str, ...], as_json: bool, models: tuple[str, ...], **ch
     """Build each BUILD, or find it built, and print its folder of programs.
 
     A BUILD starts with a profile in builds/. The default is `cuda` on a machine with an NVIDIA GPU or with
-    --cuda-arch, and `cpu` elsewhere. Building a ref runs its code on this machine, with your rights, though
-    without the tokens and keys in your environment.
+    --cuda-arch, and `cpu` elsewhere. The code of a ref is confined: it gets none of your files, keys or network.
 
     \b
       cuda                  the fork

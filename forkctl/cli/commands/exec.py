@@ -14,7 +14,7 @@ def command(name: str, program: str, args: tuple[str, ...], **choices: Any) -> N
     """Run PROGRAM of BUILD in your own environment, building it first if need be.
 
     GPUs are numbered as nvidia-smi numbers them, and those that the build has no code for are hidden. A build of
-    another ref than the pin gets none of your tokens or keys, and another home folder.
+    another ref than the pin is confined: it can use only the files that ARGS name, and none of your keys.
 
     \b
     Example:

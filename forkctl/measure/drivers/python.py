@@ -70,7 +70,8 @@ def usage(job: Job) -> str:
 
 
 def session(job: Job, log_file: Path) -> AbstractContextManager[Child]:
-    return job.start(command(job), log_file)
+    pin = _pin(job)
+    return job.start(command(job), log_file, [wheel.bindings(pin)] if pin else [])
 
 
 def measure(job: Job, child: Child) -> Sample:

@@ -14,8 +14,9 @@ add_custom_target(llama-server COMMAND sh ${CMAKE_SOURCE_DIR}/make.sh ${CMAKE_SO
 MAKE = """\
 mkdir -p bin
 ms=$(cat "$1"/costs/* | awk '{ sum += $1 } END { print sum }')
-printf '#!/bin/sh\\nMS=%s exec {server} "$@"\\n' "$ms" > bin/llama-server
-chmod +x bin/llama-server
+printf '#!/bin/sh\\nMS=%s exec "$0.py" "$@"\\n' "$ms" > bin/llama-server
+cp "$1"/server.py bin/llama-server.py
+chmod +x bin/*
 """
 
 
@@ -24,8 +25,16 @@ def upstream(faulty_build, tmp_path):
     history = History(tmp_path / "upstream")
     history.path.mkdir()
     history.git("init", "-qb", "master")
-    make = MAKE.replace("{server}", str(faulty_build / "llama-server"))
-    history.commit({"CMakeLists.txt": CMAKE, "make.sh": make, "costs/base": "10\n", "LICENSE": "MIT\n"})
+    server = (faulty_build / "llama-server").read_text()
+    history.commit(
+        {
+            "CMakeLists.txt": CMAKE,
+            "make.sh": MAKE,
+            "server.py": server,
+            "costs/base": "10\n",
+            "LICENSE": "MIT\n",
+        }
+    )
     return history
 
 
