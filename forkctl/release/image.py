@@ -18,6 +18,7 @@ import certifi
 from forkctl import process
 from forkctl.builds import archive, elf
 from forkctl.builds.binaries import BuildRecord
+from forkctl.builds.profiles import architectures
 from forkctl.errors import ForkctlError
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -54,6 +55,7 @@ def write(path: Path, record: BuildRecord, files: Mapping[str, Path]) -> None:
     }
     if "cuda" in record.toolchain:
         environment |= {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+        environment["NVIDIA_REQUIRE_CUDA"] = f"cuda>={least_cuda(record)}"
     labels = {"title": f"llama.cpp-{record.fork}", "version": version, "revision": record.tree}
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".image-") as folder:
         scratch = Path(folder).absolute()
@@ -80,6 +82,12 @@ def write(path: Path, record: BuildRecord, files: Mapping[str, Path]) -> None:
         umoci("gc", "--layout=layout")
         archive.write_plain(scratch / "image.tar", archive.contents(scratch / "layout"), record.upstream_time)
         (scratch / "image.tar").replace(path)
+
+
+def least_cuda(record: BuildRecord) -> str:
+    """A driver runs machine code from any toolkit of its major version, and PTX from no later toolkit than itself."""
+    major, minor = record.toolchain["cuda"].split(".")[:2]
+    return f"{major}.{0 if all(name.endswith('-real') for name in architectures(record.options)) else minor}"
 
 
 def _separator(run: re.Match[str]) -> str:

@@ -9,6 +9,7 @@ from forkctl.builds.profiles import is_on
 
 COMPANION = "-cudart"
 NOTES, SBOM, IMAGE = ".notes.md", ".cdx.json", ".oci.tar"
+WHEEL_PACKAGE = "forkctl_programs"
 
 _NO_DEVICE = ("base", "cpu", "blas", "rpc")
 

@@ -11,7 +11,7 @@ from forkctl import process, userfile
 from forkctl.errors import ForkctlError, InputError
 
 _NAMESPACE = ("-n", "file")
-_PUBLIC_KEY = re.compile(r"(?<!\S)((?:sk-)?(?:ssh|ecdsa)-[\w@.-]+)\s+(AAAA[\w+/=]+)", re.ASCII)
+_PUBLIC_KEY = re.compile(r"(?<!\S)(?:sk-)?(?:ssh|ecdsa)-[\w@.-]+\s+AAAA[\w+/=]+", re.ASCII)
 _MOST_BYTES = 1 << 20
 
 
@@ -37,46 +37,53 @@ def sign(file: Path, key: Path) -> Path:
     return signature_of(file)
 
 
-def public_keys(file: Path) -> list[str]:
-    """Every key in a .pub file, an allowed_signers file or a list of keys."""
+def allowed_signers(file: Path) -> list[str]:
+    """A .pub file, a list of keys or an allowed_signers file, as lines of the last, with the limits that they set."""
     with file.open("rb") as stream:
         text = userfile.decode(stream.read(_MOST_BYTES + 1))[0]
         if stream.tell() > _MOST_BYTES:
             raise InputError(f"{file} is over 1 MiB, so it is no public key.", "Name the .pub file.")
     if "PRIVATE KEY" in text:
         raise InputError(f"{file} is a private key.", "Name its public half, the .pub file.")
-    keys = [" ".join(found) for found in _PUBLIC_KEY.findall(re.sub(r"(?m)^\s*#.*", "", text))]
+    lines = [line.strip() for line in text.splitlines() if not line.lstrip().startswith("#")]
+    keys = [found for line in lines if (found := _PUBLIC_KEY.search(line))]
     if not keys:
         raise InputError(
             f"{file} holds no OpenSSH public key.", "Name the file with a line such as `ssh-ed25519 AAAA...`."
         )
-    if any(_keygen("-l", "-f", "-", given=key.encode()).returncode != 0 for key in keys):
+    if any(_keygen("-l", "-f", "-", given=key[0].encode()).returncode != 0 for key in keys):
         raise InputError(f"A key in {file} is cut short or damaged.", "Copy it again, whole and on one line.")
-    return keys
+    return [key.string if key.start() else f"release {key.string}" for key in keys]
 
 
-def check(file: Path, keys: Sequence[str]) -> str:
+def check(file: Path, allowed: Sequence[str]) -> str:
     """Returns the fingerprint of the key that signed it."""
     signature = signature_of(file)
     if not signature.is_file():
         raise ForkctlError(
             f"{file.name} is not signed: there is no {signature.name} beside it.", "Download that too."
         )
-    with tempfile.TemporaryDirectory() as scratch, file.open("rb") as content:
+    with tempfile.TemporaryDirectory() as scratch:
         signers, plain = Path(scratch, "signers"), Path(scratch, "signature")
-        signers.write_text("".join(f"release {key}\n" for key in keys))
         with signature.open("rb") as stream:
             lines = userfile.decode(stream.read(_MOST_BYTES))[0].strip().splitlines()
         plain.write_text("".join(f"{line.strip()}\n" for line in lines), errors="replace")
-        words = ["-Y", "verify", *_NAMESPACE, "-I", "release", "-f", str(signers), "-s", str(plain)]
-        with process.spawn([_program(), *words], stdin=content.fileno()) as child:
-            output = child.communicate()[0].decode(errors="replace")
-    if child.returncode != 0:
-        raise ForkctlError(
-            f"{file.name} does not match {signature.name} and the given key: it was altered, or another key signed it.",
-            "Do not use it. Check that the key is the publisher's, and download both files again.",
-        )
-    return next(word for word in output.split() if word.startswith("SHA256:"))
+        for line in allowed:
+            signers.write_text(f"{line}\n", encoding="utf-8")
+            for name in _keygen("-Y", "find-principals", "-f", signers, "-s", plain).text.splitlines():
+                words = ["-Y", "verify", *_NAMESPACE, "-I", name, "-f", str(signers), "-s", str(plain)]
+                with (
+                    file.open("rb") as content,
+                    process.spawn([_program(), *words], stdin=content.fileno()) as child,
+                ):
+                    output = child.communicate()[0].decode(errors="replace")
+                if child.returncode == 0:
+                    return next(word for word in output.split() if word.startswith("SHA256:"))
+    raise ForkctlError(
+        f"{file.name} does not match {signature.name} and the given key: it was altered, or another key signed it, "
+        "or the key's line allows no such signature today.",
+        "Do not use it. Check that the key is the publisher's, and download both files again.",
+    )
 
 
 def _program() -> str:

@@ -35,7 +35,7 @@ def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
     if not path.is_file():
         raise InputError(f"There is no archive at {path}.", "Name a .tar.gz made by `forkctl package`.")
     companion = _beside(path, f"{naming.COMPANION}.tar.gz")
-    findings = list(_check_signatures(path, companion, key))
+    findings = [*_check_signatures(path, companion, key), *_check_hashes(_others(path))]
     with tempfile.TemporaryDirectory(prefix="forkctl-verify-") as scratch:
         findings.append(_unpack_checked(path, Path(scratch)))
         tops = list(Path(scratch).iterdir())
@@ -67,18 +67,41 @@ def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name.removesuffix(".tar.gz") + suffix)
 
 
+def _others(path: Path) -> list[Path]:
+    """The files of its release that lie beside the archive, but for the companion."""
+    named = [_beside(path, suffix) for suffix in (naming.IMAGE, naming.SBOM, naming.NOTES)]
+    return [
+        file for file in (*named, *sorted(path.parent.glob(f"{naming.WHEEL_PACKAGE}_*.whl"))) if file.exists()
+    ]
+
+
 def _check_signatures(path: Path, companion: Path, key: Path | None) -> Iterator[str]:
     if key is None:
         if signing.signature_of(path).exists():
             yield "Its signature was not checked: give the publisher's public key with --key."
         return
-    keys = signing.public_keys(key)
-    extras = [_beside(path, suffix) for suffix in (naming.IMAGE, naming.SBOM, naming.NOTES)]
-    for file in filter(Path.is_file, [path, companion, *extras]):
-        if file in extras and not signing.signature_of(file).exists():
-            yield f"{file.name} has no signature beside it, so it was not checked."
-        else:
-            yield f"{file.name} was signed by the key {signing.check(file, keys)}."
+    allowed = signing.allowed_signers(key)
+    files = [*filter(Path.exists, [path, companion]), *_others(path)]
+    checksums = path.with_name(archive.CHECKSUMS)
+    if checksums.exists() and signing.signature_of(checksums).exists():  # only the workflow signs this one
+        files.append(checksums)
+    for file in files:
+        yield f"{file.name} was signed by the key {signing.check(file, allowed)}."
+
+
+def _check_hashes(files: list[Path]) -> Iterator[str]:
+    for file in files:
+        if listed := archive.read_checksums(file.with_name(archive.CHECKSUMS)).get(file.name):
+            if listed != storage.sha256_of(file):
+                raise _altered(file)
+            yield f"{file.name} has the hash in {archive.CHECKSUMS}."
+
+
+def _altered(file: Path) -> ForkctlError:
+    return ForkctlError(
+        f"{file.name} was altered: it does not have the hash in the {archive.CHECKSUMS} beside it.",
+        "Copy or download both again.",
+    )
 
 
 def _unpack_checked(path: Path, folder: Path) -> str:
@@ -89,10 +112,7 @@ def _unpack_checked(path: Path, folder: Path) -> str:
     if listed != storage.sha256_of(path):
         for checksums in folder.glob(f"*/{archive.CHECKSUMS}") if naming.COMPANION not in path.name else ():
             archive.check_contents(checksums.parent, path.name)  # names the file, if it can
-        raise ForkctlError(
-            f"{path.name} was altered: it does not have the hash in the {archive.CHECKSUMS} beside it.",
-            "Copy or download both again.",
-        )
+        raise _altered(path)
     return f"{path.name} has the hash in {archive.CHECKSUMS}."
 
 

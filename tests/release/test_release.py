@@ -1,6 +1,7 @@
 """What `package` gives besides the archive, on a project that compiles in a second, checked with standard tools."""
 
 import base64
+import contextlib
 import json
 import os
 import shutil
@@ -186,6 +187,47 @@ def test_only_the_given_key_and_untouched_files_verify(make_fork, tmp_path):
         check(path, public)
 
 
+@pytest.mark.parametrize("name", ["{}.oci.tar", "{}.notes.md", "forkctl_programs_cpu-1-py3-none-any.whl"])
+def test_every_file_of_the_release_needs_its_signature_and_hash(make_fork, tmp_path, name):
+    key, public = new_key(tmp_path / "key")
+    path, checksums = package.package(builder.obtain(make_fork(), "cpu"), tmp_path / "dist", key=key)
+    file = path.with_name(name.format(path.name.removesuffix(".tar.gz")))
+    file.write_text("somebody else's")
+    signing.signature_of(file).unlink(missing_ok=True)
+    with pytest.raises(ForkctlError, match=f"{file.name} is not signed"):
+        check(path, public)
+    checksums.write_text(checksums.read_text() + f"{64 * '0'}  {file.name}\n")
+    with pytest.raises(ForkctlError, match=f"{file.name} was altered"):
+        check(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "certified", "passes"),
+    [
+        ("me {key}", False, True),
+        ('you,me namespaces="git,file",valid-after="20200101" {key}', False, True),
+        ('me namespaces="git" {key}\nme {key}', False, True),
+        ('me namespaces="git" {key}', False, False),
+        ('me valid-before="20200101" {key}', False, False),
+        ('me valid-after="21000101" {key}', False, False),
+        ("me cert-authority {key}", False, False),
+        ("m* cert-authority {authority}", True, True),
+        ("you cert-authority {authority}", True, False),
+    ],
+)
+def test_a_signer_is_allowed_just_when_openssh_allows_it(tmp_path, line, certified, passes):
+    (key, public), (authority, its_public) = new_key(tmp_path / "key"), new_key(tmp_path / "authority")
+    sh("ssh-keygen", "-s", authority, "-I", "id", "-n", "me", public)
+    file, signers = tmp_path / "file", tmp_path / "signers"
+    file.write_text("a release")
+    signature = signing.sign(file, tmp_path / "key-cert.pub" if certified else key)
+    signers.write_text(line.format(key=public.read_text(), authority=its_public.read_text()))
+    words = ["ssh-keygen", "-Y", "verify", "-f", signers, "-I", "me", "-n", "file", "-s", signature]
+    assert (subprocess.run(words, input=file.read_bytes(), capture_output=True).returncode == 0) == passes
+    with contextlib.nullcontext() if passes else pytest.raises(ForkctlError, match="does not match"):
+        signing.check(file, signing.allowed_signers(signers))
+
+
 def test_a_key_that_cannot_sign_is_refused_before_the_build(make_fork, forkctl, tmp_path, monkeypatch):
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     fork = make_fork()
@@ -293,6 +335,6 @@ def test_the_workflow_publishes_what_verify_accepts(make_fork, tmp_path):
     for name in ("Gather", "Sign"):
         sh("bash", "-eo", "pipefail", "-c", scripts[name], cwd=tmp_path, env=env)
     archives = list((tmp_path / "dist").glob("*.tar.gz"))
-    assert [check(path, public).count("was signed by") for path in archives] == [3, 3]
+    assert [check(path, public).count("was signed by") for path in archives] == [4, 4]
     text = (tmp_path / "notes.md").read_text()
     assert (text.count("## Patches"), text.count("\n\n## Download llama-fork-v3-")) == (1, 2)
