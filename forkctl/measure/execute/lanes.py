@@ -34,8 +34,6 @@ class Lane:
 
     @property
     def env(self) -> dict[str, str | None]:
-        if "MIG-" in os.environ.get("CUDA_VISIBLE_DEVICES", ""):  # a slice of the card, which has no number
-            return {}
         return (
             {"CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in self.devices)} if self.devices else {}
         )

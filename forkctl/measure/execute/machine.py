@@ -100,7 +100,7 @@ class Monitor:
             processes = gpu.ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
             readings = {
                 "memory_clock": gpu.ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_MEM),
-                "temperature": gpu.ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+                "temperature": device.temperature(),
                 "vram": memory and memory.used,
                 "others": None if processes is None else len(processes) - own_processes,
             }
@@ -111,7 +111,7 @@ class Monitor:
             if own_processes and use and use.gpu >= 20:  # an idle card lowers its clock, rightly
                 if clock := gpu.ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM):
                     self._clocks.append(clock)
-                reasons = gpu.ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+                reasons = device.throttle_reasons()
                 self._throttling.update(name for bit, name in _THROTTLES.items() if reasons & bit)
 
 
