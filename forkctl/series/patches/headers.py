@@ -15,6 +15,7 @@ from forkctl.series.commits import Description, split_message
 _UNKNOWN_AUTHOR = ("Unknown", "unknown@localhost")
 _UNKNOWN_DATE = (946684800, "+0000")  # fixed, so that commit ids repeat
 
+GIT_LOG = re.compile(r"\s*commit [0-9a-f]{7}")
 _PREFIX = re.compile(r"^\[[^\]]*\bPATCH[^\]]*\]\s*")
 _FIELD = re.compile(r"^([\w-]+):(.*(?:\n[ \t]+\S.*)*)\n", re.MULTILINE)
 _FORWARDED = re.compile(r"From: .*<.*>\n((Date|Subject):.*\n([ \t].*\n)*)*\n")
@@ -49,7 +50,7 @@ def of_mail(head: str, message: str, default_subject: str) -> Description:
 
 
 def of_plain(text: str, default_subject: str) -> Description:
-    if re.match(r"\s*commit [0-9a-f]{7}", text):
+    if GIT_LOG.match(text):
         text = _from_git_log(text.lstrip())
     elif text.startswith("# HG changeset patch"):
         text = _from_hg(text)

@@ -1,7 +1,5 @@
 """The text of a patch file. `git am` would lose a `[tag]` in the subject and all that follows a `---`."""
 
-import contextlib
-import email
 import email.utils
 import re
 import textwrap
@@ -9,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import PurePath
+from typing import NamedTuple
 
 from forkctl import userfile
 from forkctl.series.commits import Commit, Description, decode, encode
-from forkctl.series.git import Git
+from forkctl.series.git import Git, scratch
 from forkctl.series.patches import diffs, headers
 from forkctl.series.patches.diffs import FileDiff, PatchError
 
@@ -27,6 +26,7 @@ _NEXT_CHANGE = re.compile(
     rf"^(?:commit [0-9a-f]{{7}}.*\n(?:Author|Merge):|# HG changeset patch|From: .*\n{_FIELDS}{{0,9}}?Subject:)",
     re.M,
 )
+_ENCODED = re.compile(r"^Content-(Type: *multipart|Transfer-Encoding: *(quoted|base64))|format=.?flowed", re.I | re.M)
 _ANY_DIFF = re.compile(r"^(?:diff -|Index: |--- \S|---\r?$)", re.MULTILINE)
 _STAT = re.compile(r"^ \d+ files? changed.*\n(?: (?:create|delete|rename|copy|mode|rewrite) .*\n)*", re.M)
 _STAT_BEFORE_DIFF = re.compile(rf"{_STAT.pattern}\r?\n(?=diff --git )|{_FOLDER.pattern}\Z", re.MULTILINE)
@@ -50,6 +50,8 @@ class Mail:
     """The text from there to the notes, or all of it above a plain diff."""
     notes: str = ""
     """What is below the `---` line, between the diffs and after them, and the messages of later mails."""
+    logged: tuple[int, ...] = ()
+    """The author's time of each part, if the file is the output of `git log`."""
 
     @property
     def upstream_status(self) -> str | None:
@@ -65,19 +67,15 @@ class Mail:
             yield " ".join(value.split())
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Piece(NamedTuple):
     """One mail or commit."""
 
     head: str
     above: str
     diff: str
-    reading: diffs.Reading
+    files: tuple[FileDiff, ...]
+    remarks: str
     fault: PatchError | None
-
-    @property
-    def remarks(self) -> str:
-        return "\n".join(self.reading.remarks).strip("\n")
 
 
 def parse(content: bytes, name: str) -> Mail:
@@ -96,13 +94,14 @@ def parse(content: bytes, name: str) -> Mail:
         if main.head
         else headers.of_plain(message, stem),
         encode("".join(piece.diff for piece in pieces)),
-        tuple(piece.reading.files for piece in pieces if piece.reading.files),
+        tuple(piece.files for piece in pieces if piece.files),
         bool(re.search(r"(?im)^From:", main.head)),
         next((piece.fault for piece in pieces if piece.fault), None),
         "".join(piece.head + piece.above for piece in pieces[:first]),
         main.head,
         message,
         (notes if notes.strip() else "") + _set_off(main.remarks, *later),
+        tuple(headers.of_plain(p.above, stem).time for p in pieces if p.diff and headers.GIT_LOG.match(p.above)),
     )
 
 
@@ -162,40 +161,31 @@ def _read(text: str, line: int) -> _Piece:
     else:  # as in `git am`, a mail's message is only text
         start = _ANY_DIFF.search(body) if head else None
         skipped = body[: start.start()] if start else "" if not head or "\n@@ -" in body else body
-    lines = body[len(skipped) :].removesuffix("\n").split("\n")
     first = line + (match[0] if match else "").count("\n") + skipped.count("\n")
-    reading = diffs.read(lines, first, indented=not head)
-    above = skipped + "".join(f"{text}\n" for text in lines[: reading.start])
-    diff = "".join(f"{text}\n" for text in lines[reading.start :])
-    fault = reading.fault
-    if head and not fault and "---" in reading.remarks and _STAT.search("\n".join([*reading.remarks, ""])):
-        fault = PatchError(
-            reading.files[0].line,
-            "this diff stands above the mail's diffstat, so it may be a quotation, which `git am` would apply.",
-            "Indent it if it is one. Otherwise delete the diffstat.",
-        )
-    return _Piece(
-        head.replace("\r\n", "\n"), _in_utf8(head, above.replace("\r\n", "\n")), diff, reading, fault
-    )
+    files, start_line, remarks, fault = diffs.read(body[len(skipped) :], first, indented=not head)
+    *above, diff = body.split("\n", skipped.count("\n") + start_line)
+    if head and not fault and "\n---\n" in f"\n{remarks}" and _STAT.search(remarks):
+        cause = "this diff stands above the mail's diffstat, so it may be a quotation, which `git am` would apply."
+        fault = PatchError(files[0].line, cause, "Indent it if it is one. Otherwise delete the diffstat.")
+    said = "".join(text.removesuffix("\r") + "\n" for text in above)
+    return _Piece(head.replace("\r\n", "\n"), said, diff, files, remarks.strip("\n"), fault)
 
 
 def _decoded(head: str, body: str) -> tuple[str, str]:
-    """Undoes quoted-printable, base64 and attachments, and takes the fields that announce them from the head."""
-    if not re.search(r"(?im)^Content-(Type: *multipart|Transfer-Encoding: *(quoted|base64))", head):
+    """The mail as plain UTF-8, if a mail program has encoded it. A file that an editor saved as UTF-8 is that."""
+    in_charset = "charset=" in head.lower() and re.search("[\udc80-\udcff]", body.partition("\n---")[0])
+    if not (_ENCODED.search(head) or in_charset):
         return head, body
-    parts = email.message_from_bytes(encode(head + body)).walk()
-    payloads = [part.get_payload(decode=True) for part in parts if part.get_content_type() != "text/html"]
-    texts = [decode(payload) for payload in payloads if isinstance(payload, bytes) and payload]
-    head = re.sub(r"(?im)^Content-(Type: *multipart|Transfer-Encoding:).*\n([ \t].*\n)*", "", head)
-    return head, "\n" + "".join(text if text.endswith("\n") else f"{text}\n" for text in texts)
-
-
-def _in_utf8(head: str, text: str) -> str:
-    """Like git, this converts the message and leaves the diff alone. Text that is UTF-8 stays as it is."""
-    if (charset := re.search(r'(?i)charset="?([\w-]+)', head)) and re.search("[\udc80-\udcff]", text):
-        with contextlib.suppress(LookupError, UnicodeError):
-            return encode(text).decode(charset[1])
-    return text
+    text = (head + body).replace("\r\n", "\n") if "\r\n" in head else head + body
+    with scratch() as git:
+        parts = git.git_dir / "message", git.git_dir / "diff"
+        result = git.run("mailinfo", "-k", "--encoding=UTF-8", *parts, input=encode(text), check=False)
+        if result.returncode:
+            return head, body
+        body = "\n" + decode(b"".join(part.read_bytes() for part in parts))
+    said = re.sub(r"\AAuthor: (.*)\nEmail: (.*)", r"From: \1 <\2>", decode(result.stdout)).rstrip("\n") + "\n"
+    head = re.sub(r"(?im)^(From|Date|Subject|Content-[\w-]+):.*\n([ \t].*\n)*", "", head)
+    return f"{head}{said}Content-Type: text/plain; charset=UTF-8\n", body if body.endswith("\n") else f"{body}\n"
 
 
 def _without_stat(text: str) -> str:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
-from forkctl.series.commits import encode
 from forkctl.series.git import Git
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.mail import Mail
@@ -60,15 +59,13 @@ def find(git: Git, tree: str, change: Change, search: Iterator[None]) -> Origina
 
 def recover(git: Git, tree: str, change: Change) -> Original | None:
     """None if the patch does not apply to them. A file whose blob is not to be had is taken from `tree`."""
-    present, rows = listing(git, tree), []
+    present, files = listing(git, tree), {}
     for path, (mode, id) in wanted(change).items():
         now = present.get(path, Blob("100644", ""))
         if not (blob := (id and git.resolve(f"{id}^{{blob}}")) or now.id):
             return None
-        rows.append(f"{mode or now.mode} {blob}\t{path}\0")
-    git.run("read-tree", "--empty")
-    git.run("update-index", "-z", "--index-info", input=encode("".join(rows)))
-    before = git.text("write-tree")
+        files[path] = (mode or now.mode, blob)
+    before = git.edit_tree("--empty", files)
     try:
         return Original(before, change.apply(git, before).tree)
     except PatchError:

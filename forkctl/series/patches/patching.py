@@ -1,4 +1,4 @@
-"""Applies the diffs of a patch file to a git tree."""
+"""Applies a patch file to a git tree with `git apply`, once its paths are known and its lines are accounted for."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from forkctl.series import commits
 from forkctl.series.commits import decode, encode
 from forkctl.series.git import Git, is_disk_full
 from forkctl.series.patches import hunks, paths
-from forkctl.series.patches.diffs import FileDiff, Hunk, PatchError, quote
+from forkctl.series.patches.diffs import FileDiff, Hunk, Parts, PatchError
 from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
 
@@ -24,28 +24,34 @@ class Blob(NamedTuple):
 
 
 class MissingFileError(MisfitError):
-    """A wrong strip level shows as this."""
+    better: tuple[int, str] | None = None
+    """A strip level at which the tree has the patch's files, and this one's path at that level."""
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     tree: str
     guessed: tuple[Hunk, ...]
+    """Those that were not at their line and fit in several places, of which the tool takes the nearest."""
 
 
 @dataclass(frozen=True)
 class Change:
     """A patch's diffs with their paths in the tree, in groups that apply one after the other."""
 
-    groups: tuple[tuple[FileDiff, ...], ...]
+    groups: Parts
     mail: bool
+    """A mail's hunks go where `git am` puts them, and a plain diff's where GNU patch does."""
+    written: Parts
+    """With the names that the patch has."""
 
     @classmethod
     def of(cls, git: Git, tree: str, patch: Mail, strip: int | None = None, reverse: bool = False) -> Self:
         if patch.fault:
             raise patch.fault
-        groups = paths.locate(parts_of(patch, reverse), listing(git, tree), strip)
-        return cls(tuple(map(tuple, groups)), patch.is_mail)
+        files = listing(git, tree)
+        parts = [[diff.reversed() for diff in part[::-1]] if reverse else part for part in patch.parts]
+        parts = parts[::-1] if runs_backwards(parts, patch.logged, files, strip, reverse) else parts
+        return cls(paths.locate(parts, files, strip), patch.is_mail, parts)
 
     def apply(self, git: Git, tree: str) -> Result:
         """Uses the index, so `git` is a scratch repository."""
@@ -53,30 +59,64 @@ class Change:
         guessed: list[Hunk] = []
         for group in self.groups:
             present = listing(git, tree)
-            _require_files(group, present)
-            texts = read_texts(
-                git, [present[d.old] for d in group if d.kind != "create" and d.binary is None]
-            )
-            written = []
+            sources = [diff for diff in group if diff.kind != "create"]
+            for diff in (diff for diff in sources if diff.old not in present):
+                error = MissingFileError(diff.line, f"there is no file {diff.old}.")
+                error.better = paths.better_level(self.written[0], present, diff.line)
+                raise error
+            texts = read_texts(git, {diff.old: present[diff.old] for diff in sources if diff.hunks})
+            text, options = "", set()
             for diff in group:
                 blob = None if diff.kind == "create" else present[diff.old]
-                old = texts[blob.id] if blob and diff.binary is None else []
-                original = blob.id.startswith(diff.ids[0]) if blob and diff.ids[0] else None
-                new = hunks.apply(diff.old, old, diff.hunks, mail=self.mail, original=original)
-                if diff.kind == "delete" and new.lines:
-                    raise MisfitError(
-                        diff.line, f"{diff.old} is to be deleted, but has lines that the patch lacks."
-                    )
-                guessed += new.guessed
-                written.append(_for_git(diff, blob, old, new.lines))
-            tree = _write(git, group, "".join(written))
+                lines, todo = texts.get(diff.old, []) if blob else [], list(diff.hunks)
+                original = blob and diff.ids[0] and blob.id.startswith(diff.ids[0])
+                bare = [hunk for hunk in todo if hunk.context == (0, 0) and hunk.old != lines]
+                if not self.mail or (bare and original):
+                    changed = bool(blob and diff.ids[0] and not original)
+                    todo, guesses = hunks.place(diff.old, lines, todo, changed=changed)
+                    guessed += guesses
+                    options.add("--unidiff-zero")
+                else:
+                    guessed += _guesses(diff, lines, bare)
+                text += _header(diff, blob) + "".join(map(str, todo))
+            try:
+                if text:
+                    git.run("apply", "--cached", "--whitespace=nowarn", *options, input=encode(text))
+            except CommandError as failure:
+                raise _refusal(failure, group, texts) from None
+            tree = git.text("write-tree")
         return Result(tree, tuple(guessed))
 
 
-def parts_of(patch: Mail, reverse: bool) -> Sequence[Sequence[FileDiff]]:
-    if not reverse:
-        return patch.parts
-    return [[diff.reversed() for diff in part[::-1]] for part in patch.parts[::-1]]
+def runs_backwards(
+    parts: Parts, logged: Sequence[int], files: Mapping[str, Blob], strip: int | None, reverse: bool = False
+) -> bool:
+    """`git log` writes the newest commit first, unless it is told otherwise. `logged` are those commits' times."""
+    if not 1 < len(logged) == len(parts):
+        return reverse
+    forwards, backwards = (paths.locate(order, files, strip) for order in (parts, parts[::-1]))
+    if (breaks := _breaks(forwards, files) - _breaks(backwards, files)) != 0:
+        return breaks > 0
+    touched = [name for group in forwards for name in {name for d in group for name in (d.old, d.new)}]
+    rising, falling = (list(logged) == sorted(logged, reverse=way) for way in (False, True))
+    if rising == falling and len(set(touched)) < len(touched):
+        cause = "nothing shows whether these commits are oldest or newest first."
+        raise PatchError(parts[1][0].line, cause, "Write them with `git format-patch --stdout`.")
+    return (falling or not rising) != reverse
+
+
+def _breaks(groups: Parts, present: Mapping[str, Blob]) -> int:
+    """How many diffs say that they start from another file than the one that those before them leave."""
+    files, count = dict(present), 0
+    for diff in (diff for group in groups for diff in group):
+        mode, id = files.get(diff.old) or ("", "")
+        agrees = id and id.startswith(diff.ids[0][: len(id)]) and diff.modes[0] in ("", mode)
+        count += bool(id) if diff.kind == "create" else not agrees
+        if diff.kind in ("delete", "rename"):
+            files.pop(diff.old, None)
+        if diff.kind != "delete":
+            files[diff.new] = Blob(diff.modes[1] or mode, diff.ids[1] or id)
+    return count
 
 
 def listing(git: Git, tree: str) -> dict[str, Blob]:
@@ -84,74 +124,62 @@ def listing(git: Git, tree: str) -> dict[str, Blob]:
     return {decode(os.fsencode(name)): Blob(entry[:6], entry[-40:]) for entry, _, name in rows}
 
 
-def read_texts(git: Git, blobs: Sequence[Blob]) -> dict[str, list[str]]:
-    """The lines of each blob, by its id."""
-    texts = {id: [f"Subproject commit {id}\n"] for mode, id in blobs if mode == _SUBMODULE}
-    contents = commits.read_blobs(git, [id for _, id in blobs if id not in texts])
-    return texts | {id: re.findall(r"[^\n]*\n|[^\n]+", decode(content)) for id, content in contents.items()}
+def read_texts(git: Git, blobs: Mapping[str, Blob]) -> dict[str, list[str]]:
+    """The lines of each file."""
+    contents = commits.read_blobs(git, [id for mode, id in blobs.values() if mode != _SUBMODULE])
+    texts = {path: decode(contents.get(id, f"Subproject commit {id}\n".encode())) for path, (_, id) in blobs.items()}
+    return {path: re.findall(r"[^\n]*\n|[^\n]+", text) for path, text in texts.items()}
 
 
-def _require_files(group: Sequence[FileDiff], present: Mapping[str, Blob]) -> None:
-    freed = {diff.old for diff in group if diff.kind in ("delete", "rename")}
-    for diff in group:
-        if diff.kind != "create" and diff.old not in present:
-            raise MissingFileError(diff.line, f"there is no file {diff.old}.")
-        if diff.kind in ("create", "rename", "copy") and diff.new in present and diff.new not in freed:
-            if not diff.rewrite and diff.kind == "create":
-                raise MisfitError(diff.line, f"{diff.new} is to be new, but exists already.")
-            if diff.kind != "create":
-                raise MisfitError(diff.line, f"{diff.old} is to become {diff.new}, which exists already.")
-        if (
-            diff.binary is not None
-            and diff.kind != "create"
-            and not present[diff.old].id.startswith(diff.ids[0])
-        ):
-            raise MisfitError(
-                diff.line, f"the binary file {diff.old} is not the one that the patch was made from."
-            )
+def _guesses(diff: FileDiff, lines: list[str], bare: Sequence[Hunk]) -> list[Hunk]:
+    """Of a mail. `git am` would put a hunk that has no context at the end of the file."""
+    found = {hunk: hunks.places(lines, hunk.old) for hunk in diff.hunks}
+    for hunk in diff.hunks:
+        if not found[hunk]:
+            raise hunks.misfit(diff.old, lines, hunk)
+        if hunk in bare and hunk.start + len(hunk.old) != len(lines):
+            raise hunks.no_context(diff.old, hunk)
+    return [hunk for hunk in diff.hunks if len(found[hunk]) > 1 and hunk.start not in found[hunk]]
 
 
-def _for_git(diff: FileDiff, blob: Blob | None, old: list[str], new: list[str]) -> str:
-    """A diff of the whole file, which leaves git nothing to search for. git still checks paths and modes."""
-    source, target = quote(f"a/{diff.old}"), quote(f"b/{diff.new}")
+def _header(diff: FileDiff, blob: Blob | None) -> str:
+    """Git's own -p would strip the names of a rename as well, and knows of one level for a whole file."""
+    old, new, source, target = (
+        '"' + re.sub(r'["\\\0-\x1f]', lambda match: f"\\{ord(match[0]):03o}", name) + '"'
+        for name in (diff.old, diff.new, f"a/{diff.old}", f"b/{diff.new}")
+    )
     lines = [f"diff --git {source} {target}"]
     if not blob:
         lines.append(f"new file mode {diff.modes[1] or '100644'}")
     elif diff.kind == "delete":
         lines.append(f"deleted file mode {blob.mode}")
-    else:
-        mode = diff.modes[1] if diff.modes[1] not in ("", diff.modes[0]) else blob.mode
-        lines += [f"old mode {blob.mode}", f"new mode {mode}"] if mode != blob.mode else []
-        if diff.kind != "modify":
-            lines += [f"{diff.kind} from {quote(diff.old)}", f"{diff.kind} to {quote(diff.new)}"]
+    elif diff.modes[1] not in ("", diff.modes[0]):
+        lines += [f"old mode {diff.modes[0] or blob.mode}", f"new mode {diff.modes[1]}"]
+    if diff.kind in ("rename", "copy"):
+        lines += [f"{diff.kind} from {old}", f"{diff.kind} to {new}"]
     if diff.binary is not None:
         before, after = blob.id if blob else "0" * 40, "0" * 40 if diff.kind == "delete" else diff.ids[1]
+        if blob and not before.startswith(diff.ids[0]):
+            raise MisfitError(diff.line, f"the binary file {diff.old} is not the one that the patch was made from.")
         if len(after) < 40:
             cause = f"the diff says that {diff.new} differs, but not how."
-            raise PatchError(
-                diff.line, cause, "Make it again with `git diff --binary` or `git format-patch`."
-            )
+            raise PatchError(diff.line, cause, "Make it again with `git diff --binary` or `git format-patch`.")
         lines.append(f"index {before}..{after}")
-        lines += ["GIT binary patch", *diff.binary] if diff.binary else ["Binary files a and b differ"]
-    elif old != new:
-        lines.append(f"--- {source if blob else '/dev/null'}")
-        lines.append(f"+++ {'/dev/null' if diff.kind == 'delete' else target}")
-        lines.append(f"@@ -{min(1, len(old))},{len(old)} +{min(1, len(new))},{len(new)} @@")
-        for line in (*(f"-{line}" for line in old), *(f"+{line}" for line in new)):
-            lines += [line[:-1]] if line.endswith("\n") else [line, "\\ No newline at end of file"]
+        lines += ["GIT binary patch", *(block.rstrip() + "\n" for block in diff.binary)] if diff.binary else ["Binary files a and b differ"]
+    elif diff.hunks:
+        lines += [f"--- {source if blob else '/dev/null'}", f"+++ {'/dev/null' if diff.kind == 'delete' else target}"]
     return "".join(f"{line}\n" for line in lines) if len(lines) > 1 else ""
 
 
-def _write(git: Git, group: Sequence[FileDiff], text: str) -> str:
-    try:
-        if text:
-            git.run("apply", "--cached", "--whitespace=nowarn", input=encode(text))
-    except CommandError as error:
-        if error.returncode not in (1, 128) or is_disk_full(error.output):
-            raise
-        cause = re.sub(r"(?m)^(error|fatal): | (at|on) line \d+", "", error.output.strip()).replace(
-            "\n", "; "
-        )
-        named = [diff for diff in group if diff.new in cause] or [d for d in group if d.binary] or group
-        raise PatchError(named[0].line, f"git refuses this: {cause}") from None
-    return git.text("write-tree")
+def _refusal(failure: CommandError, group: Sequence[FileDiff], texts: Mapping[str, list[str]]) -> Exception:
+    """Git exits with 1 if a patch does not fit, and with 128 if it is malformed."""
+    if failure.returncode not in (1, 128) or is_disk_full(failure.output):
+        return failure
+    for diff in group:
+        for hunk in (h for h in diff.hunks if f"failed: {diff.old}:{h.start + bool(h.old)}\n" in failure.output):
+            return hunks.misfit(diff.old, texts.get(diff.old, []), hunk)
+        if f" {diff.new}: already exists" in failure.output:
+            return MisfitError(diff.line, f"{diff.new} is to be new, but exists already.")
+    cause = re.sub(r"(?m)^(error|fatal): | (at|on) line \d+", "", failure.output.strip()).replace("\n", "; ")
+    named = [diff for diff in group if diff.new in cause] or [d for d in group if d.binary] or group
+    return (MisfitError if failure.returncode == 1 else PatchError)(named[0].line, f"git refuses this: {cause}")

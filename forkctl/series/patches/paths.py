@@ -7,16 +7,14 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from forkctl.series.patches.diffs import FileDiff, PatchError
+from forkctl.series.patches.diffs import FileDiff, Parts, PatchError
 
 _OWN_FOLDER = re.compile(r"llama[._-]cpp([._-].*)?", re.IGNORECASE)
 _WHERE = "after the patch's name in patches/series or as an option of `forkctl import`"
 _GIT_PREFIXES = frozenset("abciow12")
 
 
-def locate(
-    parts: Sequence[Sequence[FileDiff]], tree: Collection[str], strip: int | None
-) -> list[list[FileDiff]]:
+def locate(parts: Parts, tree: Collection[str], strip: int | None) -> Parts:
     """The diffs with their paths in the tree, in groups to apply one after the other.
 
     Within one diff of git's, renames and copies start from the files as they were before that whole diff.
@@ -40,11 +38,16 @@ def locate(
     return groups
 
 
-def better_level(parts: Sequence[Sequence[FileDiff]], tree: Collection[str]) -> int | None:
-    """The lowest strip level at which the tree has every file that the first diff changes."""
-    needed = [diff for diff in parts[0] if diff.kind != "create"]
-    levels = range(max((len(_split(name)) for diff in needed for name in (diff.old, diff.new)), default=0))
-    return next((level for level in levels if all(_exists(diff, level, tree) for diff in needed)), None)
+def better_level(part: Sequence[FileDiff], tree: Collection[str], line: int) -> tuple[int, str] | None:
+    """The lowest strip level at which the tree has every file that the part changes, and the first one's path.
+
+    None unless that first one is at `line`: the level in use is right for those before it.
+    """
+    needed = [diff for diff in part if diff.kind != "create"]
+    for level in range(len(_split(needed[0].old))) if needed and needed[0].line == line else ():
+        if all(_exists(diff, level, tree) for diff in needed):
+            return level, _stripped(needed[0], level, tree).old
+    return None
 
 
 def _builds_on(diff: FileDiff, earlier: FileDiff, before: Collection[str]) -> bool:
@@ -55,7 +58,7 @@ def _builds_on(diff: FileDiff, earlier: FileDiff, before: Collection[str]) -> bo
         return False
     if diff.kind == "create" or diff.old != earlier.new:
         return diff.new == earlier.new
-    edited = diff.kind == "rename" and earlier.kind == "modify" and not earlier.rewrite
+    edited = diff.kind == "rename" and earlier.kind == "modify" and "dissimilarity index" not in earlier.fields
     return edited or diff.old not in before or (diff.ids[0] == earlier.ids[1] != "")
 
 
@@ -68,7 +71,7 @@ def _at(name: str, level: int) -> str:
 
 
 def _exists(diff: FileDiff, level: int, files: Collection[str]) -> bool:
-    names = (diff.old,) if diff.git else (diff.old, diff.new)
+    names = (diff.old,) if diff.fields else (diff.old, diff.new)
     return diff.kind != "create" and any(_at(name, level) in files for name in names)
 
 
@@ -79,13 +82,13 @@ def _stripped(diff: FileDiff, level: int, files: Collection[str]) -> FileDiff:
         cause = f"-p{level} leaves nothing of the name {diff.new or diff.old}."
         raise PatchError(diff.line, cause, f"Correct the strip level, {_WHERE}.")
     if diff.kind in ("modify", "create", "delete"):
-        if diff.git and len(set(names)) > 1:
+        if diff.fields and len(set(names)) > 1:
             cause = f"{old} becomes {new}, but there are no `rename from` and `rename to` lines."
             raise PatchError(diff.line, cause, "Add them, or give both the same name.")
         # As in GNU patch, of `x.orig` and `x` the one that exists is meant, or else the simpler.
         names = [name for name in names if name in files] or names
         old = new = min(names, key=lambda name: (name.count("/"), len(name.rpartition("/")[2]), len(name)))
-        if diff.kind == "modify" and old not in files and not diff.git and not diff.hunks[0].old_start:
+        if diff.kind == "modify" and old not in files and not diff.fields and not (diff.hunks[0].start or diff.hunks[0].old):
             diff = replace(diff, kind="create")
     for name in (old, new):
         if {"", "..", ".git"} & set(name.lower().split("/")):
@@ -102,7 +105,7 @@ def _level(part: Sequence[FileDiff], files: Collection[str]) -> int:
     if len(votes) == 1:
         return next(iter(votes))
     name = part[0].new or part[0].old
-    if not votes and all(diff.git and diff.old == diff.new for diff in part) and not _OWN_FOLDER.match(name):
+    if not votes and all(diff.fields and diff.old == diff.new for diff in part) and not _OWN_FOLDER.match(name):
         return 0  # git diff --no-prefix
     if votes:
         (low, one), (high, other) = sorted(votes.items())[:2]
@@ -135,12 +138,12 @@ def _vote(diff: FileDiff, files: Collection[str], top: Collection[str]) -> Itera
 
 
 def _prefix_length(diff: FileDiff, files: Collection[str], top: Collection[str]) -> int | None:
-    if diff.prefix is not None:
-        return diff.prefix
+    if "prefix" in diff.fields:
+        return diff.fields["prefix"].count("/")
     names = [_split(name) for name in (diff.old, diff.new) if name]
     firsts = {name[0] for name in names}
     nested = all(len(name) > 1 for name in names)
-    if nested and len(firsts) == 2 and (diff.git or firsts <= _GIT_PREFIXES) and names[0][1:] == names[1][1:]:
+    if nested and len(firsts) == 2 and (diff.fields or firsts <= _GIT_PREFIXES) and names[0][1:] == names[1][1:]:
         return 1
     if nested and firsts <= {"a", "b"} and (len(names) == 1 or not firsts & set(top)):
         return 1

@@ -11,12 +11,12 @@ from forkctl.fork import Fork
 from forkctl.series import commits, three_way
 from forkctl.series.commits import Commit, Description
 from forkctl.series.git import Git
-from forkctl.series.patches import mail, origins, paths, rejects
+from forkctl.series.patches import mail, origins, rejects
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
 from forkctl.series.patches.origins import Original
-from forkctl.series.patches.patching import Change, MissingFileError, listing
+from forkctl.series.patches.patching import Change, MissingFileError, listing, runs_backwards
 from forkctl.series.upstream.ranges import Range
 
 log = logging.getLogger(__name__)
@@ -59,20 +59,24 @@ def of_file(
 ) -> list[Pick]:
     """A pick for each mail in the file. `tree` is the fork's."""
     whole = mail.parse(content, name)
-    if whole.fault:
-        raise InputError(f"{name}:{whole.fault.line}: {whole.fault.cause}", whole.fault.fix)
+    try:
+        if whole.fault:
+            raise whole.fault
+        backwards = runs_backwards(whole.parts, whole.logged, listing(git, tree), strip)
+    except PatchError as error:
+        raise InputError(f"{name}:{error.line}: {error.cause}", error.fix) from None
     if not whole.parts:
         raise InputError(f"{name} holds no diff.", "Write it with `git format-patch` or `git diff`.")
     pieces = [(content, 1)] if squash else mail.split(content)
     _require_few(len(pieces), name)
     picks = []
-    for text, first in pieces:
+    for text, first in pieces[::-1] if backwards else pieces:
         patch = mail.parse(text, name)
         try:
             original = _original(fork, git, tree, patch, strip, name)
         except PatchError as error:
             cause = f"{name}:{first + error.line - 1}: {error.cause}"
-            raise ForkctlError(cause, error.fix or _advice(git, tree, patch, error)) from None
+            raise ForkctlError(cause, error.fix or _advice(error)) from None
         about = patch.description
         if not re.search(r"(?im)^Origin:", about.body):
             commit = "".join(re.findall(r"\AFrom (?!0{40})([0-9a-f]{40}) ", patch.head))
@@ -128,11 +132,9 @@ def _in_markers(git: Git, tree: str, change: Change, name: str) -> Original | No
     return original
 
 
-def _advice(git: Git, tree: str, patch: Mail, error: PatchError) -> str:
-    if isinstance(error, MissingFileError):
-        level = paths.better_level(patch.parts, listing(git, tree))
-        if level is not None and any(diff.line == error.line for diff in patch.parts[0]):
-            return f"If its names have a prefix, give the strip level: `forkctl import -p{level}`."
+def _advice(error: PatchError) -> str:
+    if isinstance(error, MissingFileError) and error.better:
+        return f"If it means {error.better[1]}, give the strip level: `forkctl import -p{error.better[0]}`."
     return "Import the branch that it was made from, as URL#REF, or correct the patch."
 
 
@@ -144,13 +146,7 @@ def _following(git: Git, tree: str, original: Original) -> str:
     if not merge.conflicts:
         return merge.tree
     files = listing(git, original.after)
-    rows = [
-        f"{' '.join(files.get(path, ('0', '0' * 40)))}\t{path}\0"
-        for path in git.changes(original.before, original.after)
-    ]
-    git.run("read-tree", tree)
-    git.run("update-index", "-z", "--index-info", input=commits.encode("".join(rows)))
-    return git.text("write-tree")
+    return git.edit_tree(tree, {path: files.get(path) for path in git.changes(original.before, original.after)})
 
 
 def _add_up(git: Git, picks: list[Pick], tree: str) -> str | None:

@@ -1,16 +1,17 @@
-"""Turns hunks that fit nowhere into conflicts, for a patch whose original files are not to be had.
+"""Makes a conflict of an edit whose place is not certain, such as a hunk whose original file is not to be had.
 
-The common ancestor gets a stand-in line wherever such a hunk most likely belongs. Both sides then differ from
-it there, so the merge always stops and the developer decides.
+The common ancestor gets a stand-in line there. Both sides then differ from it, so the merge always stops.
 """
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from forkctl.series import commits
 from forkctl.series.git import Git
 from forkctl.series.patches import hunks
-from forkctl.series.patches.diffs import FileDiff, Hunk, PatchError
+from forkctl.series.patches.diffs import FileDiff, PatchError
 from forkctl.series.patches.origins import Original
 from forkctl.series.patches.patching import Change, listing, read_texts
 
@@ -25,33 +26,43 @@ def as_conflicts(git: Git, tree: str, change: Change) -> Original | None:
     """None if markers cannot show the misfit, as when a file is missing or binary."""
     if len(change.groups) > 1:
         return None
-    present = listing(git, tree)
-    before, after = [], []
+    present, rest = listing(git, tree), []
+    sure, unsure = {}, {}
     for diff in change.groups[0]:
-        if diff.binary is not None or not (blob := present.get(diff.old)):
-            after.append(diff)
-            continue
-        lines = read_texts(git, [blob])[blob.id]
-        if _fits(diff, lines, change.mail):
-            after.append(diff)
-            continue
-        sure, unsure = _edits(diff, lines)
-        exact = replace(diff, kind="modify" if diff.kind == "create" else diff.kind, ids=(blob.id, ""))
-        after.append(replace(exact, hunks=_hunks(diff, lines, sure + unsure)))
-        stand_ins = _hunks(diff, lines, ((start, end, _STAND_IN) for start, end, _ in unsure))
-        before.append(replace(exact, kind="modify", new=diff.old, modes=("", ""), hunks=stand_ins))
-    try:
-        return Original(*(Change((tuple(d),), change.mail).apply(git, tree).tree for d in (before, after)))
-    except PatchError:
-        return None
+        if diff.binary is None and diff.old in present and not _fits(git, tree, change, diff):
+            lines = read_texts(git, {diff.old: present[diff.old]})[diff.old]
+            sure[diff.old], unsure[diff.old] = _edits(diff, lines)
+            rest += [] if diff.kind == "create" else [replace(diff, hunks=())]
+        else:
+            rest.append(diff)
+    with contextlib.suppress(PatchError):
+        after = edited(git, tree, {path: sure[path] + unsure[path] for path in sure})
+        return Original(doubted(git, tree, unsure), replace(change, groups=[rest]).apply(git, after).tree)
+    return None
 
 
-def _fits(diff: FileDiff, lines: list[str], mail: bool) -> bool:
-    try:
-        result = hunks.apply(diff.old, lines, diff.hunks, mail=mail, original=None)
-    except PatchError:
-        return False
-    return diff.kind != "create" and not (diff.kind == "delete" and result.lines)
+def doubted(git: Git, tree: str, edits: Mapping[str, Sequence[Edit]]) -> str:
+    """The common ancestor for which each of these edits conflicts with `tree`."""
+    return edited(git, tree, {path: [(a, b, _STAND_IN) for a, b, _ in some] for path, some in edits.items()})
+
+
+def edited(git: Git, tree: str, edits: Mapping[str, Sequence[Edit]]) -> str:
+    present = listing(git, tree)
+    texts = read_texts(git, {path: present[path] for path in edits})
+    for path, lines in texts.items():
+        limit = len(lines)
+        for start, end, new in reversed(sorted(edits[path], key=lambda edit: edit[:2])):  # noqa: C413 (stable)
+            if end > limit:
+                raise PatchError(1, f"two hunks change the same lines of {path}.")
+            lines[start:end], limit = new, start
+    ids = commits.write_blobs(git, [commits.encode("".join(lines)) for lines in texts.values()])
+    return git.edit_tree(tree, {path: (present[path].mode, id) for path, id in zip(texts, ids, strict=True)})
+
+
+def _fits(git: Git, tree: str, change: Change, diff: FileDiff) -> bool:
+    with contextlib.suppress(PatchError):
+        return bool(replace(change, groups=[[diff]]).apply(git, tree))
+    return False
 
 
 def _edits(diff: FileDiff, lines: list[str]) -> tuple[list[Edit], list[Edit]]:
@@ -77,15 +88,3 @@ def _align(lines: list[str], old: list[str], at: int, index: int) -> int:
     blocks = matcher.get_matching_blocks()[:-1]
     block = min(blocks, key=lambda b: max(b.a - index, index - b.a - b.size, 0), default=None)
     return max(0, min(len(lines), first + block.b + index - block.a if block else at + index))
-
-
-def _hunks(diff: FileDiff, lines: list[str], edits: Iterable[Edit]) -> tuple[Hunk, ...]:
-    return tuple(
-        Hunk(
-            diff.line,
-            start + (end > start),
-            0,
-            (*(f"-{o}" for o in lines[start:end]), *(f"+{n}" for n in new)),
-        )
-        for start, end, new in edits
-    )

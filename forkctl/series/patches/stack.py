@@ -12,7 +12,7 @@ from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
 from forkctl.series import commits, three_way
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import folders, mail, origins, patching, paths
+from forkctl.series.patches import folders, mail, origins
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
@@ -23,7 +23,7 @@ from forkctl.storage import write_atomically
 
 log = logging.getLogger(__name__)
 
-READER = 2
+READER = 3
 """Raise it when the same patch files can give other commits than before."""
 
 
@@ -71,20 +71,6 @@ def build(
     return tuple(entries)
 
 
-def explain(git: Git, parent: str, patch: PatchFile, error: PatchError, where: str) -> tuple[str, str | None]:
-    """The cause with its file and line, and the fix if the fault lies in the patch itself."""
-    cause, fix = f"{where}:{error.line}: {error.cause}", error.fix
-    if isinstance(error, MissingFileError):
-        parts = patching.parts_of(mail.parse(patch.content, patch.name), patch.reverse)
-        files = patching.listing(git, parent)
-        if (level := paths.better_level(parts, files)) is not None:
-            first = next(diff for diff in parts[0] if diff.kind != "create")
-            meant = paths.locate([[first]], files, level)[0][0].old
-            fix = f"If it means {meant}, give the strip level: `{patch.name} -p{level}` in patches/series."
-            fix = None if first.line != error.line else fix
-    return cause, fix
-
-
 @dataclass(frozen=True)
 class _Builder:
     git: Git
@@ -109,7 +95,10 @@ class _Builder:
                 "the existing file in llama.cpp/. To move the pin, restore fork.yaml and run `forkctl rebase REF`.",
             ) from None
         except PatchError as error:
-            cause, fix = explain(self.git, parent, patch, error, f"patches/{patch.name}")
+            cause, fix = f"patches/{patch.name}:{error.line}: {error.cause}", error.fix
+            if isinstance(error, MissingFileError) and error.better:
+                level, meant = error.better
+                fix = f"If it means {meant}, give the strip level: `{patch.name} -p{level}` in patches/series."
             if not isinstance(error, MisfitError):
                 raise ForkctlError(cause, fix) from None
             raise ForkctlError(
