@@ -10,11 +10,12 @@
 #include "ggml-cpu.h"
 #include "llama.h"
 
+#include "step-cache.cu"
+
 // every buffer counts as the device's
 #define ggml_backend_buffer_get_type(buffer) ggml_backend_cuda_buffer_type(0)
 
 #include "step-attention.cu"
-#include "step-cache.cu"
 #include "step-delta-net.cu"
 #include "step-experts.cu"
 #include "step-graph.cu"
@@ -124,7 +125,7 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan *) {
         if (step_graph::computes(node) && !plan.replaced(i)) {
             printf("%s ", ggml_op_desc(node));
             for (const ggml_tensor * src : node->src) {
-                if (src) {
+                if (src && src != node) { // a cast names itself as its destination
                     state.read(src->data, src);
                 }
             }
