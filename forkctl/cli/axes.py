@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 HELP = {
     "driver": "server, bench or python.",
-    "model": "A GGUF path, OWNER/REPO[:QUANT] on Hugging Face, or synth:NAME.",
-    "build": "PROFILE[:stock][@REF] (a ref's code is run here), a folder or archive of binaries, or a server's URL.",
+    "model": "A GGUF path, OWNER/REPO[:QUANT] on Hugging Face, or synth:NAME. NAME=MODEL names it.",
+    "build": "PROFILE[:stock][@REF], a folder or archive of binaries, or a server's URL. NAME=BUILD names it.",
     "depth": "Tokens in the context before the timed generation.",
     "generate": "Tokens to generate.",
     "prompt": "Tokens of the prompt test, and of each later turn; 0 for none.",

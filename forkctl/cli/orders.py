@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from forkctl.measure.execute.slurm import Cluster
     from forkctl.measure.order import Order
 
-_NO_SETTINGS = ("resume", "gpus", "cuda_arch", "jobs", "format")
+_NO_SETTINGS = ("resume", "gpus", "cuda_arch", "jobs", "format", "rounds")
 
 
 def _complete(_ctx: click.Context, _param: click.Parameter, start: str) -> list[Any]:
@@ -70,7 +70,10 @@ measuring_options = options.combine(
         "--check-output/--no-check-output", default=None, help="Compare greedy output. Default: on."
     ),
     click.option(
-        "--resume", metavar="RUN", type=click.Path(path_type=Path), help="Do what is missing of it."
+        "--resume",
+        metavar="RUN",
+        type=click.Path(path_type=Path),
+        help="Do what is missing of it. --rounds adds rounds.",
     ),
     click.option(
         "--build-only", is_flag=True, help="Compile, and print the --build that names the binaries."
@@ -86,6 +89,7 @@ def take(choices: dict[str, Any], free: Collection[str] = (), cluster: "Cluster 
     """
     from forkctl.declaration import UNDECLARED
     from forkctl.measure.order import Order
+    from forkctl.measure.plan.matrix import parse_rounds
     from forkctl.runs.folder import MANIFEST
 
     keys = dict(choices)
@@ -96,7 +100,8 @@ def take(choices: dict[str, Any], free: Collection[str] = (), cluster: "Cluster 
         _refuse_settings(free)
         run = Path(matrix)
     if run:
-        return Order(run=run, gpus=gpus, cluster=cluster)
+        rounds = options.parsed(parse_rounds, keys.get("rounds"), "--rounds")
+        return Order(run=run, rounds=rounds, gpus=gpus, cluster=cluster)
     fork = options.optional_fork()
     output, force = keys.pop("output"), keys.pop("force")
     overrides = options.overrides(fork, keys.pop("cuda_arch"), keys.pop("cmake"), keys.pop("jobs"))

@@ -41,6 +41,12 @@ def pairs(args: Sequence[str]) -> list[tuple[str, str]]:
     return [(flag.replace("_", "-"), value) for flag, value in itertools.pairwise(args) if is_flag(flag)]
 
 
+def grouped(args: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each flag with its values."""
+    starts = [index for index, word in enumerate(args) if is_flag(word)]
+    return [tuple(args[start:end]) for start, end in zip(starts, [*starts[1:], len(args)], strict=False)]
+
+
 def number(args: Sequence[str], names: Sequence[str]) -> int | None:
     return next((int(value) for value in reversed(values(args, names)) if value.isdecimal()), None)
 

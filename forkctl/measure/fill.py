@@ -13,6 +13,7 @@ import filelock
 
 from forkctl.errors import InputError
 from forkctl.host import gpu
+from forkctl.measure import extending
 from forkctl.measure.execute import lanes, resuming
 from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.order import Order
@@ -47,6 +48,8 @@ def fill(
     except filelock.Timeout:
         raise InputError(f"Another forkctl is measuring {folder.path}.", "Wait for it, or stop it.") from None
     try:
+        if order.rounds:
+            folder = extending.extend(folder, order.rounds)
         work(folder, lanes.choose(folder.manifest, order.gpus))
     except (KeyboardInterrupt, OSError) as error:
         again = f"`forkctl {resume} {shlex.quote(str(folder.path))}`" if resume else "the same command"

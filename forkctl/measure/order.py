@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from forkctl.builds import builder, profiles
 from forkctl.builds.recipe import Overrides
@@ -14,7 +14,7 @@ from forkctl.errors import InputError, suggest
 from forkctl.fork import Fork
 from forkctl.host import gpu
 from forkctl.measure.execute import slurm
-from forkctl.measure.plan import matrix, prompts
+from forkctl.measure.plan import matrix, naming, prompts
 from forkctl.measure.plan.axes import Axes
 from forkctl.measure.plan.experiment import Experiment
 
@@ -39,6 +39,8 @@ class Order:
     """For the run's record."""
     run: Path | None = None
     """A run to go on with, in place of all of the above."""
+    rounds: int | Literal["auto"] | None = None
+    """A new total for the run that goes on."""
     gpus: Sequence[str] = ()
     cluster: slurm.Cluster | None = None
 
@@ -82,9 +84,7 @@ class Order:
     def _anchored_keys(self) -> dict[str, Any]:
         keys = dict(self.keys)
         for key in keys.keys() & {"model", "build"}:
-            keys[key] = [str(Path(v).absolute()) if _is_path(v, self.fork) else v for v in keys[key]]
-        if self.fork and "build" in keys:
-            keys["build"] = [_anchored(build, self.fork) for build in keys["build"]]
+            keys[key] = [_anchored(typed, self.fork, key == "build") for typed in keys[key]]
         if "prompts" in keys:
             keys["prompts"] = [
                 v if v in (None, *prompts.BUILT_IN) else str(Path(v).expanduser().absolute())
@@ -108,11 +108,19 @@ def _find(name: str, fork: Fork | None) -> Path:
     return files[path.stem]
 
 
-def _anchored(build: str, fork: Fork) -> str:
-    """With the path of the repository in `PROFILE@PATH#REF` made absolute."""
-    if builder.is_profile(fork, build) and (name := profiles.parse_name(fork, build)).ref:
-        return str(replace(name, ref=name.ref.anchored(Path.cwd())))
-    return build
+def _anchored(typed: str, fork: Fork | None, is_build: bool) -> str:
+    """With its path made absolute, or that of the repository in `PROFILE@PATH#REF`."""
+    name, value = naming.split(typed, Path.cwd())
+    if _is_path(value, fork):
+        value = str(Path(value).absolute())
+    if (
+        fork
+        and is_build
+        and builder.is_profile(fork, value)
+        and (build := profiles.parse_name(fork, value)).ref
+    ):
+        value = str(replace(build, ref=build.ref.anchored(Path.cwd())))
+    return f"{name}={value}" if name else value
 
 
 def _is_path(value: str, fork: Fork | None) -> bool:

@@ -1,87 +1,235 @@
-"""What to use for a workload, in plain words."""
+"""What to use for a workload, in plain words. `stats.rule` says what may be recommended at all."""
 
-from dataclasses import dataclass
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from forkctl.runs.metrics import METRICS, SPEEDS
-from forkctl.stats import words
+from forkctl.stats import risks, rule, words
 from forkctl.stats.pairing import Comparison
-from forkctl.stats.summary import CellSummary, Group, Measure
+from forkctl.stats.rule import Standing
+from forkctl.stats.summary import CellSummary, Group, Measure, Summary
 
 Rival = tuple[CellSummary, Comparison]
+
+_NAMED = 4
+_LEAST_ROUNDS = 6
+# They mostly repeat the speeds.
+_NO_TRADE_OFF = (*SPEEDS, "stream_speed")
 
 
 @dataclass(frozen=True)
 class Advice:
-    text: str
+    headline: str
+    """Who won and by how many times, or why nobody did."""
     cell: CellSummary | None = None
-    """The one to use; never one whose output was flagged, or whose speed came from a loop."""
+    """The one to use."""
+    steps: list[str] = field(default_factory=list)
+    """Sentences on what to do, and on what that costs and saves."""
+    passed_over: list[str] = field(default_factory=list)
+    """Sentences on the cells that look better, and why they are not the one."""
+
+    @property
+    def text(self) -> str:
+        return " ".join([*self.steps, *self.passed_over])
+
+    @property
+    def usage(self) -> str | None:
+        if not self.cell:
+            return None
+        return self.cell.cell.usage_on(next((m.visible_devices for m in self.cell.measurements), ""))
 
 
-def advise(group: Group, margin: float) -> Advice:
-    baseline = group.baseline
-    compared = [
-        (cell, cell.speed.versus) for cell in group.cells if cell.speed.versus and cell.status == "ok"
-    ]
-    compared = [rival for rival in compared if not rival[0].cell.settings.forces_acceptance]
-    sound = (rival for rival in compared if not (rival[0].output.flagged or rival[0].speed_misleads))
-    rivals = sorted(sound, key=lambda rival: -rival[1].ratio)
-    faster = [rival for rival in rivals if rival[1].verdict == "faster"]
-    if baseline.status != "ok":
-        state = "failed" if baseline.status == "failed" else "was not measured"
-        return Advice(f"The baseline ({baseline.label}) {state}, so nothing can be compared with it.")
-    if baseline.cell.settings.forces_acceptance:
-        return Advice("The acceptance of drafts was forced, so nothing is recommended.")
-    if baseline.output.flagged:
-        return Advice(
-            f"The output of the baseline ({baseline.label}) is garbage. Fix that, then measure again."
-        )
-    if baseline.speed_misleads and not faster:
-        return Advice(
-            f"The output of the baseline ({baseline.label}) loops, and its drafts profit from that, "
-            f"so nothing is recommended. {_against_loops(group)}"
-        )
-    if faster:
-        choice, sentences = faster[0][0], _for_winner(faster) + trade_offs(faster[0][0], margin)
-    elif compared:
-        choice, sentences = baseline, _for_baseline(baseline, rivals, margin)
+def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) -> Advice:
+    baseline, margin = standings[group.baseline.cell.id], summary.manifest.margin
+    if baseline.cell.status != "ok":
+        state = "failed" if baseline.cell.status == "failed" else "was not measured"
+        return _none(f"The baseline ({baseline.cell.label}) {state}, so nothing can be compared with it.")
+    if baseline.cell.cell.settings.forces_acceptance:
+        return _none("The acceptance of drafts was forced, so nothing is recommended.")
+    if baseline.cell.output.flagged:
+        label = baseline.cell.label
+        return _none(f"The output of the baseline ({label}) is garbage. Fix that, then measure again.")
+    compared = [standings[cell.cell.id] for cell in group.cells if cell.speed.versus]
+    compared.sort(key=lambda each: -_generation(each).ratio)
+    sound = [each for each in compared if not each.objections]
+    gaining = [each for each in sound if _gains(each, margin)]
+    if gaining:
+        advice = _for_winner(_best(gaining), gaining, baseline, margin)
+    elif baseline.objections:
+        advice = _without_baseline(group, baseline, sound, margin)
+    elif hopeful := [each for each in sound if _could_gain(each, margin)]:
+        advice = _too_few_rounds(summary, hopeful[0], baseline)
     else:
-        choice, sentences = baseline, [f"Nothing was compared with the baseline ({baseline.label})."]
-    sentences += _on_prompts(choice, rivals) + _on_other_metrics(choice, rivals, margin)
-    if flagged := [cell.label for cell in group.cells if cell.output.flagged]:
-        sentences.append(f"Ruled out for wrong output: {words.some(flagged)}.")
-    if looping := [cell.label for cell in group.cells if cell.speed_misleads and not cell.output.flagged]:
-        sentences.append(f"Ruled out for output that loops: {words.some(looping)}. {_against_loops(group)}")
-    elif choice.drafts and not group.workload.prompts:
-        sentences.append("It drafted from filler, so confirm that with `prompts`.")
-    return Advice(" ".join(sentences + _on_stalls(choice, rivals)), choice)
-
-
-def _for_winner(faster: list[Rival]) -> list[str]:
-    cell, found = faster[0]
-    sentences = [
-        f"Use {cell.label}: {found.ratio - 1:.1%} faster than the baseline ({words.interval(found)})."
+        advice = _for_baseline(baseline.cell, compared, margin)
+    # One that is only slower may still suit someone who needs something else than speed.
+    rivals = [
+        (each.cell, _generation(each))
+        for each in compared
+        if all(o.kind == "slower" for o in each.objections)
     ]
-    if close := [other.label for other, its in faster[1:] if (its.high or 0) >= found.ratio]:
-        sentences.append(f"About as fast: {words.some(close)}.")
+    steps = advice.steps
+    if choice := advice.cell or (None if baseline.objections else baseline.cell):
+        steps = steps + _on_prompts(choice, rivals) + _on_other_metrics(choice, rivals, margin)
+        steps += _on_stalls(choice, rivals)
+    return replace(advice, steps=steps, passed_over=_passed_over(summary, group, compared, advice.cell))
+
+
+def _none(reason: str) -> Advice:
+    return Advice(reason, None, [reason])
+
+
+def _generation(standing: Standing) -> Comparison:
+    assert standing.cell.speed.versus
+    return standing.cell.speed.versus
+
+
+def _gains(standing: Standing, margin: float) -> bool:
+    return _generation(standing).verdict == "faster" or standing.answers_sooner(margin)
+
+
+def _could_gain(standing: Standing, margin: float) -> bool:
+    found = _generation(standing)
+    return found.verdict == "undecided" and (found.high is None or found.high > 1 + margin)
+
+
+def _best(candidates: list[Standing]) -> Standing:
+    """The first, unless another's whole requests are clearly faster than its own."""
+    sooner = (each.whole for each in candidates if each.answers_sooner(0))
+    bar = max((whole.low for whole in sooner if whole and whole.low), default=0)
+    return next(each for each in candidates if not each.whole or (each.whole.high or bar) >= bar)
+
+
+def _gain(standing: Standing) -> tuple[Comparison, str]:
+    """What it is chosen for."""
+    if _generation(standing).verdict != "faster" and standing.whole and standing.answers_sooner(0):
+        return standing.whole, "answers a request"
+    return _generation(standing), "generates"
+
+
+def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, margin: float) -> Advice:
+    cell, (found, does) = winner.cell, _gain(winner)
+    kind = "" if found is cell.speed.versus else " over a whole request"
+    steps = [
+        f"Use {cell.label}: {found.ratio - 1:.1%} faster than the baseline{kind} ({words.interval(found)})."
+    ]
+    if kind and _generation(winner).verdict == "slower":
+        steps.append(f"It generates {1 - _generation(winner).ratio:.1%} more slowly.")
+    others = [each for each in gaining if each is not winner and _best([each, winner]) is each]
+    if close := [each.cell.label for each in others if (_gain(each)[0].high or 0) >= found.ratio]:
+        steps.append(f"About as fast: {words.some(close)}.")
+    headline = f"{cell.label} {does} {words.times(found.ratio)} as fast as {baseline.cell.label}"
+    headline += f" ({words.span(found)})"
+    headline += f", but {winner.loss.text}." if winner.loss else "."
+    return Advice(headline, cell, steps + _on_the_choice(winner, margin))
+
+
+def _on_the_choice(choice: Standing, margin: float) -> list[str]:
+    cell, sentences = choice.cell, []
     prompt = cell.prompt_speed.versus
     if prompt and prompt.verdict == "slower":
         sentences.append(f"It reads prompts {1 - prompt.ratio:.1%} more slowly.")
     if cell.output.status == "unchecked":
         sentences.append("Its output was not checked.")
-    if cell.output.status == "lossy":
-        sentences.append("Its cache changes the probabilities; `forkctl quality` says by how much.")
-    if cell.output.status == "reference":
-        sentences.append(f"It is another model{_as_quality_found(cell)}.")
-    if cell.failures:
-        sentences.append(f"It failed {len(cell.failures)} of {words.count(len(cell.measurements), 'time')}.")
-    return sentences
+    if choice.loss:
+        sentences.append(f"You allowed a loss, and {choice.loss.text}.")
+    elif choice.risk:
+        sentences.append(f"It has {choice.risk.what}, and its quality is {choice.risk.verdict}.")
+    return sentences + trade_offs(cell, margin)
 
 
-def _as_quality_found(cell: CellSummary) -> str:
-    if not (cell.quality and cell.quality.verdict and cell.quality.found.baseline == cell.cell.baseline):
-        return "; `forkctl quality` says how far its probabilities are from the baseline's"
-    fault = cell.quality.fault
-    return f", and its quality is {cell.quality.verdict}" + (f": {fault}" if fault else "")
+def _without_baseline(group: Group, baseline: Standing, sound: list[Standing], margin: float) -> Advice:
+    objection = baseline.objections[0]
+    reason = f"The baseline ({baseline.cell.label}) is ruled out: {objection.text}."
+    if objection.kind == "loops":  # its speed is no yardstick either
+        return _none(
+            f"{reason} Its drafts profit from that, so nothing is recommended. {_against_loops(group)}"
+        )
+    if not sound:
+        return _none(f"{reason} Nothing is recommended.")
+    choice = _best(sound)
+    step = f"{reason} Use {choice.cell.label}, which is not shown to be slower."
+    return Advice(step, choice.cell, [step, *_on_the_choice(choice, margin)])
+
+
+def _too_few_rounds(summary: Summary, hope: Standing, baseline: Standing) -> Advice:
+    found, rounds = _generation(hope), len({m.round for m in summary.run.measurements})
+    headline = (
+        f"Too few rounds to tell: after {rounds:,}, {hope.cell.label} generates {words.times(found.ratio)} "
+        f"as fast as {baseline.cell.label} ({words.span(found)})."
+    )
+    more = max(2 * rounds, _LEAST_ROUNDS, summary.manifest.rounds if not summary.manifest.auto else 0)
+    command = f"forkctl run --resume {shlex.quote(str(summary.run.path))} --rounds {more}"
+    return Advice(f"{headline} `{command}` adds rounds.", None, [headline, f"`{command}` adds rounds."])
+
+
+def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float) -> Advice:
+    if not compared:
+        headline = f"{baseline.label} generates {words.figure(baseline.speed.mean, 4)} tokens a second."
+        return Advice(headline, baseline, [f"Nothing was compared with the baseline ({baseline.label})."])
+    names = {"slower": "slower", "same": f"the same within {margin * 100:g}%", "undecided": "no faster"}
+    verdicts = [
+        names[verdict] if verdict == "slower" or not each.objections else "ruled out"
+        for each in compared
+        for verdict in [_generation(each).verdict]
+    ]
+    tally = ", ".join(
+        f"{verdicts.count(name)} {name}" for name in (*names.values(), "ruled out") if name in verdicts
+    )
+    text = f"Nothing beat the baseline ({tally}). Keep {baseline.label}."
+    label, found = compared[0].cell.label, _generation(compared[0])
+    nearest = f" The nearest is {label}, at {words.times(found.ratio)} its speed ({words.span(found)})."
+    ruled_out = compared[0].objections and found.verdict != "slower"
+    return Advice(text if ruled_out else text + nearest, baseline, [text])
+
+
+def _passed_over(
+    summary: Summary, group: Group, compared: list[Standing], choice: CellSummary | None
+) -> list[str]:
+    bar = choice.speed.versus.ratio if choice and choice.speed.versus else 1
+    margin, sentences, trades = summary.manifest.margin, [], []
+    for each in compared:
+        found, does = _gain(each)
+        if not each.objections:
+            if (
+                choice
+                and each.cell is not choice
+                and found.verdict == "faster"
+                and _generation(each).ratio > bar
+            ):
+                sentences.append(f"{each.cell.label} generates faster, but its whole requests take longer.")
+            continue
+        objection = each.objections[0]
+        faster = f"it {does} {words.times(found.ratio)} as fast as the baseline"
+        if objection.kind in rule.CONSENT_LIFTS:
+            if (_gains(each, margin) or _could_gain(each, margin)) and found.ratio > bar:
+                sentences.append(f"{each.cell.label} is a trade: {faster}, but {objection.text}.")
+                trades.append(each)
+        elif objection.kind != "slower":
+            sentences.append(f"{each.cell.label} is ruled out: {objection.text}.")
+        elif found.verdict == "faster":
+            sentences.append(f"{each.cell.label} is ruled out: {faster}, but {objection.text}.")
+    if more := len(sentences[_NAMED:]):
+        sentences[_NAMED:] = [
+            f"{words.count(more, 'more cell')} {'was' if more == 1 else 'were'} passed over."
+        ]
+    if any(each.cell.speed_misleads for each in compared):
+        sentences.append(_against_loops(group))
+    elif choice and choice.drafts and not group.workload.prompts:
+        sentences.append("It drafted from filler, so confirm that with `prompts`.")
+    return sentences + _on_trades(summary, trades)
+
+
+def _on_trades(summary: Summary, trades: list[Standing]) -> list[str]:
+    if not trades:
+        return []
+    unscored = any(
+        each.risk and not each.risk.verdict and risks.SAMPLER not in each.risk.what for each in trades
+    )
+    check = (
+        f"`forkctl quality {shlex.quote(str(summary.run.path))}` measures the loss, and " if unscored else ""
+    )
+    return [f"{check}`--allow-loss` accepts {'it' if check else 'a trade'}."]
 
 
 def trade_offs(cell: CellSummary, margin: float) -> list[str]:
@@ -90,7 +238,7 @@ def trade_offs(cell: CellSummary, margin: float) -> list[str]:
     A cost is named as soon as it is shown. A saving must clear the margin, since one metric of several will
     often differ by chance.
     """
-    others = [measure for name, measure in cell.metrics.items() if name not in SPEEDS]
+    others = [measure for name, measure in cell.metrics.items() if name not in _NO_TRADE_OFF]
     costs = [_amount(measure) for measure in others if measure.verdict == "worse"]
     savings = [_amount(measure) for measure in others if _clearly_better(measure, margin)]
     kinds = (("It is worse in", costs), ("It is better in", savings))
@@ -111,22 +259,6 @@ def _against_loops(group: Group) -> str:
     if group.workload.prompts:
         return "Use a model, prompts or sampling with which the text does not repeat itself."
     return "Measure real weights with `prompts`."
-
-
-def _for_baseline(baseline: CellSummary, rivals: list[Rival], margin: float) -> list[str]:
-    verdicts = [found.verdict for _, found in rivals]
-    names = {"slower": "slower", "same": f"the same within {margin * 100:g}%", "undecided": "undecided"}
-    tally = ", ".join(f"{verdicts.count(key)} {name}" for key, name in names.items() if key in verdicts)
-    sentences = ["Nothing beat the baseline" + (f" ({tally})." if tally else "."), f"Keep {baseline.label}."]
-    for cell, found in rivals:
-        could_gain = found.verdict == "undecided" and (found.high is None or found.high > 1 + margin)
-        if could_gain and not cell.failures:
-            sentences.append(
-                f"More rounds could still show a gain for {cell.label}, "
-                f"now at {words.change(found.ratio)} ({words.interval(found)})."
-            )
-            break
-    return sentences
 
 
 def _on_prompts(choice: CellSummary, rivals: list[Rival]) -> list[str]:
@@ -157,7 +289,7 @@ def _on_other_metrics(choice: CellSummary, rivals: list[Rival], margin: float) -
         better = [
             (sign * measure.versus.ratio, cell, found)
             for cell, found in rivals
-            if name not in SPEEDS and (measure := cell.metrics.get(name)) and measure.versus
+            if name not in _NO_TRADE_OFF and (measure := cell.metrics.get(name)) and measure.versus
             if _clearly_better(measure, margin) and sign * measure.versus.ratio > bar and cell is not choice
         ]
         if better:

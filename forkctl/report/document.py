@@ -1,10 +1,17 @@
 """A report's content, apart from its format. All text in it is plain; each writer escapes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The answer, in a sentence."""
+
     text: str
 
 
@@ -26,6 +33,20 @@ class Table:
     rows: list[list[str]]
     ends_in_prose: bool = False
     """Whether the last column holds phrases instead, which may be wrapped."""
+    units: list[str] = field(default_factory=list)
+    """A second line for the header, where one would be too wide."""
+    sections: dict[int, str] = field(default_factory=dict)
+    """Titles within the table, by the index of the row that follows."""
+
+    @property
+    def titled_rows(self) -> list[list[str]]:
+        """With each section's title as a row."""
+        blank = [""] * (len(self.header) - 1)
+        return [
+            line
+            for index, row in enumerate(self.rows)
+            for line in ([[f"{self.sections[index]}:", *blank], row] if index in self.sections else [row])
+        ]
 
 
 @dataclass(frozen=True)
@@ -50,4 +71,4 @@ class Picture:
     caption: str
 
 
-Block = Heading | Paragraph | Bullets | Table | Command | Listing | Picture
+Block = Heading | Lead | Paragraph | Bullets | Table | Command | Listing | Picture

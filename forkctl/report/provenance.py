@@ -1,6 +1,7 @@
 """What a reader needs to trust and repeat a run: the machine, builds, models, conditions and method."""
 
 import shlex
+from pathlib import PurePath
 
 from forkctl.models.facts import ModelFacts
 from forkctl.report.document import Block, Command, Paragraph
@@ -18,8 +19,15 @@ def facts(summary: Summary) -> list[str]:
     manifest = summary.manifest
     models = labels.model_names(manifest)
     items = [f"Machine: {_machine(manifest.machine)}"]
-    items += [f"Build {_build(build, _used(summary, name))}" for name, build in manifest.builds.items()]
-    items += [f"Model {models.get(name, name)}: {_model(model)}" for name, model in manifest.models.items()]
+    given = labels.given_names(manifest)
+    items += [
+        f"Build {f'{given[name]}, which is ' if name in given else ''}{_build(build, _used(summary, name))}"
+        for name, build in manifest.builds.items()
+    ]
+    items += [
+        f"Model {models.get(name, name)}{f', which is {PurePath(name).name}' if name in given else ''}: {_model(model)}"
+        for name, model in manifest.models.items()
+    ]
     if shared := labels.shared_settings([cell.settings for cell in manifest.cells]):
         items.append(f"Every cell has: {shared}")
     if conditions := _conditions(summary):
@@ -148,4 +156,6 @@ def _method(summary: Summary) -> str:
         text += " Intervals come from ratios paired within rounds"
         several = summary.comparisons > 1
         text += f" and hold for a metric's {summary.comparisons:,} comparisons together." if several else "."
+    if summary.comparisons and manifest.earlier_looks:
+        text += " Rounds were added after a look at the result, and the intervals are wider for that."
     return text

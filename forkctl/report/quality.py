@@ -25,7 +25,7 @@ def blocks(cells: Sequence[tuple[str, Quality | None]]) -> list[Block]:
         for name, title in _PASSES.items():
             rows = [[label, *_row(quality, quality.found.scores[name])] for label, quality in scored]
             result.append(Table([title, "perplexity", "KL", "largest KL", "same top", "verdict"], rows))
-        result.append(Paragraph(_method(scored[0][1])))
+        result += map(Paragraph, dict.fromkeys(_method(quality) for _, quality in scored))
     baseline = next((quality for _, quality in scored if quality.found.cell == quality.found.baseline), None)
     remarks = [f"{label}: {remark}" for label, quality in checked for remark in _remarks(quality, baseline)]
     return [*result, Bullets(remarks)] if remarks else result
@@ -40,7 +40,7 @@ def _row(quality: Quality, score: Score) -> list[str]:
         show_kl(score.kl),
         show_kl(score.largest_kl),
         words.share(score.same_top),
-        quality.verdict_of(score),
+        quality.verdict_of(score) or "none",
     ]
 
 
@@ -56,7 +56,7 @@ def _method(quality: Quality) -> str:
 
 def _remarks(quality: Quality, baseline: Quality | None) -> list[str]:
     found = quality.found
-    remarks = [f"not scored: {' '.join(found.failure.split())}"] if found.failure else []
+    remarks = [f"{'not scored' if found.failure else 'no verdict'}: {quality.gap}"] if quality.gap else []
     if found.left_out and found.scores:
         remarks.append(f"scored without {', '.join(found.left_out)}, which only a server uses")
     own, base = quality.worst.perplexity, baseline and baseline.worst.perplexity

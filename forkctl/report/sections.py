@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from forkctl.report import quality
-from forkctl.report.advice import advise
-from forkctl.report.document import Block, Bullets, Command, Heading, Paragraph, Table
+from forkctl.report.document import Block, Bullets, Heading, Paragraph, Table
 from forkctl.runs.metrics import METRICS, SPEEDS
 from forkctl.stats import stalls, words
 from forkctl.stats.summary import NO_SPEED, CellSummary, Group, Measure, Speed, Summary
@@ -23,24 +22,6 @@ def results(summary: Summary) -> list[Block]:
         blocks += quality.blocks([(cell.label, cell.quality) for cell in group.cells])
         blocks += _remarks_on(group)
         blocks += _output_check(group)
-    return blocks
-
-
-def recommendation(summary: Summary) -> list[Block]:
-    if not summary.run.measurements:
-        return (
-            []
-            if summary.run.profiles or summary.run.divergences
-            else [Paragraph("Nothing has been measured yet.")]
-        )
-    blocks: list[Block] = [Heading("Recommendation")]
-    for group in summary.groups:
-        advice = advise(group, summary.manifest.margin)
-        blocks.append(
-            Paragraph(f"For {group.title}: {advice.text}" if len(summary.groups) > 1 else advice.text)
-        )
-        if advice.cell and advice.cell.cell.usage:
-            blocks.append(Command(advice.cell.cell.usage))
     return blocks
 
 

@@ -64,6 +64,11 @@ class RunFolder:
         except (ValueError, AttributeError):
             raise InputError(f"{file} is damaged, or is not a run's.", "Restore it from a copy.") from None
 
+    def rewritten(self, **changes: object) -> Self:
+        manifest = self.manifest.model_copy(update=changes)
+        storage.write_atomically(self.path / MANIFEST, manifest.model_dump_json(indent=2))
+        return type(self)(self.path, manifest)
+
     def save(self, record: Measurement | Output | Profile | Divergence) -> None:
         name = f"{record.round:04}-{record.cell}" if isinstance(record, Measurement) else record.cell
         folder = self._folder_of(type(record))

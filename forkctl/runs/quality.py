@@ -31,3 +31,5 @@ class Divergence(Record):
     """The KL divergence that each harmless change causes in the baseline."""
     left_out: tuple[str, ...] = ()
     """The cell's flags and variables that only a server can use."""
+    uncovered: tuple[str, ...] = ()
+    """The settings in which it differs from the baseline, and which were not in force. It is then not passed."""

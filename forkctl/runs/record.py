@@ -1,5 +1,6 @@
 """What a run stores. These models are the run folder's format; reports are computed from them alone."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -120,6 +121,12 @@ class Cell(Record):
     usage: str = ""
     """A shell command that uses these settings outside a benchmark."""
 
+    def usage_on(self, visible_devices: str) -> str:
+        """Which GPUs a cell gets is known only once it is measured."""
+        if not (self.usage and visible_devices) or self.settings.env.get("CUDA_VISIBLE_DEVICES"):
+            return self.usage
+        return f"CUDA_VISIBLE_DEVICES={shlex.quote(visible_devices)} {self.usage}"
+
 
 class BuildFacts(Record):
     label: str
@@ -168,6 +175,8 @@ class Manifest(Record):
     """The rounds planned; with `auto`, the most that may be run."""
     auto: bool = False
     """Whether the verdicts were looked at after every round, to decide on going on."""
+    earlier_looks: int = 0
+    """How often the verdicts could be seen before rounds were added. Each takes its share of the error rate."""
     budget_seconds: float | None = None
     margin: float = 0.01
     """Ratios within this of 1 count as the same."""
@@ -302,6 +311,8 @@ class Measurement(Record):
     sitting: str
     """One unbroken stretch of work on one device. Only measurements of one round and sitting are paired."""
     device: str = ""
+    visible_devices: str = ""
+    """What CUDA_VISIBLE_DEVICES must be for a program to get the same GPUs. Empty for the machine's first."""
     started: float
     """Seconds since the epoch."""
     seconds: float

@@ -13,7 +13,12 @@ from forkctl.text import printable
 
 def build_label(manifest: Manifest, build: str) -> str:
     facts = manifest.builds.get(build)
-    return facts.label if facts else build
+    return given_names(manifest).get(build) or (facts.label if facts else build)
+
+
+def given_names(manifest: Manifest) -> dict[str, str]:
+    """What the user calls a build or a model."""
+    return {value: name for name, value in manifest.matrix.get("names", {}).items()}
 
 
 def cell_labels(manifest: Manifest) -> dict[str, str]:
@@ -30,12 +35,13 @@ def cell_labels(manifest: Manifest) -> dict[str, str]:
         name for name in fields if len({repr(settings.request.get(name)) for settings in everything}) > 1
     ]
     models = model_names(manifest)
+    named_alone = len(manifest.cells) == 1 and builds.keys() <= given_names(manifest).keys()
     labels = {}
     seen: Counter[tuple[Workload, str]] = Counter()
     for cell in manifest.cells:
         settings = cell.settings
         parts = [models[settings.model]] if settings.compare_models else []
-        parts += [builds[settings.build]] if len(builds) > 1 else []
+        parts += [builds[settings.build]] if len(builds) > 1 or named_alone else []
         chosen = assignments({name: settings.env.get(name) for name in variables})
         parts += ["graphs=off" if text == f"{GRAPHS}=1" else text for text in chosen]
         parts += [shlex.join(settings.args)] if several_args and settings.args else []
@@ -81,6 +87,7 @@ def model_names(manifest: Manifest) -> dict[str, str]:
     models = {cell.settings.model for cell in manifest.cells}
     short = {model: PurePath(model).name if model.startswith("/") else model for model in models}
     names = short if len(set(short.values())) == len(short) else {model: model for model in models}
+    names |= {model: name for model, name in given_names(manifest).items() if model in models}
     return names | {ANY_MODEL: f"{len(models)} models"}
 
 

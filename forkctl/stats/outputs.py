@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from forkctl.measure import arguments
-from forkctl.runs.record import Cell, Manifest, Output, Settings
+from forkctl.runs.record import Cell, Manifest, Output
 from forkctl.stats.quality import Quality
+from forkctl.stats.risks import cache_types
 
 # A quantised KV cache or another back end moves each log-probability by up to a few tenths.
 ROUNDING_GAP = 0.6
@@ -37,17 +37,8 @@ class OutputCheck:
 
 def is_lossy(cell: Cell, manifest: Manifest) -> bool:
     """Whether its KV cache has other types than its baseline's, so that other probabilities are no fault."""
-
-    def types(settings: Settings) -> list[str]:
-        return [
-            [settings.env.get(f"LLAMA_ARG_CACHE_TYPE_{half.upper()}") or "f16", *given][-1]
-            for half in "kv"
-            for given in [arguments.values(settings.args, (f"-ct{half}", f"--cache-type-{half}"))]
-        ]
-
-    return any(
-        types(other.settings) != types(cell.settings) for other in manifest.cells if other.id == cell.baseline
-    )
+    baselines = (other for other in manifest.cells if other.id == cell.baseline)
+    return any(cache_types(other.settings) != cache_types(cell.settings) for other in baselines)
 
 
 def judge(

@@ -107,7 +107,7 @@ class Pairs:
                 self._groups[baseline][cell.id] = [own[key] - base[key] for key in own if key in base]
         self.size = sum(map(len, self._groups.values()))
         self._looks = intervals.looks(manifest.rounds) if manifest.auto else [manifest.rounds]
-        self._alpha = intervals.error_rate(self.size, len(self._looks))
+        self._alpha = intervals.error_rate(self.size, len(self._looks) + manifest.earlier_looks)
 
     def compare(self, at_last_look: bool = False) -> dict[str, Comparison]:
         """By cell id, for the cells with a pair. `at_last_look` leaves out the pairs made since."""

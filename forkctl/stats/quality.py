@@ -30,14 +30,16 @@ class Quality:
 
     @property
     def verdict(self) -> Verdict | None:
-        """None if the cell could not be scored."""
+        """None if the cell could not be scored, or if the scores do not cover all in which it differs."""
         verdicts = {self.verdict_of(score) for score in self.found.scores.values()}
         order: tuple[Verdict, ...] = ("worse", "equivalent", "identical")
         return next((verdict for verdict in order if verdict in verdicts), None)
 
-    def verdict_of(self, score: Score) -> Verdict:
+    def verdict_of(self, score: Score) -> Verdict | None:
         if score.kl is None or score.kl > self.limit:
             return "worse"
+        if self.found.uncovered:
+            return None
         return "identical" if score.identical else "equivalent"
 
     @property
@@ -48,6 +50,14 @@ class Quality:
         if self.worst.kl is None:
             return "its probabilities are not finite"
         return f"its KL divergence is {show_kl(self.worst.kl)}, and rounding explains up to {show_kl(self.limit)}"
+
+    @property
+    def gap(self) -> str | None:
+        """Why it has no verdict, if it has none."""
+        if self.verdict:
+            return None
+        uncovered = f"the scores do not show the effect of {words.listed(list(self.found.uncovered))}"
+        return " ".join((self.found.failure or uncovered).split())
 
     def as_json(self) -> dict[str, Any]:
         passes = {

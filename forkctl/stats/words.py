@@ -42,6 +42,26 @@ def interval(comparison: Comparison) -> str:
     return f"{change(comparison.low)} to {change(comparison.high)}"
 
 
+def factor(ratio: float) -> str:
+    """Three digits, and four where three would hide a small change."""
+    return figure(ratio, 4 if 1 <= ratio < 1.1 else 3)
+
+
+def times(ratio: float) -> str:
+    return f"{factor(ratio)} times"
+
+
+def span(comparison: Comparison) -> str:
+    """The interval, as factors."""
+    if comparison.low is None or comparison.high is None:
+        return "no interval"
+    return (
+        "a vast interval"
+        if comparison.high > 100 * comparison.low
+        else f"{factor(comparison.low)} to {factor(comparison.high)}"
+    )
+
+
 def size(byte_count: float) -> str:
     return f"{byte_count / 2**30:.1f} GiB" if byte_count >= 2**30 else f"{byte_count / 2**20:.0f} MiB"
 

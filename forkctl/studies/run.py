@@ -10,7 +10,7 @@ from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
 from forkctl.measure.plan import preview
 from forkctl.runs.folder import RunFolder
-from forkctl.stats import verdicts
+from forkctl.stats import rule, verdicts
 from forkctl.stats.summary import summarize
 from forkctl.studies import pages
 from forkctl.studies.answer import Answer
@@ -21,7 +21,7 @@ def dry_run(order: Order) -> Answer:
     return Answer(preview.of(order.experiment()))
 
 
-def run(order: Order, gates: Sequence[tuple[str, float]]) -> Answer:
+def run(order: Order, gates: Sequence[tuple[str, float]], allow_loss: bool = False) -> Answer:
     """A gate is a metric, and the percentage by which a cell may be worse in it than its baseline."""
     if order.cluster:
         slurm.require()
@@ -46,6 +46,7 @@ def run(order: Order, gates: Sequence[tuple[str, float]]) -> Answer:
             schedule.complete(folder, lanes, verdicts.unsettled_cells)
 
     resume = "run --slurm --resume" if order.cluster else "run --resume"
-    summary = summarize(fill(order, name=order.name, create=create, work=work, resume=resume))
+    filled = fill(order, name=order.name, create=create, work=work, resume=resume)
+    summary = summarize(rule.allowing_loss(filled) if allow_loss else filled)
     problems = [text for metric, percent in gates for text in verdicts.gate(summary, percent, metric)]
     return Answer(pages.render(summary, "table"), problems + outcome.failures(summary.run))

@@ -97,7 +97,7 @@ def test_the_recommendation_names_costs_and_savings():
 
 def test_a_slower_cell_that_saves_memory_is_named():
     text = prose(run(q8={"generation": 95, "peak_vram": 3000}, q4={"generation": 90, "peak_vram": 3900}))
-    advice = text.partition("Keep CELL=base.")[2]
+    advice = text.rpartition("Keep CELL=base.")[2]
     assert advice.startswith(" For peak VRAM (-2") and "there is CELL=q8 (generation -" in advice
     assert "CELL=q4" not in advice
 
@@ -106,7 +106,7 @@ def test_drafts_of_a_loop_are_never_recommended():
     found = run({"ngram": LOOP | {"speculative": True}}, ngram={"generation": 210}, fair={"generation": 105})
     assert chosen(found) == "fair"
     assert "CELL=ngram [LOOPS]" in prose(found) and "loops in 6 of 6 measurements (up to 90%" in prose(found)
-    assert "Ruled out for output that loops: CELL=ngram." in prose(found)
+    assert "CELL=ngram is ruled out: its output loops." in prose(found)
 
 
 def test_a_baseline_that_drafts_a_loop_does_not_win_by_it():

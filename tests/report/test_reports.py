@@ -143,7 +143,7 @@ def test_a_cell_that_stalls_less_is_mentioned():
 def test_wrong_output_is_never_recommended():
     run = run_with(rates(base=100, good=110, cheat=200), [Output(cell="cheat", **GARBAGE)])
     assert "CELL=cheat [WRONG OUTPUT]" in prose(run)
-    assert "Ruled out for wrong output: CELL=cheat" in prose(run)
+    assert "CELL=cheat is ruled out: its output is wrong" in prose(run)
     assert prose(run).endswith("--alias good")
     assert "--alias" not in report(run_with(rates(base=100, slow=90), [Output(cell="base", **GARBAGE)]))
 

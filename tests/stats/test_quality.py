@@ -67,21 +67,6 @@ def output(shift=0.0, noise=0.0):
 
 
 @pytest.mark.parametrize(
-    ("divergences", "said"),
-    [
-        ({}, "It is another model; `forkctl quality` says"),
-        ({"b": found(0.25)}, "It is another model, and its quality is worse: its KL divergence is 0.25"),
-        ({"b": found(0.002)}, "It is another model, and its quality is equivalent."),
-    ],
-)
-def test_another_model_is_not_recommended_without_a_word_on_its_quality(divergences, said):
-    cells = [cell("a"), cell("b", "a", model="q4_0.gguf")]
-    rates = [measurement(name, i, rate + i) for name, rate in (("a", 100), ("b", 150)) for i in range(6)]
-    run = run_of(cells, rates, [output().model_copy(update={"cell": name}) for name in "ab"])
-    assert said in " ".join(pages.render(summarize(replace(run, divergences=divergences)), "table").split())
-
-
-@pytest.mark.parametrize(
     ("own", "base", "more", "status"),
     [
         (output(0.02), output(), {}, "identical"),

@@ -70,6 +70,7 @@ def test_wrong_output_gives_no_ratio(tmp_path):
 @pytest.mark.parametrize(("by_hardware", "machines"), [(False, 2), (True, 1)])
 def test_machines_are_kept_apart(results, by_hardware, machines):
     page = Page(FORMATS["html"](entries.read(runs_in(results), by_hardware)))
+    assert "box" not in page.text and ("(machine 2)" in page.text) == (machines == 2)
     assert page.tags.count("img") == page.tags.count("table") == machines
     assert "script" not in page.tags
 

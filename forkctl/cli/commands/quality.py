@@ -15,10 +15,16 @@ from forkctl.cli import orders, results
     help="Plain text in UTF-8 to score. Default: a bundled one.",
 )
 @click.option(
-    "--context", metavar="N", type=click.IntRange(16, 1 << 20), help="Tokens in a chunk. Default: 512."
+    "--context",
+    metavar="N",
+    type=click.IntRange(16, 1 << 20),
+    help="Tokens in a chunk. Default: what the cells need, from 512.",
 )
 @click.option(
-    "--chunks", metavar="N", type=click.IntRange(1, 10_000), help="The most chunks to score. Default: 2."
+    "--chunks",
+    metavar="N",
+    type=click.IntRange(1, 10_000),
+    help="The most chunks to score. Default: 2, or 1 if they are long.",
 )
 @click.option("--rounds", "--budget", "--margin", expose_value=False, help="Ignored, since nothing is timed.")
 @click.option(
@@ -31,8 +37,8 @@ def command(
 
     The text is scored one token at a time, as in a generation, and in batches. A cell is `identical`,
     `equivalent` if it is about as far from the baseline as harmless changes take the baseline itself, or `worse`.
-    The exit status is 1 if any is worse. MATRIX and the options are those of `run`. MATRIX may also be a run's
-    folder, which then gains the result.
+    The exit status is 1 if any is worse or gets no verdict. MATRIX and the options are those of `run`. MATRIX may
+    also be a run's folder, which then gains the result.
 
     \b
     Examples:
@@ -43,5 +49,5 @@ def command(
     from forkctl.studies.quality import sample, workflow
 
     order = orders.take(choices, free=["matrix", "text", "context", "chunks"])
-    chosen = sample.TextSample.read(text, context or sample.CONTEXT, chunks or sample.CHUNKS)
+    chosen = sample.TextSample.read(text, context, chunks)
     results.show(workflow.dry_run(order, chosen) if dry_run else workflow.quality(order, chosen, format))

@@ -30,7 +30,15 @@ def _gate(text: str) -> tuple[str, float]:
 @click.option("--budget", metavar="TIME", help="Start no round after this much measuring. With auto: 30m.")
 @click.option("--margin", metavar="PERCENT", help="Differences within this count as the same. Default: 1.")
 @click.option("--check-output/--no-check-output", default=None, help="Compare greedy output. Default: on.")
-@click.option("--resume", metavar="RUN", type=click.Path(path_type=Path), help="Do what is missing of a run.")
+@click.option(
+    "--allow-loss", is_flag=True, default=None, help="Recommend a cell although it may lose quality."
+)
+@click.option(
+    "--resume",
+    metavar="RUN",
+    type=click.Path(path_type=Path),
+    help="Do what is missing of a run, up to --rounds.",
+)
 @click.option(
     "--fail-if-slower",
     metavar="PERCENT",
@@ -64,12 +72,13 @@ def command(
     Examples:
       forkctl run
       forkctl run --model synth:small --build cuda:stock,cuda --rounds auto
-      forkctl run --resume results/20270104-093000-pad-graphs
+      forkctl run --resume results/20270104-093000-pad-graphs --rounds 12
     """
     from forkctl.studies import run
 
     free = ["fail_if_slower", "fail_if_worse", "slurm", *(key for key in choices if key.startswith("slurm_"))]
+    free.append("allow_loss")
     cluster = take_cluster(choices, slurm)
     order = orders.take(choices, free, cluster)
     gates = fail_if_worse if fail_if_slower is None else [("generation", fail_if_slower), *fail_if_worse]
-    results.show(run.dry_run(order) if dry_run else run.run(order, gates))
+    results.show(run.dry_run(order) if dry_run else run.run(order, gates, bool(choices["allow_loss"])))

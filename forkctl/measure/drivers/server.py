@@ -42,10 +42,6 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
 
 def command(job: Job) -> list[str]:
     words = [str(job.target.program(PROGRAM)), "-m", str(job.model), "--host", "127.0.0.1", "--port", "0"]
-    if job.target.takes(PROGRAM, "--cache-ram") and not job.sets(
-        ("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM"
-    ):
-        words += ["--cache-ram", "0"]
     # The library's lines tell the pad in force, and where the weights are.
     has_levels = "4: trace" in (job.target.help(PROGRAM) or "4: trace")
     if has_levels and not job.sets(_VERBOSITY, "LLAMA_ARG_LOG_VERBOSITY"):
@@ -69,6 +65,10 @@ def _serving_flags(job: Job) -> list[str]:
     words = []
     if not job.sets(CONTEXT, "LLAMA_ARG_CTX_SIZE"):
         words += ["-c", str(job.context * max(streams, slots))]
+    if job.target.takes(PROGRAM, "--cache-ram") and not job.sets(
+        ("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM"
+    ):
+        words += ["--cache-ram", "0"]
     # Fitting would shrink the context or the offload in silence. ik_llama.cpp fits only when it is asked to.
     if target.takes(PROGRAM, "--fit") and not target.is_ik and not job.sets(arguments.FIT, "LLAMA_ARG_FIT"):
         words += ["--fit", "off"]

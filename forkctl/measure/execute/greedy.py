@@ -20,6 +20,10 @@ _PROBED = range(130, 194, 2)  # lengths of the bundled text
 _LIKELIEST = 20
 
 
+def context_needed(job: Job) -> int:
+    return max(job.settings.depth, _LEAST_PROMPT) + _TOKENS + 1
+
+
 def decode(cell: str, job: Job, log_file: Path) -> Output:
     """Only llama-server shows its tokens, so it stands in for the other drivers, with the cell's settings."""
     depth = max(job.settings.depth, _LEAST_PROMPT)

@@ -38,6 +38,14 @@ class Lane:
             {"CUDA_VISIBLE_DEVICES": ",".join(device.uuid for device in self.devices)} if self.devices else {}
         )
 
+    @property
+    def visible_devices(self) -> str:
+        """The CUDA_VISIBLE_DEVICES with which a user gets these GPUs. Empty for the machine's first."""
+        if "MIG-" in (inherited := os.environ.get("CUDA_VISIBLE_DEVICES", "")):
+            return inherited
+        numbers = ",".join(str(device.index) for device in self.devices)
+        return "" if numbers == "0" else numbers
+
     @contextlib.contextmanager
     def held(self, cancel: threading.Event) -> Iterator[None]:
         """No other forkctl process measures on its GPUs meanwhile."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl.builds.binaries import Build
-from forkctl.measure import drivers
+from forkctl.measure import arguments, drivers
 from forkctl.measure.child import CellError
 from forkctl.measure.drivers import server
 from forkctl.measure.execute import greedy, machine, pauses, vetting
@@ -83,6 +83,7 @@ class Worker:
             round=round,
             sitting=sitting,
             device=lane.name,
+            visible_devices=lane.visible_devices if job.expects_gpu else "",
             started=started,
             seconds=seconds,
             command=tuple(word.encode(errors="backslashreplace").decode() for word in command),
@@ -112,9 +113,11 @@ def _decode(cell: Cell, job: Job, log_file: Path) -> Output:
 
 def _must_pass_check(job: Job) -> bool:
     """False where the check stands in for another program, or asks what the cell's settings rule out."""
+    context, slots = (arguments.number(job.settings.args, flags) for flags in (server.CONTEXT, server.SLOTS))
+    has_room = (context or 0) >= (slots or 1) * greedy.context_needed(job)
     return (
         drivers.of(job).PROGRAM == server.PROGRAM
         and not (job.target.driver or job.target.is_ik)
         and server.ignores_eos(job)
-        and not job.sets(server.CONTEXT, "LLAMA_ARG_CTX_SIZE")
+        and (has_room or not job.sets(server.CONTEXT, "LLAMA_ARG_CTX_SIZE"))
     )

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
@@ -13,7 +13,7 @@ from forkctl import userfile
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError
 from forkctl.measure import drivers
-from forkctl.measure.plan import limits
+from forkctl.measure.plan import limits, naming
 from forkctl.measure.plan.axes import WORKLOAD_AXES, Axes, within
 from forkctl.runs.record import Settings
 from forkctl.typed import Count, Switch, parse_seconds
@@ -32,10 +32,11 @@ def _percent(value: object) -> float:
     return float(match[1])
 
 
-def _rounds(value: object) -> int | str:
+def parse_rounds(value: object) -> int | Literal["auto"]:
     return "auto" if str(value).strip().lower() == "auto" else within(1, MAX_ROUNDS)(value)
 
 
+AxesT = TypeVar("AxesT", bound=Axes)
 Seconds = Annotated[float | None, pydantic.BeforeValidator(parse_seconds)]
 
 
@@ -45,13 +46,16 @@ class Matrix(Axes):
     compare_models: Switch = False
     requests: Annotated[int | None, pydantic.BeforeValidator(within(1, MAX_REQUESTS))] = None
     exclude: list[Axes] = []
-    rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(_rounds)] = 6
+    rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(parse_rounds)] = 6
     budget: Seconds = None
     margin: Annotated[float, pydantic.BeforeValidator(_percent)] = 1.0
     timeout: Seconds = None
     seed: Count | None = None
     lean: Switch = False
     check_output: Switch = True
+    allow_loss: Switch = False
+    names: dict[str, str] = {}
+    """For each name in the report, its build or model."""
 
     @pydantic.field_validator("exclude", mode="before")
     @classmethod
@@ -111,6 +115,21 @@ class Matrix(Axes):
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
+def _unnamed(axes: AxesT, names: Mapping[str, str], base: Path) -> AxesT:
+    """With plain builds and models. An exclusion may give only the name."""
+    changes: dict[str, object] = {
+        key: [
+            naming.split(text, base)[1] if isinstance(axes, Matrix) else names.get(text, text)
+            for text in values
+        ]
+        for key in ("build", "model")
+        if (values := getattr(axes, key))
+    }
+    if isinstance(axes, Matrix) and axes.exclude:
+        changes["exclude"] = [_unnamed(rule, names, base) for rule in axes.exclude]
+    return axes.model_copy(update=changes)
+
+
 def load(
     file: Path | None, overrides: Mapping[str, Any], on_gpu: bool, declared: Declared = UNDECLARED
 ) -> Matrix:
@@ -120,6 +139,9 @@ def load(
         raise InputError(f"{file} is empty.", "A matrix has keys such as `model` and `env`; see matrices/.")
     own = document.validate(Matrix, declared)
     given = userfile.Document("the command line", dict(overrides), {}).validate(Matrix, declared)
+    base = file.parent if file else Path()
+    names = naming.gather(own.names | given.names, [given.build or own.build, given.model or own.model], base)
+    own, given = _unnamed(own, names, base), _unnamed(given, names, base)
     builds, prompts = given.build or own.build, given.prompts or own.prompts
     running = [build for build in builds if drivers.reach(build)]
     if running and running != builds and not (given.model or own.model):
@@ -142,7 +164,7 @@ def load(
     changes |= {key: getattr(given, key) for key in given.model_fields_set}
     changes |= {"env": own.environment | given.environment, "graphs": []}
     changes |= {"request": own.request | given.request, "flags": own.flags | given.flags}
-    matrix = own.model_copy(update=changes)
+    matrix = own.model_copy(update=changes | {"names": names})
     limits.enforce(document.name, matrix._axes, matrix.size, len(matrix.exclude), MAX_CELLS)
     for index, rule in enumerate(own.exclude if not overrides.keys() & Axes.model_fields.keys() else ()):
         if not any(rule.matches(settings) for settings, _ in matrix.combinations()):

@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from forkctl.report import private
 from forkctl.text import printable
 
 WIDTH_INCHES = 7.0
@@ -58,7 +59,7 @@ def svg_of(figure: Figure) -> str:
 
 def fit(text: str, width: int = 90, lines: int = 1) -> str:
     """Shortens it in the middle, as labels tend to differ at their ends."""
-    text, room = printable(text), width * lines
+    text, room = printable(private.in_text(text)), width * lines
     if len(text) > room:
         text = f"{text[: room // 2 - 1]}…{text[-(room // 2) :]}"
     wrapped = textwrap.wrap(text, width, break_on_hyphens=False)

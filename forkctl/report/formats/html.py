@@ -1,8 +1,8 @@
 """One offline page, with pictures."""
 
 from forkctl.report import provenance
-from forkctl.report.charts import depth, latency, load, profile, ratios
-from forkctl.report.document import Block, Bullets, Heading, Picture
+from forkctl.report.charts import depth, latency, load, profile, quality, ratios
+from forkctl.report.document import Block, Heading, Picture
 from forkctl.report.page import Page
 from forkctl.report.writers import html
 from forkctl.runs.metrics import METRICS
@@ -12,17 +12,14 @@ from forkctl.stats.summary import Summary
 
 def render(page: Page) -> str:
     summary = page.summary
-    notes = [f"Note: {note}" for note in page.notes()]
-    blocks: list[Block] = [Bullets(notes)] if notes else []
-    blocks += page.recommendation()
-    blocks += page.pictures()
+    blocks = page.answer() + page.recommendation() + page.pictures()
+    blocks += _section("Speed against quality", [Picture(*picture) for picture in quality.draw(summary)])
     blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
     blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])
     blocks += _section("Latency against context position", _latency(summary))
     blocks += _section("Speed against depth", [Picture(*picture) for picture in depth.draw(summary)])
     blocks += _section("Where a decode step's time goes", _profile(summary))
-    blocks += page.results()
-    blocks += [Heading("Machine and method"), Bullets(provenance.facts(summary))]
+    blocks += page.results() + page.method()
     return html.write(provenance.title(summary), [*blocks, Heading("How to repeat"), *page.how_to_repeat()])
 
 

@@ -3,10 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from forkctl.report.advice import advise
+from forkctl.report import private
+from forkctl.report.advice import Advice
 from forkctl.report.page import Page
 from forkctl.report.writers.data import write_json
 from forkctl.stats import stalls
+from forkctl.stats.rule import Standing
 from forkctl.stats.stalls import Latency
 from forkctl.stats.summary import CellSummary, Group, Measure, Speed
 
@@ -20,12 +22,14 @@ def render(page: Page) -> str:
         {
             "format": FORMAT,
             **manifest.model_dump(mode="json", exclude={"format", "cells", "notes"}),
+            "machine": manifest.machine.model_dump(mode="json") | {"host": None},
             "notes": page.notes(),
             "comparisons": summary.comparisons,
-            "cells": [_cell(cell) for cell in summary.cells],
-            "recommendations": [_recommendation(group, manifest.margin) for group in summary.groups],
+            "cells": [_cell(cell) | _standing(page.standings[cell.cell.id]) for cell in summary.cells],
+            "recommendations": list(map(_recommendation, summary.groups, page.advice)),
             **page.data(),
-        }
+        },
+        page.configuration(),
     )
 
 
@@ -52,6 +56,7 @@ def _cell(cell: CellSummary) -> dict[str, Any]:
                 mode="json",
                 exclude={"cell": True, "command": True, "sample": {"streams", "requests", "rows"}},
             )
+            | {"device": m.device.partition(": ")[2]}  # without the host's name
             for m in cell.measurements
         ],
     }
@@ -94,11 +99,14 @@ def _latency(latency: Latency) -> dict[str, Any]:
     }
 
 
-def _recommendation(group: Group, margin: float) -> dict[str, Any]:
-    advice = advise(group, margin)
+def _standing(standing: Standing) -> dict[str, Any]:
+    return {"objections": [asdict(objection) for objection in standing.objections]}
+
+
+def _recommendation(group: Group, advice: Advice) -> dict[str, Any]:
     return {
         "workload": group.workload._asdict(),
         "text": advice.text,
         "cell": advice.cell.cell.id if advice.cell else None,
-        "usage": advice.cell.cell.usage if advice.cell else None,
+        "usage": advice.usage and private.in_command(advice.usage),
     }

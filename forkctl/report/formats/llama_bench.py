@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from forkctl.errors import InputError
+from forkctl.report import private
 from forkctl.report.page import Page
 from forkctl.runs.record import Manifest, Measurement, Sample
 from forkctl.stats import labels
@@ -39,7 +40,7 @@ def render(page: Page) -> str:
     if not rows:
         raise InputError(f"{summary.run.path} has no finished measurement.", "`forkctl report` shows why.")
     _tell_cells_apart(rows)
-    return "[\n" + ",\n".join(json.dumps(row) for _, row in rows) + "\n]\n"
+    return "[\n" + ",\n".join(json.dumps(private.in_text(row)) for _, row in rows) + "\n]\n"
 
 
 def _with_true_rate(row: Row) -> Row:

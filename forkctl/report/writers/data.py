@@ -5,10 +5,15 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 
+from forkctl.report import private
 from forkctl.text import printable
 
 
-def write_json(content: object) -> str:
+def write_json(content: object, exact: Mapping[str, object] | None = None) -> str:
+    """`exact` are further keys whose paths a program needs as they are."""
+    content = private.in_text(content)
+    if exact and isinstance(content, dict):
+        content |= exact
     return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
@@ -25,4 +30,5 @@ def _field(value: object) -> object:
     if not isinstance(value, str):
         return value
     # A spreadsheet takes these for the start of a formula, even `--flag`.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    text = printable(private.in_text(value))
+    return f"'{text}" if value.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -5,6 +5,7 @@ from importlib import resources
 
 import jinja2
 
+from forkctl.report import private
 from forkctl.report.document import Block
 from forkctl.text import printable
 
@@ -18,4 +19,5 @@ def write(title: str, blocks: list[Block]) -> str:
         "base64": lambda text: base64.b64encode(text.encode()).decode(),
     }
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(title=title, blocks=[(type(block).__name__, block) for block in blocks]) + "\n"
+    shown = [(type(block).__name__, private.in_block(block)) for block in blocks]
+    return template.render(title=private.in_text(title), blocks=shown) + "\n"

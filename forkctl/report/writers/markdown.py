@@ -2,7 +2,8 @@
 
 import re
 
-from forkctl.report.document import Block, Bullets, Command, Heading, Listing, Paragraph, Table
+from forkctl.report import private
+from forkctl.report.document import Block, Bullets, Command, Heading, Lead, Listing, Paragraph, Table
 from forkctl.text import printable
 
 # An underscore within a word is no emphasis, and variables are full of them.
@@ -13,19 +14,25 @@ _LINKED = re.compile(r"([@#][\w/-]+|(?<!\w):[\w+-]+:|(?:\w+://|www\.)[^\s`|\\]*[
 
 
 def write(blocks: list[Block]) -> str:
-    return "\n\n".join(part for block in blocks if (part := _block(block))) + "\n"
+    return "\n\n".join(part for block in blocks if (part := _block(private.in_block(block)))) + "\n"
 
 
 def _block(block: Block) -> str:
     match block:
         case Heading(text):
             return f"### {_inline(text)}"
+        case Lead(text):
+            return f"**{_inline(text)}**"
         case Paragraph(text):
             return _line(text)
         case Bullets(items):
             return "\n".join(f"- {_line(item)}" for item in items)
-        case Table(header, rows):
-            lines = [f"| {' | '.join(map(_inline, row))} |" for row in (header, *rows)]
+        case Table(header, _, _, units):
+            if units:
+                header = [
+                    f"{name}, {unit}" if unit else name for name, unit in zip(header, units, strict=True)
+                ]
+            lines = [f"| {' | '.join(map(_inline, row))} |" for row in (header, *block.titled_rows)]
             rule = "|:--" + "|--:" * (len(header) - 2) + ("|:--|" if block.ends_in_prose else "|--:|")
             return "\n".join([lines[0], rule, *lines[1:]])
         case Command(text):

@@ -21,7 +21,9 @@ def caveats(changes: Changes) -> list[str]:
     found = []
     machines = changes.machine_differences
     if machines:
-        found.append(f"Different machines ({_arrows(machines)}), so a change may be the machine's.")
+        hardware = {key: sides for key, sides in machines.items() if key != "host"}
+        how = _arrows(hardware) or "two hosts with the same hardware"
+        found.append(f"Different machines ({how}), so a change may be the machine's.")
     elif machines is None:
         found.append("The machine is not recorded on both sides, so they may be different machines.")
     found.append(

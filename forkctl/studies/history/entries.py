@@ -1,6 +1,6 @@
 """What the history keeps of each run: its date, pin and result, and the fork's ratios to stock."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -20,7 +20,7 @@ from forkctl.studies.tune.page import headline
 
 @dataclass(frozen=True)
 class Ratio:
-    """The fork's generation speed over stock's, with the same pin and settings."""
+    """The fork's generation speed over stock's, with the same pin, profile and settings."""
 
     workload: str
     found: Comparison
@@ -33,6 +33,7 @@ class Entry:
     pins: tuple[str, ...]
     """The upstream commits of its builds."""
     machine: str
+    host: str
     result: str
     ratios: tuple[Ratio, ...]
 
@@ -49,46 +50,70 @@ def read(paths: Sequence[Path], by_hardware: bool = False) -> History:
     entries, unreadable = [], []
     for path in {path.resolve(): path for path in paths}.values():
         try:
-            entries.append(_entry(summarize(load_run(path), token_times=False), by_hardware))
+            entries.append(_entry(summarize(load_run(path), token_times=False)))
         except InputError as error:
             unreadable.append(error.message)
-    return History(tuple(sorted(entries, key=lambda entry: entry.created)), tuple(unreadable))
+    entries.sort(key=lambda entry: entry.created)
+    return History(tuple(entries if by_hardware else _numbered(entries)), tuple(unreadable))
 
 
-def _entry(summary: Summary, by_hardware: bool) -> Entry:
+def _numbered(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Hosts that are alike get numbers, since a report names none."""
+    hosts: dict[str, dict[str, int]] = defaultdict(dict)
+    for entry in entries:
+        hosts[entry.machine].setdefault(entry.host, len(hosts[entry.machine]) + 1)
+    for entry in entries:
+        alike = hosts[entry.machine]
+        yield (
+            replace(entry, machine=f"{entry.machine} (machine {alike[entry.host]})")
+            if len(alike) > 1
+            else entry
+        )
+
+
+def _entry(summary: Summary) -> Entry:
     manifest, ratios = summary.manifest, tuple(_ratios(summary))
     try:
         created = datetime.fromisoformat(manifest.created).astimezone(UTC)
     except ValueError:
         raise InputError(f"{summary.run.path} has no valid date.") from None
     pins = dict.fromkeys(build.upstream_commit for build in manifest.builds.values() if build.upstream_commit)
-    machine = _machine(manifest.machine, by_hardware)
-    return Entry(summary.run.path, created, tuple(pins), machine, _result(summary, ratios), ratios)
+    machine = manifest.machine
+    return Entry(
+        summary.run.path,
+        created,
+        tuple(pins),
+        _hardware(machine),
+        machine.host,
+        _result(summary, ratios),
+        ratios,
+    )
 
 
-def _machine(facts: Machine, by_hardware: bool) -> str:
+def _hardware(facts: Machine) -> str:
     gpus = Counter(gpu.name for gpu in facts.gpus)
     parts = [f"{number} x {name}" if number > 1 else name for name, number in gpus.items()]
-    hardware = ", ".join([*parts, facts.cpu, words.count(facts.cpus, "CPU")])
-    return hardware if by_hardware else f"{facts.host} ({hardware})"
+    return ", ".join([*parts, facts.cpu, words.count(facts.cpus, "CPU")])
 
 
 def _ratios(summary: Summary) -> Iterator[Ratio]:
     """The two cells are paired anew, since the run's baseline need not be stock."""
     manifest = summary.manifest
     stock: dict[Hashable, CellSummary] = {}
-    forks: dict[tuple[Hashable, str], CellSummary] = {}
+    forks: dict[Hashable, CellSummary] = {}
     for cell in summary.cells:
         settings = cell.cell.settings
         build = manifest.builds.get(settings.build)
         if build and build.upstream_commit and cell.status == "ok" and cell.marked_label == cell.label:
             profile, _, variant = settings.build.partition("@")[0].partition(":")
-            key = (build.upstream_commit, build.backend, _alike(settings))
+            # A build that was named by its path has no profile, and is known by its options.
+            recipe = tuple(sorted(build.options.items())) if "/" in profile else profile
+            key = (build.upstream_commit, build.backend, recipe, _alike(settings))
             if not build.patches and "unexported" not in build.label:
                 stock.setdefault(key, cell)
             elif not variant:  # else it has only a part of the series
-                forks.setdefault((key, profile), cell)
-    pairs = [(fork, stock[key]) for (key, _), fork in forks.items() if key in stock]
+                forks.setdefault(key, cell)
+    pairs = [(fork, stock[key]) for key, fork in forks.items() if key in stock]
     cells = {base.cell.id: base.cell.model_copy(update={"baseline": None}) for _, base in pairs}
     cells |= {fork.cell.id: fork.cell.model_copy(update={"baseline": base.cell.id}) for fork, base in pairs}
     paired = replace(summary.run, manifest=manifest.model_copy(update={"cells": tuple(cells.values())}))

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 
 from forkctl.report.document import Block, Bullets, Heading, Paragraph, Picture, Table
 from forkctl.report.writers import data, markdown, text
@@ -58,7 +59,9 @@ def _html(history: History) -> str:
 
 def _facts(entry: Entry) -> dict[str, object]:
     return {
-        "run": str(entry.path),
+        "run": str(
+            entry.path.relative_to(Path.cwd()) if entry.path.is_relative_to(Path.cwd()) else entry.path
+        ),
         "created": entry.created.isoformat(),
         "pin": " ".join(entry.pins) or None,
         "machine": entry.machine,

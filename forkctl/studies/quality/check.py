@@ -3,8 +3,8 @@
 import logging
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forkctl import progress
@@ -14,12 +14,15 @@ from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.execute.worker import Worker
 from forkctl.measure.job import Job
 from forkctl.measure.target import Target
+from forkctl.models.header import read_header
 from forkctl.runs.folder import RunFolder
 from forkctl.runs.quality import Divergence
 from forkctl.runs.record import Cell
-from forkctl.studies.quality import perplexity
+from forkctl.stats import risks
+from forkctl.stats.quality import Quality
+from forkctl.studies.quality import perplexity, reach
 from forkctl.studies.quality.dump import Dump
-from forkctl.studies.quality.sample import TextSample
+from forkctl.studies.quality.sample import Chunks, TextSample
 
 log = logging.getLogger(__name__)
 
@@ -42,30 +45,50 @@ def require_program(targets: Mapping[str, Target]) -> None:
             )
 
 
-def check(folder: RunFolder, lane: Lane, sample: TextSample) -> None:
-    """Saves a `Divergence` for each cell. Cells that compute alike, as those of two depths do, are scored once."""
-    worker = Worker(folder)
-    cells = {cell.id: cell for cell in folder.manifest.cells if not cell.skipped}
-    cases = {
-        name: _Case(cell, *perplexity.without_serving(worker.job(cell, lane))) for name, cell in cells.items()
-    }
-    require_program({case.cell.settings.build: case.job.target for case in cases.values()})
-    groups: dict[Hashable, list[_Case]] = defaultdict(list)
-    for case in cases.values():
-        groups[cases[case.cell.baseline or case.cell.id].key].append(case)
-    total = sum(len(PASSES) * len({case.key for case in group}) + 1 for group in groups.values())
+def check(folder: RunFolder, lane: Lane, sample: TextSample) -> dict[str, Divergence]:
+    """Gives a `Divergence` for each cell, and saves it unless it would replace a verdict with none.
+
+    Cells that compute alike, as those of two depths do, are scored once.
+    """
+    worker, stored, found = Worker(folder), folder.read().divergences, {}
+    jobs = {cell.id: worker.job(cell, lane) for cell in folder.manifest.cells if not cell.skipped}
+    require_program({job.settings.build: job.target for job in jobs.values()})
+    headers = {model: read_header(model) for model in {job.model for job in jobs.values()}}
+    groups = grouped(
+        folder.manifest.cells, lambda cell: replace(jobs[cell.id], header=headers[jobs[cell.id].model])
+    )
+    total = sum(len(PASSES) * len({case.key for case in group}) + 1 for group in groups)
     with (
         progress.task("Scoring the text") as update,
         lane.held(worker.cancel),
         tempfile.TemporaryDirectory(prefix="forkctl-") as scratch,
     ):
-        scorer = _Scorer(folder, sample, Path(scratch), lambda done, cell: update(done, total, cell))
-        for group in groups.values():
-            scorer.score(cases[group[0].cell.baseline or group[0].cell.id], group)
+        scorer = _Scorer(folder, Path(scratch), lambda done, cell: update(done, total, cell))
+        for group in groups:
+            for new in scorer.score(group, chunks_for(group, sample)):
+                old, found[new.cell] = stored.get(new.cell), new
+                if Quality(new).verdict or not (old and Quality(old).verdict):
+                    folder.save(new)
+    return found
+
+
+def grouped(cells: Sequence[Cell], job_of: Callable[[Cell], Job]) -> list[list["Case"]]:
+    """Those that are held against the same probabilities. Each group begins with a baseline."""
+    cases = {
+        cell.id: Case(cell, *perplexity.without_serving(job_of(cell))) for cell in cells if not cell.skipped
+    }
+    groups: dict[Hashable, list[Case]] = defaultdict(list)
+    for case in sorted(cases.values(), key=lambda case: bool(case.cell.baseline)):
+        groups[cases[case.cell.baseline or case.cell.id].key].append(case)
+    return list(groups.values())
+
+
+def chunks_for(group: Sequence["Case"], sample: TextSample) -> Chunks:
+    return sample.cut(reach.context([case.job for case in group]))
 
 
 @dataclass(frozen=True)
-class _Case:
+class Case:
     cell: Cell
     job: Job
     left_out: tuple[str, ...]
@@ -76,20 +99,27 @@ class _Case:
         return settings.model, settings.build, tuple(sorted(settings.env.items())), settings.args
 
 
+def _uncovered(case: Case, base: Case, found: Divergence) -> tuple[str, ...]:
+    own, theirs = case.cell.settings, base.cell.settings
+    names = [*risks.other_samplers(own, theirs), *reach.out_of_reach(case.job, base.job, found.context)]
+    if all(
+        score.identical for score in found.scores.values()
+    ):  # then they act somewhere else than in the model
+        names += risks.lossy_variables(own, theirs, case.job.declared)
+    return tuple(names)
+
+
 class _Scorer:
-    def __init__(
-        self, folder: RunFolder, sample: TextSample, scratch: Path, report: Callable[[int, str], None]
-    ) -> None:
+    def __init__(self, folder: RunFolder, scratch: Path, report: Callable[[int, str], None]) -> None:
         self._folder = folder
-        self._sample = sample
         self._scratch = scratch
         self._report = report
         self._runs = 0
-        (scratch / "text").write_text(sample.text, encoding="utf-8")
 
-    def score(self, baseline: _Case, group: Sequence[_Case]) -> None:
-        """`group` holds the baseline too."""
-        blank = Divergence(cell="", baseline="", text=self._sample.name, context=self._sample.context)
+    def score(self, group: Sequence[Case], sample: Chunks) -> Iterator[Divergence]:
+        baseline, self._sample = group[0], sample
+        (self._scratch / "text").write_text(sample.text, encoding="utf-8")
+        blank = Divergence(cell="", baseline="", text=sample.name, context=sample.context)
         reference: dict[str, Dump] = {}
         try:
             reference = {name: self._run(baseline, name, flags, name) for name, flags in PASSES.items()}
@@ -103,17 +133,15 @@ class _Scorer:
             blank = blank.model_copy(update=sizes)
             scores = {name: dump.against(dump) for name, dump in reference.items()}
             results = {baseline.key: blank.model_copy(update={"scores": scores})}
+        cases = {case.cell.id: case for case in group}
         for case in group:
             if case.key not in results:
                 results[case.key] = blank.model_copy(update=self._against(case, reference))
-            own = {
-                "cell": case.cell.id,
-                "baseline": case.cell.baseline or case.cell.id,
-                "left_out": case.left_out,
-            }
-            self._folder.save(results[case.key].model_copy(update=own))
+            result, base = results[case.key], cases[case.cell.baseline or case.cell.id]
+            own = {"cell": case.cell.id, "baseline": base.cell.id, "left_out": case.left_out}
+            yield result.model_copy(update=own | {"uncovered": _uncovered(case, base, result)})
 
-    def _against(self, case: _Case, reference: Mapping[str, Dump]) -> dict[str, object]:
+    def _against(self, case: Case, reference: Mapping[str, Dump]) -> dict[str, object]:
         if not reference or not all(dump.finite for dump in reference.values()):
             return {"failure": "the baseline has no sound probabilities"}
         try:
@@ -124,7 +152,7 @@ class _Scorer:
             return {"failure": error.message}
         return {"scores": scores}
 
-    def _yardsticks(self, baseline: _Case, reference: Mapping[str, Dump]) -> dict[str, float]:
+    def _yardsticks(self, baseline: Case, reference: Mapping[str, Dump]) -> dict[str, float]:
         found = {"batch size": reference["decode"].against(reference["batch"]).kl}
         try:
             other = self._run(baseline, "attention", perplexity.other_attention(baseline.job))
@@ -133,7 +161,7 @@ class _Scorer:
             log.info("Flash attention is no yardstick for cell %s: %s", baseline.cell.id, error.message)
         return {name: kl for name, kl in found.items() if kl is not None}
 
-    def _run(self, case: _Case, name: str, flags: Sequence[str], keep_as: str = "latest") -> Dump:
+    def _run(self, case: Case, name: str, flags: Sequence[str], keep_as: str = "latest") -> Dump:
         log_name = f"logs/quality-{case.cell.id}-{name}.log"
         text, dump = self._scratch / "text", self._scratch / keep_as
         self._report(self._runs, case.cell.id)

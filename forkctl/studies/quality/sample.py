@@ -1,5 +1,6 @@
 """The text that is scored, and how it is cut."""
 
+import random
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,31 +11,60 @@ from forkctl.errors import InputError
 from forkctl.measure.execute.greedy import bundled_text
 
 CONTEXT = 512
-CHUNKS = 2
-_MOST_LETTERS_A_TOKEN = 32
+LONGEST_CHOSEN = 8704
+"""llama-perplexity holds 4 bytes for each token of the context and each word of the vocabulary."""
+_CHUNKS = 2
+_MOST_LETTERS_A_TOKEN, _USUAL_LETTERS_A_TOKEN = 32, 6
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A text as llama-perplexity is given it."""
+
+    name: str
+    text: str
+    context: int
+    """Tokens in a chunk. Its first half is only context, and its second half is scored."""
+    count: int
+    """The most that are taken from the start of the text."""
 
 
 @dataclass(frozen=True)
 class TextSample:
+    """What the user has asked for. None: whatever the cells need."""
+
     name: str
-    text: str
-    context: int = CONTEXT
-    """Tokens in a chunk. Its first half is only context, and its second half is scored."""
-    chunks: int = CHUNKS
-    """The most that are taken from the start of the text."""
+    text: str | None
+    """None for the bundled one."""
+    context: int | None = None
+    chunks: int | None = None
 
     @classmethod
-    def read(cls, file: Path | None = None, context: int = CONTEXT, chunks: int = CHUNKS) -> Self:
+    def read(cls, file: Path | None = None, context: int | None = None, chunks: int | None = None) -> Self:
         if file is None:
-            name, text = "the bundled text", bundled_text()
-        else:
-            name, text = file.name, _beginning(file, max(2, chunks) * context * _MOST_LETTERS_A_TOKEN)
-        if len(text.strip().encode()) < 2 * context:
+            return cls("the bundled text", None, context, chunks)
+        text = _beginning(file, max(2, chunks or 0) * (context or LONGEST_CHOSEN) * _MOST_LETTERS_A_TOKEN)
+        if len(text.strip().encode()) < 2 * (context or CONTEXT):
             raise InputError(
-                f"There is too little in {name}: llama-perplexity needs two chunks of {context:,} tokens.",
+                f"There is too little in {file.name}: "
+                f"llama-perplexity needs two chunks of {context or CONTEXT:,} tokens.",
                 "Give a longer file with --text, or a smaller --context.",
             )
-        return cls(name, text, context, chunks)
+        return cls(file.name, text, context, chunks)
+
+    def cut(self, needed: int = CONTEXT) -> Chunks:
+        context = self.context or needed
+        text = self.text or _bundled(2 * context * _USUAL_LETTERS_A_TOKEN)
+        return Chunks(self.name, text, context, self.chunks or (_CHUNKS if context <= 2 * CONTEXT else 1))
+
+
+def _bundled(letters: int) -> str:
+    """It goes on with its own sentences in other orders, so that the model has to look far back."""
+    text = bundled_text()
+    sentences, order = re.split(r"(?<=[.?!])\s+", text.strip()), random.Random(0)
+    while len(text) < letters:
+        text += "\n" + " ".join(order.sample(sentences, len(sentences))) + "\n"
+    return text
 
 
 def _beginning(file: Path, letters: int) -> str:

@@ -20,6 +20,9 @@ from forkctl.studies.review.record import OperationTests, OperationTimes, Review
 TESTER, EXPORTER = PROGRAMS = ("test-backend-ops", "test-export-graph-ops")
 ROUNDS = 6
 MOST_SUSPECTS = 8
+RETRIES = 5
+MOST_RETRIED = 40
+"""More failures than this are no chance."""
 
 _TIME_LIMIT = 3 * 3600
 _DEVICES = {"cuda": "CUDA0", "cpu": "CPU"}
@@ -110,8 +113,12 @@ class Operations:
         scope = "the models' operations" if by_model else f"upstream's cases {' '.join(self._chosen)}".strip()
         scope += ", against the CPU's reference code" if on_cpu else ", against the CPU"
 
-        def results(side: _Side) -> tuple[dict[str, bool], str | None]:
-            log, failure = side.try_cases("test", side.model_cases() if by_model else self._chosen, "test")
+        def results(side: _Side, only: Sequence[str] = ()) -> tuple[dict[str, bool], str | None]:
+            selection = [
+                *(side.model_cases() if by_model else self._chosen),
+                *(["-o", ",".join(only)] if only else []),
+            ]
+            log, failure = side.try_cases("test", selection, "retry" if only else "test")
             found: dict[str, bool] = {}
             every = _RESULT.findall(log)
             for complaints, case, result in every:
@@ -124,15 +131,26 @@ class Operations:
         before, crash_before = results(self.before) if crash or not all(after.values()) else ({}, None)
         wrong = [case for case, passed in after.items() if not passed]
         new = [case for case in wrong if before.get(case, True)]
+        sporadic: list[str] = []
+        if suspects := wrong if len(wrong) <= MOST_RETRIED else new if len(new) <= MOST_RETRIED else []:
+            # Upstream draws new random inputs each time, and a few cases are close to their bound.
+            tries = [
+                [results(side, suspects)[0] for side in (self.before, self.after)] for _ in range(RETRIES)
+            ]
+            old = {case: sum(not found.get(case, True) for found, _ in tries) for case in suspects}
+            own = {case: sum(not found.get(case, False) for _, found in tries) for case in suspects}
+            sporadic = [case for case in suspects if not own[case]]
+            new = [case for case in suspects if own[case] > 2 * old[case]]
         if not new and crash and crash_before:
             raise CellError(f"{TESTER} stops on both builds: {crash}")
         if not after and not crash:
             raise CellError(f"{TESTER} ran no case")
         return OperationTests(
             scope=scope,
-            passed=len(after) - len(wrong),
+            passed=len(after) - len(wrong) + len(sporadic),
             failed=(*new, *([f"{TESTER} {crash}"] if crash and not crash_before else [])),
-            failed_before=tuple(case for case in wrong if case not in new),
+            failed_before=tuple(case for case in wrong if case not in (*new, *sporadic)),
+            sporadic=tuple(sporadic),
         )
 
     def _code_of_tester(self) -> list[Path]:

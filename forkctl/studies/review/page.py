@@ -1,20 +1,21 @@
 """The evidence for a change, as one page with a conclusion."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 
-from forkctl.report import provenance, quality
-from forkctl.report.document import Block, Bullets, Heading, Paragraph, Table
+from forkctl.report import answer, provenance, quality
+from forkctl.report.document import Block, Bullets, Heading, Lead, Paragraph, Table
 from forkctl.report.page import Page
 from forkctl.report.writers import markdown
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import SPEEDS
 from forkctl.stats import intervals, words
 from forkctl.stats.pairing import Comparison
+from forkctl.stats.rule import Standing
 from forkctl.stats.summary import Summary, summarize
 from forkctl.studies.review.record import OperationTests, OperationTimes, Review
 
@@ -22,6 +23,11 @@ State = Literal["passed", "failed", "missing", "skipped"]
 EXIT_FAILED, EXIT_INCOMPLETE = 1, 3
 
 _NAMED = 20
+_OUTCOMES = {
+    0: "No harm was found in what ran.",
+    EXIT_FAILED: "The change does harm.",
+    EXIT_INCOMPLETE: "The review is incomplete.",
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,9 @@ class Evidence:
 
 def evidence(run: Run, review: Review) -> Evidence:
     summary = summarize(_relabelled(run))
+    page = Page(summary)
     parts = {
-        "Speed": _speed(summary),
+        "Speed": _speed(summary, page.standings),
         "Quality": _quality(summary, review),
         "Operation tests": _tests(review.tests),
         "Operation speed": _times(review.times, run.manifest.margin),
@@ -52,10 +59,15 @@ def evidence(run: Run, review: Review) -> Evidence:
     ):
         if key in review.skipped and parts[title].state == "missing":
             parts[title] = Part("skipped", "Missing: it was left out with --skip.")
-    blocks: list[Block] = [Heading(f"Review of {review.subject}"), *Page(summary).overview()]
+    conclusion, status = _conclusion(parts)
+    blocks: list[Block] = [
+        Heading(f"Review of {review.subject}"),
+        Lead(f"{_OUTCOMES[status]} {parts['Speed'].finding}"),
+    ]
+    blocks += [*answer.setting(summary), *page.remarks()]
     for title, part in parts.items():
         blocks += [Heading(title), Paragraph(part.finding), *part.blocks]
-    conclusion, status = _conclusion(parts)
+    blocks += page.method()
     repeat = markdown.write(provenance.command(summary))
     ending = markdown.write([Heading("Conclusion"), Paragraph(conclusion)])
     details = f"<details>\n<summary>How to repeat</summary>\n\n{repeat}\n</details>"
@@ -69,7 +81,11 @@ def _relabelled(run: Run) -> Run:
         )
         for label, (name, facts) in zip(("before", "after"), run.manifest.builds.items(), strict=True)
     }
-    return replace(run, manifest=run.manifest.model_copy(update={"builds": builds}))
+    given = run.manifest.matrix.get("names", {})
+    matrix = run.manifest.matrix | {
+        "names": {name: value for name, value in given.items() if value not in builds}
+    }
+    return replace(run, manifest=run.manifest.model_copy(update={"builds": builds, "matrix": matrix}))
 
 
 def _conclusion(parts: dict[str, Part]) -> tuple[str, int]:
@@ -83,7 +99,7 @@ def _conclusion(parts: dict[str, Part]) -> tuple[str, int]:
     return " ".join([opening, parts["Speed"].finding, *lacking]), status
 
 
-def _speed(summary: Summary) -> Part:
+def _speed(summary: Summary, standings: Mapping[str, Standing]) -> Part:
     blocks: list[Block] = []
     verdicts: dict[str, list[str]] = {verdict: [] for verdict in ("slower", "faster", "undecided", "same")}
     broken, unmeasured = [], []
@@ -101,8 +117,13 @@ def _speed(summary: Summary) -> Part:
                     verdicts[verdict].append(f"{measure.metric.title} {change} ({interval}){where}")
         if rows:
             blocks.append(Table([group.title, "before", "after", "change", "95% interval", "verdict"], rows))
-        if after.failures and not before.failures:
-            broken.append(f"It fails only with the change{where}: {after.failures[-1].failure}.")
+        old, new = ({each.kind: each.text for each in standings[c.cell.id].found} for c in (before, after))
+        if "failed" in new and after.measurements and "failed" not in old:
+            broken.append(f"It fails only with the change{where}: {new['failed']}.")
+        elif "failed" in new and after.measurements:
+            unmeasured.append(f"Missing{where}: both builds fail. With the change, {new['failed']}.")
+        elif "slower" in new:
+            broken.append(f"With the change, {new['slower']}{where}.")
         elif not after.speed.versus or after.speed.versus.low is None:
             reason = before.reason or after.reason or "the builds share fewer than two rounds"
             unmeasured.append(f"Missing{where}: {reason.rstrip('.')}.")
@@ -139,6 +160,9 @@ def _quality(summary: Summary, review: Review) -> Part:
             faults.append(f"its greedy output is wrong: {after.output.detail}")
     if faults:
         return Part("failed", f"The output is worse: {'; '.join(dict.fromkeys(faults))}.", blocks)
+    outputs = (summary.run.outputs.get(group.cells[-1].cell.id) for group in summary.groups)
+    if unchecked := [output.unchecked for output in outputs if output and output.failed]:
+        return Part("missing", f"Missing: the output check failed ({unchecked[0]}).", blocks)
     if None in verdicts:
         return Part("missing", f"Missing: {review.quality_missing or 'a model was not scored.'}", blocks)
     how = (
@@ -151,6 +175,10 @@ def _tests(tests: OperationTests | None) -> Part:
     if tests is None or tests.missing:
         return Part("missing", f"Missing: {tests.missing if tests else 'they were not run'}.")
     finding = f"test-backend-ops passed {words.count(tests.passed, 'case')} ({tests.scope})."
+    if tests.sporadic:
+        finding += (
+            f" {len(tests.sporadic):,} of them failed once, as random inputs allow, and in no further try."
+        )
     if tests.failed_before:
         finding += f" {len(tests.failed_before):,} more failed with and without the change."
     if tests.failed:

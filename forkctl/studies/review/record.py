@@ -24,6 +24,8 @@ class OperationTests(Record):
     """The cases that fail, or a crash, with the change and not without it."""
     failed_before: tuple[str, ...] = ()
     """Those that fail on both builds."""
+    sporadic: tuple[str, ...] = ()
+    """Those that failed once with the change, and passed each time that they were tried again."""
 
 
 class OperationTimes(Record):

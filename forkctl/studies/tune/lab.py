@@ -7,16 +7,17 @@ alone, so that no report or statistic of it ever sees a trial.
 import time
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from forkctl import storage
 from forkctl.measure import arguments
 from forkctl.measure.drivers import server
 from forkctl.measure.execute import schedule
 from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.execute.worker import Worker
-from forkctl.runs.folder import MANIFEST, RunFolder
+from forkctl.models.header import read_header
+from forkctl.runs.folder import RunFolder
 from forkctl.runs.record import Cell, Measurement
 from forkctl.stats import words
 from forkctl.stats.quality import Quality
@@ -71,27 +72,33 @@ class MachineLab:
         (build,) = self._folder.manifest.builds.values()
         if model.synthetic or not (Path(build.bin_dir) / perplexity.PROGRAM).exists():
             return Loss(verdict="unchecked", detail=f"`quality` needs real weights and {perplexity.PROGRAM}")
-        # Two passes go token by token, and three in batches.
-        usual = tuning.means(start)
-        a_stream = usual.get("generation", 0) / tuning.base.concurrency
-        expected = a_stream and 2.3 * text.context * text.chunks / a_stream + 5 * usual.get("load_time", 0)
-        if expected > seconds:
-            return Loss(verdict="unchecked", detail=f"`quality` would take {expected:.0f} s: raise --budget")
         base, own = (self._trial_cell(each, tuning.need.context) for each in (start, point))
         cells = (base.model_copy(update={"baseline": None}), own.model_copy(update={"baseline": base.id}))
-        folder = self._search_folder(max(seconds, 5))
-        check.check(
-            RunFolder(folder.path, folder.manifest.model_copy(update={"cells": cells})), self._lane, text
+        header = read_header(Path(model.path))
+        (group,) = check.grouped(
+            cells, lambda cell: replace(self._worker.job(cell, self._lane), header=header)
         )
-        found = folder.read().divergences
+        if unused := [name for name in group[1].left_out if name not in group[0].left_out]:
+            return Loss(
+                verdict="unchecked", detail=f"`quality` cannot show the effect of {words.listed(unused)}"
+            )
+        # Two passes go token by token, and three in batches.
+        usual, chunks = tuning.means(start), check.chunks_for(group, text)
+        a_stream = usual.get("generation", 0) / tuning.base.concurrency
+        expected = a_stream and 2.3 * chunks.context * chunks.count / a_stream + 5 * usual.get("load_time", 0)
+        if expected > seconds:
+            return Loss(verdict="unchecked", detail=f"`quality` would take {expected:.0f} s: raise --budget")
+        folder = self._search_folder(max(seconds, 5))
+        pair = RunFolder(folder.path, folder.manifest.model_copy(update={"cells": cells}))
+        found = check.check(pair, self._lane, text)
         quality, before = Quality(found[own.id]), Quality(found[base.id]).worst.perplexity
         if quality.verdict is None:
-            return Loss(verdict="unchecked", detail=f"`quality` failed: {quality.found.failure}")
+            return Loss(verdict="unchecked", detail=f"`quality` gave no verdict: {quality.gap}")
         score = quality.worst
         detail = (
             f"KL divergence {words.figure(score.kl, 2)}, where up to {words.figure(quality.limit, 2)} is rounding; "
             f"perplexity {words.figure(score.perplexity, 4)} against {words.figure(before, 4)}; "
-            f"the same top token in {words.share(score.same_top)}"
+            f"the same top token in {words.share(score.same_top)}; scored in a context of {chunks.context:,} tokens"
         )
         return Loss(verdict=quality.verdict, detail=detail)
 
@@ -108,9 +115,7 @@ class MachineLab:
         context = self._tuning.need.context
         cells = [self._cell(f"c{n}", "c1" if n > 1 else None, p, context) for n, p in enumerate(finalists, 1)]
         matrix = self._folder.manifest.matrix | {"rounds": rounds}
-        self._folder = _rewritten(
-            self._folder, self._folder.path, cells=tuple(cells), rounds=rounds, matrix=matrix
-        )
+        self._folder = self._folder.rewritten(cells=tuple(cells), rounds=rounds, matrix=matrix)
 
     def confirm(self, seconds: float) -> None:
         """The outputs are checked after the first rounds, so that a budget that runs out costs only rounds."""
@@ -142,7 +147,9 @@ class MachineLab:
         rounds = max([rounds, *(trial.round + 1 for trial in self._tuning.trials)])
         note = "These are the trials of a search. They are biased: its result is in the folder above."
         cells, path = tuple(self._cells.values()), self._folder.path / "search"
-        return _rewritten(self._folder, path, cells=cells, matrix=matrix, rounds=rounds, notes=(note,))
+        path.mkdir(exist_ok=True)
+        folder = RunFolder(path, self._folder.manifest)
+        return folder.rewritten(cells=cells, matrix=matrix, rounds=rounds, notes=(note,))
 
     def _trial_cell(self, point: Point, context: int) -> Cell:
         if (point, context) not in self._cells:
@@ -160,11 +167,8 @@ class MachineLab:
             args = ("-c", str(context * max(slots, base.concurrency)), *args)
         env = base.env | {key: value for choice in choices for key, value in choice.env.items()}
         cell = Cell(id=name, baseline=baseline, settings=base.model_copy(update={"args": args, "env": env}))
-        return cell.model_copy(update={"usage": server.usage(self._worker.job(cell, self._lane))})
-
-
-def _rewritten(folder: RunFolder, path: Path, **changes: Any) -> RunFolder:
-    manifest = folder.manifest.model_copy(update=changes)
-    path.mkdir(exist_ok=True)
-    storage.write_atomically(path / MANIFEST, manifest.model_dump_json(indent=2))
-    return RunFolder(path, manifest)
+        job = self._worker.job(cell, self._lane)
+        cell = cell.model_copy(update={"usage": server.usage(job)})
+        return cell.model_copy(
+            update={"usage": cell.usage_on(self._lane.visible_devices if job.expects_gpu else "")}
+        )

@@ -1,12 +1,12 @@
 """What a search aims at, within which limits, and how the user types that."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 
 from forkctl.errors import InputError
 from forkctl.runs.limits import Limit, metric_named
 from forkctl.runs.metrics import METRICS, Metric
 from forkctl.runs.record import Record, Sample, Settings
+from forkctl.stats import requests
 
 REQUEST = METRICS["request"]
 
@@ -16,23 +16,9 @@ def metric_of(name: str) -> Metric:
 
 
 def values_of(sample: Sample, settings: Settings) -> dict[str, float]:
-    """Its metrics, and the time of a request with an answer of `generate` tokens.
-
-    Real answers differ in length, and a setting must not win by ending them sooner.
-    """
-    streams = [stream for stream in sample.streams if stream.counts.size]
-    tokens = sum(int(stream.counts[-1] - stream.counts[0]) for stream in streams)
-    if not tokens:
-        return dict(sample.metrics)
-    a_token = sum(int(stream.times_us[-1] - stream.times_us[0]) for stream in streams) / tokens
-    seconds = (
-        statistics.fmean(int(s.times_us[0]) for s in streams) + (settings.generate - 1) * a_token
-    ) / 1e6
-    if (
-        settings.turns == 1 and sample.prompt_tokens_per_second
-    ):  # later turns have read `prompt` tokens already
-        seconds += settings.prompt / sample.prompt_tokens_per_second
-    return sample.metrics | {REQUEST.name: seconds}
+    """Its metrics, with the time of a request for an answer of `generate` tokens."""
+    seconds = requests.seconds(sample, settings, settings.generate)
+    return sample.metrics | ({REQUEST.name: seconds} if seconds else {})
 
 
 class Need(Record):

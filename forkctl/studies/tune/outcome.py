@@ -5,12 +5,14 @@ import statistics
 from dataclasses import dataclass
 
 from forkctl.runs.record import Measurement
+from forkctl.stats import rule
 from forkctl.stats.pairing import Comparison, Pairs, rate_of
 from forkctl.stats.summary import CellSummary, Summary
 from forkctl.studies.tune.need import values_of
-from forkctl.studies.tune.record import Pick, Tuning
+from forkctl.studies.tune.record import Loss, Pick, Tuning
 
 _WORTH_A_FLAG = 0.006
+_PAID_WITH_TIME = ("peak_ram", "peak_vram", "energy")
 
 
 @dataclass(frozen=True)
@@ -60,31 +62,43 @@ def outcome_of(summary: Summary, tuning: Tuning) -> Outcome:
 
     gains = Pairs(summary.run, value_of=merit).compare()
     picks = dict(zip((cell.id for cell in summary.manifest.cells), tuning.finalists, strict=False))
+    risks = {name: _risk(tuning, pick) for name, pick in picks.items()}
+    standings = rule.standings(summary, risks, tuning.need.allow_loss)
+    # Whoever asks for the least memory or energy has chosen to pay for it with time.
+    may_be_slower = tuning.need.objective in _PAID_WITH_TIME
     finalists = []
     for cell in summary.cells:
-        own, pick = list(map(values, cell.measurements)), picks[cell.cell.id]
-        names = dict.fromkeys(name for found in own for name in found)
-        means = {name: statistics.fmean(found[name] for found in own if name in found) for name in names}
-        finalists.append(
-            Finalist(pick, cell, means, gains.get(cell.cell.id), _objection(tuning, pick, cell, means))
-        )
+        own, name = list(map(values, cell.measurements)), cell.cell.id
+        metrics = dict.fromkeys(metric for found in own for metric in found)
+        means = {key: statistics.fmean(found[key] for found in own if key in found) for key in metrics}
+        objection = _objection(standings[name], may_be_slower) or _misses(tuning, means)
+        finalists.append(Finalist(picks[name], cell, means, gains.get(name), objection))
+        if cell.is_baseline and objection:  # then it is no choice, and being slower than it is no fault
+            may_be_slower = True
     return Outcome(tuning, tuple(finalists), _winner(tuning, finalists))
 
 
-def _objection(tuning: Tuning, pick: Pick, cell: CellSummary, values: dict[str, float]) -> str | None:
-    # A loss that the user allows, or that `quality` found harmless, may well change the greedy text.
-    may_differ = cell.output.status == "differs" and any(
-        choice.lossy for choice in tuning.choices(pick.point)
+def _risk(tuning: Tuning, pick: Pick) -> rule.Risk | None:
+    """Each lossy choice was scored by itself during the search, and the worst counts."""
+    labels = [choice.label for choice in tuning.choices(pick.point) if choice.lossy]
+    losses = [tuning.losses.get(label, Loss(verdict="unchecked")) for label in labels]
+    order = ("worse", "unchecked", "equivalent", "identical")
+    worst = min(losses, key=lambda loss: order.index(loss.verdict), default=None)
+    return (
+        rule.Risk(" ".join(labels), worst.verdict, f"its quality is worse ({worst.detail})")
+        if worst
+        else None
     )
-    if cell.failures:
-        return f"it failed: {cell.failures[-1].failure}"
-    if not values:
-        return "it was not measured"
-    if cell.output.flagged and not may_differ:
-        return f"its output is wrong: {cell.output.detail}"
-    if cell.speed_misleads:
-        return "its output loops"
+
+
+def _misses(tuning: Tuning, values: dict[str, float]) -> str | None:
     return next((f"it misses the {limit}" for limit in tuning.need.limits if limit.excess(values) > 0), None)
+
+
+def _objection(standing: rule.Standing, may_be_slower: bool) -> str | None:
+    return next(
+        (each.text for each in standing.objections if each.kind != "slower" or not may_be_slower), None
+    )
 
 
 def _winner(tuning: Tuning, finalists: list[Finalist]) -> Finalist | None:

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from forkctl.report import advice, provenance
-from forkctl.report.document import Block, Bullets, Command, Heading, Paragraph, Picture, Table
+from forkctl.report import advice, answer, private, provenance
+from forkctl.report.document import Block, Bullets, Command, Heading, Lead, Paragraph, Picture, Table
 from forkctl.report.page import Page
 from forkctl.stats import words
 from forkctl.stats.summary import Summary
@@ -27,6 +27,23 @@ class SearchPage(Page):
 
     def progress(self) -> list[str]:
         return []  # the conclusion says how far it is
+
+    def answer(self) -> list[Block]:
+        setting = answer.setting(self.summary) if self.summary.run.measurements else []
+        objections = [
+            f"{_label(self.outcome, f)}: {f.objection}." for f in self.outcome.finalists if f.objection
+        ]
+        lead = Lead(_lead(self.summary, self.outcome))
+        return [lead, *setting, *_finalists(self.outcome), *self.remarks(*objections)]
+
+    def configuration(self) -> dict[str, Any]:
+        """Without a confirmed winner, these are of the best so far, or of the nearest."""
+        server = Server.of(self.outcome.pick, self.summary.manifest) if self.outcome.pick else None
+        return {
+            "args": server and server.args,
+            "env": server and server.env,
+            "server_command": server and server.command,
+        }
 
     def results(self) -> list[Block]:
         return _search(self.outcome.tuning) + (super().results() if self.summary.run.measurements else [])
@@ -85,15 +102,26 @@ def _search(tuning: Tuning) -> list[Block]:
     return [Heading("Search"), *space(tuning), Bullets(items)]
 
 
+def _lead(summary: Summary, outcome: Outcome) -> str:
+    winner, gain = outcome.winner, outcome.gain
+    if not (winner and gain and outcome.tuning.stage == "done" and gain.verdict == "faster"):
+        return conclusion(summary, outcome)
+    metric = metric_of(outcome.tuning.need.objective)
+    return (
+        f"{_label(outcome, winner)} is {words.times(gain.ratio)} as good as {_label(outcome, outcome.finalists[0])} "
+        f"in {metric.title} ({words.span(gain)})."
+    )
+
+
+def _finalists(outcome: Outcome) -> list[Block]:
+    metric = metric_of(outcome.tuning.need.objective)
+    header = [words.capital(metric.title), "n", metric.unit, "gain", "95% interval", "verdict"]
+    return [Table(header, [_row(outcome, each) for each in outcome.finalists])] if outcome.finalists else []
+
+
 def _result(summary: Summary, outcome: Outcome) -> list[Block]:
     """It ends with the command."""
     blocks: list[Block] = [Heading("Recommendation")]
-    metric = metric_of(outcome.tuning.need.objective)
-    if rows := [_row(outcome, finalist) for finalist in outcome.finalists]:
-        header = [words.capital(metric.title), "n", metric.unit, "gain", "95% interval", "verdict"]
-        blocks.append(Table(header, rows))
-    objections = [f"{_label(outcome, f)}: {f.objection}." for f in outcome.finalists if f.objection]
-    blocks += [Bullets(objections)] if objections else []
     if outcome.winner and (effects := outcome.winner.pick.effects):
         doubtful = outcome.winner.pick.doubtful
         rows = [
@@ -153,12 +181,17 @@ def conclusion(summary: Summary, outcome: Outcome) -> str:
             f"The defaults do not run within the need, so the baseline is {_label(outcome, baseline)}."
         )
     if winner is baseline:
-        sentences.append(f"Nothing was shown to beat the baseline. Keep {_label(outcome, winner)}.")
-        if any(
-            each.gain and each.gain.verdict == "undecided" and each.gain.ratio > 1
+        hopeful = [
+            _label(outcome, each)
             for each in outcome.finalists
-        ):
-            sentences.append("A larger --budget, or a quieter machine, could still show a gain.")
+            if each.gain and each.gain.verdict == "undecided" and each.gain.ratio > 1 and not each.objection
+        ]
+        sentences.append(
+            f"Too few rounds to tell whether {hopeful[0]} beats {_label(outcome, winner)}. "
+            "A larger --budget, or a quieter machine, could show that."
+            if hopeful
+            else f"Nothing was shown to beat the baseline. Keep {_label(outcome, winner)}."
+        )
     else:
         sentences += _for_winner(outcome, winner, baseline) + advice.trade_offs(
             winner.cell, summary.manifest.margin
@@ -201,15 +234,13 @@ def unmet(outcome: Outcome) -> str:
 
 
 def _as_json(summary: Summary, outcome: Outcome) -> dict[str, Any]:
-    """Without a confirmed winner, `args` and `env` are those of the best so far, or of the nearest."""
     tuning, pick, gain = outcome.tuning, outcome.pick, outcome.gain
-    server = Server.of(pick, summary.manifest) if pick else None
     cell = outcome.winner.cell.cell.id if outcome.winner else None
-    text, usage = conclusion(summary, outcome), pick.usage if outcome.winner and pick else None
+    text, usage = (
+        conclusion(summary, outcome),
+        private.in_command(pick.usage) if outcome.winner and pick else None,
+    )
     return {
-        "args": server and server.args,
-        "env": server and server.env,
-        "server_command": server and server.command,
         "confirmed": outcome.winner is not None and tuning.stage == "done",
         "versus_baseline": gain and asdict(gain) | {"verdict": _verdict(outcome, gain.verdict)},
         "effects": pick.effects if outcome.winner and pick else {},

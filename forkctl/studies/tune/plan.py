@@ -54,6 +54,11 @@ class Request:
         dimensions, notes = space.derive(job, need, self._own_dimensions(), self.only, self.without)
         if job.header is None:
             notes.append("The model is not here yet. Once it is, the search may gain dimensions.")
+        elif not dimensions:
+            raise InputError(
+                " ".join(["Nothing is left to search.", *notes]),
+                "One value fixes a setting. Give several to search it, as in `--flag fa=on,off`, or widen --only.",
+            )
         budget = matrix.budget or BUDGET_SECONDS
         return Tuning(
             need=need,

@@ -15,7 +15,6 @@ from forkctl.models import synth
 from forkctl.models.header import Header
 from forkctl.runs.record import Settings
 from forkctl.studies.quality import perplexity
-from forkctl.studies.tune.configs import grouped
 from forkctl.studies.tune.need import Need
 from forkctl.studies.tune.record import Choice, Dimension
 
@@ -82,10 +81,12 @@ _ALWAYS_HARMLESS = {"t", "tb", "b", "ub", "fa", "np", "kvu", "ngl", "ncmoe", "po
 
 def of_cells(name: str, baseline: Settings, others: Sequence[Settings]) -> Dimension:
     """The user's dimension, from cells that each differ from the baseline in it."""
-    shared = grouped(baseline.args)
+    shared = arguments.grouped(baseline.args)
     choices = [
         Choice(
-            args=tuple(word for group in grouped(own.args) if group not in shared for word in group),
+            args=tuple(
+                word for group in arguments.grouped(own.args) if group not in shared for word in group
+            ),
             env={key: value for key, value in own.env.items() if value not in (None, baseline.env.get(key))},
         )
         for own in others

@@ -20,6 +20,8 @@ fi
 printf '  ADD(type=f32,ne=[8,1]): \033[1;32mOK\033[0m\n  SUM(type=q4_0): not supported [CPU]\n'
 case {result} in
   OK) printf '  ROPE(type=f32,n_dims=128): \033[1;32mOK\033[0m\n  2/2 tests passed\n';;
+  ONCE) if [ -e "$0.seen" ]; then printf '  ROPE(type=f32,n_dims=128): OK\n  2/2 tests passed\n'; exit; fi
+    touch "$0.seen"; printf '  ROPE(type=f32,n_dims=128): FAIL\n  1/2 tests passed\n'; exit 1;;
   FAIL) printf '[ROPE] ERR = 0.1 > 0.001   ROPE(type=f32,n_dims=128): \033[1;31mFAIL\033[0m\n'
     echo '  1/2 tests passed'; exit 1;;
   *) echo 'rope.cu:1: GGML_ASSERT(n > 0) failed'; kill -SEGV $$;;
@@ -80,6 +82,8 @@ def test_a_lean_build_is_known_without_its_record(faulty_build, tmp_path, lean):
     [
         ("OK", "OK", 0, "passed 2 cases"),
         ("OK", "FAIL", 1, "1 failed only with the change"),
+        ("OK", "ONCE", 0, "1 of them failed once"),
+        ("ONCE", "FAIL", 1, "1 failed only with the change"),
         ("FAIL", "FAIL", 0, "1 more failed with and without the change"),
         ("OK", "crash", 1, "GGML_ASSERT"),
         ("crash", "crash", 3, "stops on both builds"),

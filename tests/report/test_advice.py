@@ -1,0 +1,177 @@
+"""The one rule for what is recommended, on invented runs."""
+
+import json
+import shlex
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from forkctl.declaration import Variable
+from forkctl.runs.record import Output
+from forkctl.runs.served import Served
+from forkctl.stats import rule
+from forkctl.studies.review.page import evidence
+from forkctl.studies.review.record import Review
+from tests.report.test_reports import GARBAGE, prose, report
+from tests.stats.runs import cell, measurement, run_of, stream
+from tests.stats.test_quality import found as scored
+from tests.stats.test_quality import output
+
+Q4 = {"args": ("-ctk", "q4_0")}
+RISKS = {
+    "another cache type": [Q4, {"env": {"LLAMA_ARG_CACHE_TYPE_V": "q8_0"}}],
+    "another model": [{"model": "q4.gguf"}],
+}
+SAMPLERS = [{"args": ("--top_k", "1")}, {"request": {"temperature": 0}}, {"env": {"LLAMA_ARG_TOP_K": "1"}}]
+
+
+def timed(name, speed, first_ms=20, tokens=101, rounds=6, **sample):
+    """Each request waits `first_ms`, and then gets its tokens at that speed."""
+    rng = np.random.default_rng(sum(name.encode()))
+    for round in range(rounds):
+        pace = speed * rng.normal(1, 0.001)
+        metrics = {"ttft": first_ms, "request": first_ms / 1000 + (tokens - 1) / pace}
+        streams = (stream([first_ms] + [1000 / pace] * (tokens - 1)),)
+        yield measurement(name, round, pace, sample={"metrics": metrics, "streams": streams, **sample})
+
+
+def pair(own=None, measured=None, outputs=(), quality=None, **changes):
+    """Cell b generates 1.5 times as fast as a, unless `measured` says otherwise."""
+    common = {"compare_models": True, "env": {}}
+    cells = [cell("a", **common), cell("b", "a", **common | {"build": "new"} | (own or {}))]
+    run = run_of(cells, measured or [*timed("a", 100), *timed("b", 150)], outputs, **changes)
+    return replace(run, divergences={"b": quality} if quality else {})
+
+
+def checked(shift=0.0):
+    return [output().model_copy(update={"cell": "a"}), output(shift).model_copy(update={"cell": "b"})]
+
+
+def advice(run):
+    return json.loads(report(run, "json"))["recommendations"][0]
+
+
+def review(run):
+    return evidence(run, Review(subject="it", skipped=("quality", "op-tests", "op-speed")))
+
+
+CRASH = Output(cell="b", unchecked="it was killed by SIGSEGV", failed=True)
+HARMS = {
+    "it failed 1 of 7 times": {"measured": [*timed("a", 100), *timed("b", 150), measurement("b", 6, None)]},
+    "6 of its 12 requests failed": {
+        "measured": [
+            *timed("a", 100),
+            *timed("b", 150, requests=(Served(sent=0), Served(sent=1, failed=True))),
+        ]
+    },
+    "it failed in the output check": {"outputs": [checked()[0], CRASH]},
+    "a whole request takes 3.": {"measured": [*timed("a", 100), *timed("b", 150, first_ms=2500)]},
+    "its KL divergence is 0.25": {"quality": scored(0.25)},
+}
+
+
+@pytest.mark.parametrize("said", HARMS)
+def test_what_rules_a_faster_cell_out_also_fails_a_review(said):
+    run = pair(**HARMS[said])
+    for each in (run, rule.allowing_loss(run)):
+        assert advice(each)["cell"] == "a" and said in advice(each)["text"]
+    assert review(run).exit_status == 1 and said in review(run).markdown
+
+
+def test_with_none_of_those_it_wins():
+    run = pair(outputs=checked())
+    assert (advice(run)["cell"], review(run).exit_status) == ("b", 0)
+
+
+def test_a_check_that_suits_no_build_blames_none_and_passes_no_review():
+    run = pair(outputs=[CRASH.model_copy(update={"cell": "a"}), CRASH])
+    assert advice(run)["cell"] == "b"
+    assert evidence(run, Review(subject="it", skipped=("op-tests", "op-speed"))).exit_status == 3
+
+
+@pytest.mark.parametrize(("speed", "chosen"), [(100, "b"), (50, None)])
+def test_a_baseline_that_crashed_is_not_kept(speed, chosen):
+    run = pair(measured=[*timed("a", 100), measurement("a", 6, None), *timed("b", speed)])
+    assert advice(run)["cell"] == chosen and "it failed 1 of 7 times" in advice(run)["text"]
+
+
+def test_the_cell_that_answers_soonest_wins_wherever_it_stands():
+    cells = {"late": (150, 2500), "quick": (100, 20), "fast": (200, 2000)}
+    for base in cells:
+        measured = [m for name, (speed, first) in cells.items() for m in timed(name, speed, first)]
+        assert (
+            advice(run_of([cell(name, None if name == base else base) for name in cells], measured))["cell"]
+            == "quick"
+        )
+
+
+def test_shorter_answers_are_no_gain():
+    assert advice(pair(measured=[*timed("a", 100), *timed("b", 100, tokens=21)]))["cell"] == "a"
+
+
+def test_slow_prompts_count_where_a_driver_times_no_request():
+    measured = [
+        measurement(name, i, speed + i / 100, sample={"prompt_tokens_per_second": prompt})
+        for name, speed, prompt in (("a", 100, 1000), ("b", 110, 100))
+        for i in range(6)
+    ]
+    cells = [cell(name, base, prompt=512, generate=128) for name, base in (("a", None), ("b", "a"))]
+    assert advice(run_of(cells, measured))["cell"] == "a"
+
+
+@pytest.mark.parametrize(("what", "own"), [(what, own) for what, each in RISKS.items() for own in each])
+@pytest.mark.parametrize(
+    ("quality", "chosen", "said"),
+    [
+        (None, "a", "is a trade: it generates 1.50 times as fast as the baseline, but nothing shows"),
+        (scored(0.25), "a", "1.50 times as fast as the baseline, but with {} its KL divergence is 0.25"),
+        (scored(0.002), "b", "It has {}, and its quality is equivalent."),
+    ],
+)
+def test_a_possible_loss_needs_a_verdict_or_consent(what, own, quality, chosen, said):
+    run = pair(own, outputs=checked(), quality=quality)
+    assert advice(run)["cell"] == chosen and said.format(what) in advice(run)["text"]
+    assert advice(rule.allowing_loss(run))["cell"] == "b"
+
+
+def test_the_quick_check_gives_a_trade_its_second_figure():
+    assert "its KL divergence is about 0.08" in advice(pair(Q4, outputs=checked(0.2)))["text"]
+
+
+@pytest.mark.parametrize("own", SAMPLERS)
+def test_no_verdict_speaks_for_a_sampler(own):
+    run = pair(own, quality=scored(0.0))
+    assert advice(run)["cell"] == "a" and "with another sampler" in advice(run)["text"]
+    assert advice(rule.allowing_loss(run))["cell"] == "b"
+
+
+@pytest.mark.parametrize(("lossy", "chosen"), [(True, "a"), (False, "b")])
+def test_a_variable_is_a_risk_if_it_is_declared_so(lossy, chosen):
+    run = pair({"env": {"ROUGH": "1"}}, variables={"ROUGH": Variable(kind="switch", lossy=lossy)})
+    assert advice(run)["cell"] == chosen
+
+
+def test_consent_does_not_cover_garbage():
+    for run in (pair(Q4, outputs=[Output(cell="b", **GARBAGE)]), pair(Q4, quality=scored(None))):
+        assert advice(rule.allowing_loss(run))["cell"] == "a"
+
+
+@pytest.mark.parametrize("speeds", [[120], [90, 130], [104, 97, 108, 99]])
+def test_too_few_rounds_are_called_that(speeds):
+    measured = [
+        measurement(name, i, rate) for i, own in enumerate(speeds) for name, rate in (("a", 100), ("b", own))
+    ]
+    run = pair(measured=measured, rounds=len(speeds))
+    assert prose(run).startswith(f"Too few rounds to tell: after {len(speeds)},") and "Keep" not in prose(run)
+    assert advice(run)["cell"] is None and "forkctl run --resume example --rounds " in advice(run)["text"]
+
+
+def test_the_command_names_the_gpu_and_survives_long_request_fields():
+    comment = f"# and in each request: {json.dumps({'stop': ['; echo no'] * 20})}"
+    measured = [m.model_copy(update={"visible_devices": "1"}) for m in (*timed("a", 100), *timed("b", 150))]
+    run = pair({"usage": f"printenv CUDA_VISIBLE_DEVICES  {comment}"}, measured)
+    assert shlex.split(advice(run)["usage"])[0] == "CUDA_VISIBLE_DEVICES=1"
+    pasted = subprocess.run(["sh", "-c", report(run).split("\n\n")[-1]], capture_output=True, text=True)
+    assert (pasted.stdout, pasted.stderr) == ("1\n", "")
