@@ -59,7 +59,8 @@ def lost(old, new, path=""):
         return [place for pair in zip(old, new, strict=True) for place in lost(*pair, path)]
     if isinstance(old, float):
         return [] if new == pytest.approx(old) else [path]
-    if path.endswith((".host", ".device")):  # the run still has the host's name, and a report leaves it out
+    # The run still has the host's name, which a report leaves out. What is recommended follows today's rule.
+    if path.endswith((".host", ".device", "recommendations.cell", "recommendations.usage")):
         return [path] if new is ... else []
     is_prose = path.endswith(("notes", "text", "description", "detail"))
     return [] if old == new or (is_prose and type(old) is type(new)) else [path]

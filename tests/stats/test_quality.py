@@ -11,7 +11,7 @@ from forkctl.stats.outputs import judge
 from forkctl.stats.quality import Quality
 from forkctl.stats.summary import summarize
 from forkctl.studies import pages
-from tests.stats.runs import cell, measurement, run_of
+from tests.stats.runs import cell, run_of
 
 
 def found(decode, batch=0.0, name="b", yardstick=0.001):

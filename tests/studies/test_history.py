@@ -92,3 +92,15 @@ def test_the_commands_default_to_the_results_folder(forkctl, results):
 def test_no_runs_yet(forkctl, tmp_path):
     assert "no runs yet" in forkctl("history", cwd=tmp_path).stdout
     assert "forkctl run" in forkctl("report", cwd=tmp_path, status=2).stderr
+
+
+def test_the_fork_is_held_against_the_stock_of_its_own_profile(tmp_path):
+    speeds = {"debug:stock": 50, "cpu:stock": 100, "cpu": 150}
+    cells = [
+        cell(name, None if name == "debug:stock" else "debug:stock", build=name, env={}) for name in speeds
+    ]
+    run = run_of(cells, [measurement(name, i, speeds[name]) for name in speeds for i in range(2)])
+    for name in ("debug:stock", "cpu:stock"):
+        run.manifest.builds[name] = run.manifest.builds[name].model_copy(update={"patches": ()})
+    (entry,) = entries.read([save(run, tmp_path / "run")]).entries
+    assert [ratio.found.ratio for ratio in entry.ratios] == [pytest.approx(1.5)]

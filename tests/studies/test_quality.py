@@ -1,6 +1,8 @@
 import json
 import re
 import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +10,13 @@ import pytest
 from forkctl.errors import InputError
 from forkctl.measure.child import CellError
 from forkctl.measure.execute.greedy import bundled_text
+from forkctl.measure.job import Job
+from forkctl.models.header import Header
+from forkctl.studies.quality import reach
 from forkctl.studies.quality.dump import Dump, ends_before_the_text
 from forkctl.studies.quality.sample import TextSample
 from tests.real import ROOT
+from tests.stats.runs import cell as cell_of
 
 TEXT = "Un café, s'il vous plaît.\n" * 8
 
@@ -113,3 +119,59 @@ def test_a_wrong_rope_base_is_not_called_harmless(command, real_model, tmp_path)
     assert [base["verdict"], harmless["verdict"], rope["verdict"]] == ["identical", "equivalent", "worse"]
     assert rope["decode"]["verdict"] == rope["batch"]["verdict"] == "worse" and "c3 is worse" in done.stderr
     assert 5 < base["perplexity"] < 40 and rope["same_top"] < 1
+
+
+def job(*args, env=None, window=0, trained=32768):
+    metadata = {
+        "general.architecture": "a",
+        "a.context_length": trained,
+        "a.attention.sliding_window": window,
+    }
+    settings = cell_of("a", args=args, env=env or {}).settings
+    return Job(settings, SimpleNamespace(backend="cpu"), Path(), header=Header(metadata, ()))
+
+
+@pytest.mark.parametrize(
+    ("own", "context"),
+    [
+        (job(), 512),
+        (job("-ub", "2048"), 2048),
+        (job("-ub", "4096"), 2048),  # llama.cpp cuts it down to the batch
+        (job("-ub", "4096", "-b", "4096"), 4096),
+        (job(env={"LLAMA_ARG_UBATCH": "1024"}), 1024),
+        (job(env={"LLAMA_KV_PAD_MIN": "1024"}), 1280),
+        (job("-ctv", "q8_0"), 4096),
+        (job("-ctv", "q8_0", trained=2048), 2048),
+        (job(window=1024), 1792),
+        (job(window=262144), 512),
+    ],
+)
+def test_the_context_brings_every_setting_into_force(own, context):
+    assert reach.context([job(), own]) == context
+    assert reach.out_of_reach(own, job(), context) == []
+
+
+def test_a_context_that_is_too_short_for_a_setting_says_so():
+    assert reach.out_of_reach(job("-ub", "2048"), job(), 512) == ["the micro-batch"]
+    assert reach.out_of_reach(job(env={"LLAMA_KV_PAD_MIN": "4096"}), job(), 512) == ["the pad"]
+
+
+def test_the_bundled_text_grows_to_any_context_and_keeps_its_beginning():
+    text = TextSample.read().cut(8192).text
+    assert text.startswith(bundled_text()) and len(text.split()) > 2 * 8192
+
+
+@pytest.mark.slow
+def test_only_what_was_in_force_gets_a_verdict_and_a_failed_check_keeps_it(command, tmp_path):
+    def verdicts(*words):
+        cells = json.loads(command("quality", *words, "--format", "json", status=1).stdout)["cells"]
+        return [cell["quality"]["verdict"] for cell in cells]
+
+    settings = ["", "-ub 1024", "--top-k 1", "--rope-freq-base 100"]
+    words = ["--model", "synth:tiny", "--build", "cpu", *(f"--args=-t 1 {each}" for each in settings)]
+    base, batch, sampler, rope = verdicts(*words, "--chunks", 1, "-o", tmp_path / "run")
+    assert (base, sampler, rope) == ("identical", None, "worse") and batch in ("identical", "equivalent")
+    assert "n_ctx=1024, batch_size=1024" in (tmp_path / "run/logs/quality-c2-batch.log").read_text()
+
+    (tmp_path / "short").write_text("the " * 300)
+    assert verdicts(tmp_path / "run", "--text", tmp_path / "short") == [base, batch, sampler, rope]

@@ -41,10 +41,8 @@ class Lane:
     @property
     def visible_devices(self) -> str:
         """The CUDA_VISIBLE_DEVICES with which a user gets these GPUs. Empty for the machine's first."""
-        if "MIG-" in (inherited := os.environ.get("CUDA_VISIBLE_DEVICES", "")):
-            return inherited
-        numbers = ",".join(str(device.index) for device in self.devices)
-        return "" if numbers == "0" else numbers
+        names = ",".join(d.uuid if d.uuid.startswith("MIG-") else str(d.index) for d in self.devices)
+        return "" if names == "0" else names
 
     @contextlib.contextmanager
     def held(self, cancel: threading.Event) -> Iterator[None]:

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from forkctl.errors import InputError
+from forkctl.runs.record import BuildFacts
 from forkctl.studies.tune import need
 from forkctl.studies.tune.configs import Server, llama_swap, preset
 from forkctl.studies.tune.record import Pick
@@ -60,3 +61,28 @@ def test_a_preset_has_each_flag_or_is_refused():
     assert comment.startswith(";") and "PAD=a b" in comment
     with pytest.raises(InputError, match="cannot hold"):
         preset(served("--samplers 'top_k;min_p'"))
+
+
+def test_an_entry_and_a_preset_have_the_gpu_and_the_fields_that_were_measured():
+    usage = "CUDA_VISIBLE_DEVICES=1 forkctl exec cuda -- llama-server -m a.gguf"
+
+    def server(**request):
+        return Server.of(Pick(point=(), usage=usage), manifest([cell("a", request=request)]))
+
+    entry = yaml.safe_load(llama_swap(server(temperature=0, top_k=None)))["models"]["a"]
+    assert entry["env"] == ["CUDA_VISIBLE_DEVICES=1", "CUDA_DEVICE_ORDER=PCI_BUS_ID"]
+    assert entry["filters"] == {"setParams": {"temperature": 0}}
+    assert preset(server(temperature=0, top_k=5)).endswith("temp = 0\ntop-k = 5\n")
+    with pytest.raises(InputError, match="cannot set the field `n_probs`"):
+        preset(server(n_probs=3))
+
+
+def test_an_entry_finds_the_libraries_of_its_build(faulty_build, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/libllama.so").touch()
+    facts = BuildFacts(label="ik", fingerprint="", bin_dir=str(faulty_build), backend="cpu")
+    pick = Pick(point=(), usage="forkctl exec ik -- llama-server -m a.gguf")
+    assert (
+        str(tmp_path / "src")
+        in Server.of(pick, manifest([cell("a")], builds={"ik": facts})).env["LD_LIBRARY_PATH"]
+    )

@@ -81,6 +81,7 @@ def test_declared_variables_are_searched_as_their_declaration_says(cpu_build, ti
     ("keys", "said"),
     [
         ({"without": ["slot"]}, "no dimension `slot`"),
+        ({"flags": {"fa": "off"}, "only": ["attention"]}, "Nothing is left to search"),
         ({"concurrency": [1, 2]}, "several values"),
         ({"context": 10**7}, "tokens of context"),
         ({"flags": {"rope-freq-base": [100, 200]}}, "can change the output"),
@@ -115,6 +116,7 @@ def test_a_killed_search_reports_resumes_and_prints_what_it_measured(forkctl, wo
         m for m in load_run(tmp_path / "run").measurements if m.cell == result["recommendations"][0]["cell"]
     ]
     assert list(measured[0].command[-len(result["args"]) :]) == result["args"] and "8192" in result["args"]
+    assert "--cache-ram" in result["args"]
     assert load_run(tmp_path / "run/search").measurements
     assert "c = 8192" in forkctl("tune", "--resume", "run", "--format", "preset", cwd=tmp_path).stdout
 

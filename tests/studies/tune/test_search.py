@@ -171,6 +171,19 @@ def test_wrong_output_does_not_win():
     assert outcome_of(summarize(run), tuning).winner.pick.point == (0, 0)
 
 
+@pytest.mark.parametrize(("objective", "chosen"), [("generation", 0), ("peak_vram", 1)])
+def test_slower_requests_win_only_if_memory_was_asked_for(objective, chosen):
+    simulated = machine([0.5], [-0.1])
+    tuning = simulated.tune(60).tuning.model_copy(update={"need": Need(objective=objective)})
+    late = {"ttft": 60_000, "peak_vram": 2000}
+    measured = [
+        m.model_copy(update={"sample": m.sample.with_metrics(late)}) if m.cell != "c0" else m
+        for m in simulated.measurements
+    ]
+    run = dataclasses.replace(simulated.run(), measurements=tuple(measured))
+    assert outcome_of(summarize(run), tuning).winner.pick.point[0] == chosen
+
+
 def test_an_interrupted_search_claims_nothing_and_resumes_within_its_budget():
     simulated = machine([0.1], [0.05], [0, 0])
     trial = simulated.trial
