@@ -62,11 +62,11 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
         advice = _too_few_rounds(summary, hopeful[0], baseline)
     else:
         advice = _for_baseline(baseline.cell, compared, margin)
-    # One that is only slower may still suit someone who needs something else than speed.
+    # One that is plainly slower may still suit someone who needs something else than speed.
     rivals = [
         (each.cell, _generation(each))
         for each in compared
-        if all(o.kind == "slower" for o in each.objections)
+        if all(found.kind == "slower" and _generation(each).verdict != "faster" for found in each.objections)
     ]
     steps = advice.steps
     if choice := advice.cell or (None if baseline.objections else baseline.cell):

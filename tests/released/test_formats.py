@@ -1,4 +1,7 @@
-"""What release 0.1.0 stored still opens whole. That release made everything in format1/; only paths were changed."""
+"""What the releases stored still opens whole.
+
+Release 0.2.0 made what is in format1/0.2.0/, and 0.1.0 the rest. Paths were changed, and logs and some rounds removed.
+"""
 
 import csv
 import io
@@ -12,6 +15,8 @@ import pytest
 import forkctl
 from forkctl.builds.profiles import load_profile
 from forkctl.series.apply import apply
+from forkctl.studies.review.page import evidence
+from forkctl.studies.review.record import Review
 
 STORED = Path(__file__).with_name("format1")
 
@@ -66,12 +71,29 @@ def lost(old, new, path=""):
     return [] if old == new or (is_prose and type(old) is type(new)) else [path]
 
 
-def test_a_run_gives_every_key_and_figure_that_it_gave():
-    summary = forkctl.summarize(forkctl.load_run(STORED / "run"))
-    old = json.loads((STORED / "report.json").read_text())
-    assert lost(old, json.loads(forkctl.render(summary, "json"))) == []
-    old_columns = next(csv.reader(io.StringIO((STORED / "report.csv").read_text())))
-    assert next(csv.reader(io.StringIO(forkctl.render(summary, "csv"))))[: len(old_columns)] == old_columns
+@pytest.mark.parametrize(
+    ("run", "report"), [("run", "report.json"), ("0.2.0/run", "0.2.0/run.json"), ("0.2.0/tune", "0.2.0/tune.json")]
+)
+def test_a_run_gives_every_key_and_figure_that_it_gave(run, report):
+    summary = forkctl.summarize(forkctl.load_run(STORED / run))
+    assert lost(json.loads((STORED / report).read_text()), json.loads(forkctl.render(summary, "json"))) == []
+
+
+@pytest.mark.parametrize(("run", "report"), [("run", "report.csv"), ("0.2.0/run", "0.2.0/run.csv")])
+def test_the_columns_keep_their_places(run, report):
+    new = forkctl.render(forkctl.summarize(forkctl.load_run(STORED / run)), "csv")
+    old_columns = next(csv.reader(io.StringIO((STORED / report).read_text())))
+    assert next(csv.reader(io.StringIO(new)))[: len(old_columns)] == old_columns
+
+
+def test_what_the_second_release_added():
+    stored = STORED / "0.2.0"
+    loaded = forkctl.load_matrix(stored / "matrix.yaml", {}, on_gpu=False)
+    assert loaded.resolved() == json.loads((stored / "run/manifest.json").read_text())["matrix"]
+    (prompts,) = forkctl.RunFolder.open(stored / "run").prompts().values()
+    assert [prompt.messages[-1]["content"] for prompt in prompts] == ["Name a river.", "Name a town."]
+    page = evidence(forkctl.load_run(stored / "review"), Review.read(stored / "review"))
+    assert page.exit_status == 3 and "generation speed -5.8%" in page.markdown
 
 
 def test_a_measurement_gains_named_metrics():
