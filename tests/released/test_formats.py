@@ -72,7 +72,8 @@ def lost(old, new, path=""):
 
 
 @pytest.mark.parametrize(
-    ("run", "report"), [("run", "report.json"), ("0.2.0/run", "0.2.0/run.json"), ("0.2.0/tune", "0.2.0/tune.json")]
+    ("run", "report"),
+    [("run", "report.json"), ("0.2.0/run", "0.2.0/run.json"), ("0.2.0/tune", "0.2.0/tune.json")],
 )
 def test_a_run_gives_every_key_and_figure_that_it_gave(run, report):
     summary = forkctl.summarize(forkctl.load_run(STORED / run))
