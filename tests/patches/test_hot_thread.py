@@ -229,12 +229,12 @@ def test_no_thread_leaves_the_affinity_that_the_server_was_given(cpu_build, tiny
 def test_no_later_thread_leaves_the_cpus_that_the_server_was_moved_to(
     cpu_build, tiny_model, tmp_path, hybrid, cpu
 ):
-    args = ("-c", 512, "-t", 3, "--no-warmup", "--sleep-idle-seconds", 1)
+    args = ("-c", 512, "-t", 3, "-tb", 1, "--no-warmup", "--sleep-idle-seconds", 1)
     with serve(cpu_build, tiny_model, tmp_path, *args, env=hybrid) as (client, server):
         server.wait_for("entering sleeping state")
         subprocess.run(["taskset", "--all-tasks", "-p", "-c", str(cpu), str(server.pid)], check=True)
         _, before = masks(server.pid)
-        greedy(client, "hello", 2)
+        greedy(client, "hello", 3)
         main, others = masks(server.pid)
     assert others.keys() - before.keys(), "no thread was started after the move"
     assert all(mask == [cpu] for mask in (main, *others.values()))
