@@ -54,7 +54,7 @@ def main() -> int:
     points = list(dict.fromkeys([outcome.winner.pick.point, *grid(tuning, options.grid.split(","))]))
     (lane,) = lanes.choose(search.manifest)
     if not checked.exists():
-        empty = RunFolder.create(checked, search.manifest, search.prompts())
+        empty = RunFolder.create(checked, search.manifest)
         MachineLab(empty, tuning, lane).enter(points, options.rounds)
     folder = RunFolder.open(checked)
     schedule.measure(folder, [lane])

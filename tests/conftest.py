@@ -9,7 +9,7 @@ import pytest
 from forkctl import storage
 from forkctl.models import synth
 
-pytest_plugins = ["tests.real", "tests.measure.faulty"]
+pytest_plugins = ["tests.real", "tests.measure.faulty", "tests.measure.chat_server"]
 
 ROOT = Path(__file__).parent.parent
 USER_CACHE = storage.cache_dir()

@@ -14,6 +14,7 @@ from forkctl import process
 from forkctl.builds import strangers
 from forkctl.builds.binaries import Build
 from forkctl.errors import CommandError, ForkctlError
+from forkctl.measure import privacy
 from forkctl.text import printable
 
 MAX_LOG_BYTES = 32 << 20
@@ -59,6 +60,7 @@ class Child:
         self._done = threading.Event()
         self.stopped_for: str | None = None
         self._peak_bytes = 0
+        self._private_from: int | None = None
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -67,6 +69,17 @@ class Child:
     def log(self) -> str:
         """Standard output and error so far."""
         return b"".join(self._chunks).decode(errors="replace")
+
+    def keep_private(self) -> None:
+        """From here on it is sent a user's own prompts."""
+        self._private_from = self.log.rfind("\n") + 1
+
+    @property
+    def public_log(self) -> str:
+        log, start = self.log, self._private_from
+        if start is None:
+            return log
+        return f"{log[:start]}[Lines that could quote a prompt are left out.]\n{privacy.harmless_lines(log[start:])}"
 
     @property
     def time_left(self) -> float:
@@ -117,7 +130,7 @@ class Child:
         status = self._popen.returncode
         if status is None:
             return CellError(symptom)
-        tail = [line[:400] for line in _COLOURS.sub("", self.log[-100_000:]).splitlines()]
+        tail = [line[:400] for line in _COLOURS.sub("", self.public_log[-100_000:]).splitlines()]
         cause = next((m[0] for pattern in _CAUSES for line in tail if (m := pattern.search(line))), "")
         cause = re.sub(r"^[\d.]+ [A-Z] ", "", cause).strip()  # the log's time and level
         if status == -signal.SIGKILL:
@@ -190,7 +203,7 @@ def start(
         finally:
             child.close(grace)
             log_file.parent.mkdir(exist_ok=True)
-            text = child.log.encode()
+            text = child.public_log.encode()
             log_file.write_bytes(
                 text if len(text) < 2 << 20 else b"\n[cut]\n".join([text[: 1 << 20], text[-(1 << 20) :]])
             )

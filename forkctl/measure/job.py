@@ -1,13 +1,15 @@
 """Everything that a driver needs to measure one cell once."""
 
 import contextlib
+import functools
 import json
 import math
+import random
 import re
 import shlex
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,14 @@ from forkctl.builds import strangers
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.measure import arguments, child, environment, variables
 from forkctl.measure.target import Target
+from forkctl.measure.traffic import Conversation, Traffic
 from forkctl.models.header import Header, split_files
-from forkctl.runs.record import Prompt, Settings
+from forkctl.runs.record import RECORDED, Settings
+from forkctl.runs.served import LEAST_FOR_TAIL
 
 _CONVERSATIONS = 4
 _ARRIVAL_SECONDS = 10
-_LEAST_ARRIVALS = 16
+_LOGGED_REQUESTS = 200
 _MOST_ARRIVALS = 1000
 _TEMPLATE_TOKENS = 256  # for a chat template's own text, in each turn
 
@@ -42,23 +46,59 @@ class Job:
     header: Header | None = None
     """The model's, while the run is planned, if the model is there."""
     round: int = 0
-    prompts: tuple[Prompt, ...] = ()
-    """Those that `settings.prompts` names. None stand for filler."""
+    traffic: Traffic | None = None
+    """What `settings.prompts` names. None stands for filler."""
     mark: Callable[[], None] = field(default=lambda: None, compare=False)
     """A driver calls this just before and just after its timed requests, for what is measured from outside."""
 
-    @property
+    @functools.cached_property
     def conversations(self) -> int:
         """In one measurement. By default no prompt is used twice, unless the load needs more than there are."""
-        s = self.settings
+        s, traffic = self.settings, self.traffic
+        available = len(traffic.conversations) if traffic else 0
+        if s.rate == RECORDED:
+            return min(s.requests or available, available)
         if s.requests:
             return max(s.requests, s.concurrency)
+        each = len(traffic.requests) / available if traffic and s.turns == 1 else s.turns
+        least = max(s.concurrency, math.ceil(LEAST_FOR_TAIL / each) if s.rate or s.limits else 1)
         if s.rate:
-            return max(
-                min(math.ceil(_ARRIVAL_SECONDS * s.rate), _MOST_ARRIVALS), _LEAST_ARRIVALS, s.concurrency
-            )
+            return max(min(math.ceil(_ARRIVAL_SECONDS * s.rate), _MOST_ARRIVALS), least)
         wanted = max(_CONVERSATIONS // s.turns, 2 * s.concurrency if s.concurrency > 1 else 1)
-        return max(min(wanted, len(self.prompts) // s.turns), s.concurrency)
+        if traffic and traffic.is_log:
+            wanted = max(wanted, math.ceil(_LOGGED_REQUESTS / each))
+        return max(min(wanted, available // self._chained), least)
+
+    @property
+    def _chained(self) -> int:
+        """How many of the prompts make one conversation."""
+        return self.settings.turns if self.traffic and self.traffic.most_turns == 1 else 1
+
+    @functools.cached_property
+    def _order(self) -> list[Conversation]:
+        """From this round's first on. A round goes on where the last one ended. A log keeps its order."""
+        assert self.traffic
+        found, used = list(self.traffic.conversations), self.conversations * self._chained
+        if self.settings.rate == RECORDED:
+            start = self.round % (len(found) // self.conversations) * self.conversations
+        elif used >= len(found):
+            start = 0
+        else:
+            start = self.round * used % len(found)
+            if not self.traffic.is_log:
+                random.Random(self.seed).shuffle(found)
+        return found[start:] + found[:start]
+
+    def conversation(self, number: int) -> tuple[Conversation, int]:
+        """Its requests, and how often the prompts have all been used before it."""
+        order, start = self._order, number * self._chained
+        first, *later = (order[(start + turn) % len(order)] for turn in range(self._chained))
+        asked = [
+            replace(own, messages=({"role": "user", "content": own.messages[-1]["content"]},), follows=True)
+            for (own,) in later
+        ]
+        turns = self.settings.turns
+        return (*first, *asked)[: turns if turns > 1 else None], start // len(order)
 
     @property
     def request(self) -> dict[str, Any]:
@@ -79,8 +119,8 @@ class Job:
     def context_needed(self) -> int:
         """By one stream. For real prompts it is the least that the longest can need."""
         s = self.settings
-        if self.prompts:
-            return max(s.depth + max(prompt.words for prompt in self.prompts), s.prompt) + 2
+        if self.traffic:
+            return max(s.depth + self.traffic.longest.words, s.prompt) + 2
         return max(max(s.depth, 1) + s.turns * s.generate + (s.turns - 1) * s.prompt, s.prompt + 64) + 1
 
     @property
@@ -93,10 +133,13 @@ class Job:
     def _context_expected(self) -> int:
         """Text is counted only once a server runs. Tokenizers rarely make more than a token of two bytes."""
         s = self.settings
-        if not self.prompts:
+        if not self.traffic:
             return self.context_needed + (s.turns * _TEMPLATE_TOKENS if s.clock == "client" else 0)
-        longest = max(prompt.size_bytes for prompt in self.prompts) // 2
-        return max(s.depth + s.turns * (longest + s.generate + _TEMPLATE_TOKENS), s.prompt + _TEMPLATE_TOKENS)
+        prompts, answers = (
+            self._chained * self.traffic.most_bytes // 2,
+            self._chained + self.traffic.most_following,
+        )
+        return max(s.depth + prompts + answers * (s.generate + _TEMPLATE_TOKENS), s.prompt + _TEMPLATE_TOKENS)
 
     @property
     def expects_gpu(self) -> bool:
@@ -158,8 +201,12 @@ class Job:
     @property
     def time_limit(self) -> float:
         """Generous even for a large model on a CPU, which makes a few tokens a second."""
-        arriving = self.conversations / self.settings.rate if self.settings.rate else 0
-        return self.timeout or 300 + arriving + self._context_expected * self.conversations // 2
+        rate, traffic = self.settings.rate, self.traffic
+        requests = self.conversations * (traffic.most_turns if traffic else 1)
+        arriving = self.conversations / rate if rate and rate != RECORDED else 0
+        if traffic and rate == RECORDED:
+            arriving = traffic.seconds or 0
+        return self.timeout or 300 + arriving + self._context_expected * requests // 2
 
     @contextlib.contextmanager
     def start(

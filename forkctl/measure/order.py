@@ -14,9 +14,10 @@ from forkctl.errors import InputError, suggest
 from forkctl.fork import Fork
 from forkctl.host import gpu
 from forkctl.measure.execute import slurm
-from forkctl.measure.plan import matrix, naming, prompts
+from forkctl.measure.plan import matrix, naming
 from forkctl.measure.plan.axes import Axes
 from forkctl.measure.plan.experiment import Experiment
+from forkctl.measure.traffic.files import BUILT_IN
 
 _LEFT_OUT = (
     "There is no NVIDIA GPU here, so this is matrices/{0.cpu}.yaml. Left out: the CUDA build and what is "
@@ -87,8 +88,7 @@ class Order:
             keys[key] = [_anchored(typed, self.fork, key == "build") for typed in keys[key]]
         if "prompts" in keys:
             keys["prompts"] = [
-                v if v in (None, *prompts.BUILT_IN) else str(Path(v).expanduser().absolute())
-                for v in keys["prompts"]
+                v if v in (None, *BUILT_IN) else str(Path(v).expanduser().absolute()) for v in keys["prompts"]
             ]
         return keys
 

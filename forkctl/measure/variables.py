@@ -4,6 +4,7 @@ import contextlib
 import re
 
 from forkctl.declaration import UNDECLARED, Declared
+from forkctl.measure import privacy
 from forkctl.typed import as_list, parse_count, parse_switch, switch_of
 
 GRAPHS = "GGML_CUDA_DISABLE_GRAPHS"
@@ -24,15 +25,10 @@ _HOLDS_COMMAS = re.compile(
     r"|SPEC_TYPE|SAMPLERS|KWARGS|CONFIG|JSON|TEMPLATE|MESSAGE|PREFIX|PROMPT|PATH|FILE|DIR|URL|PRESET)"
     r"|\w+_VISIBLE_DEVICES|OMP_PLACES|OMP_PROC_BIND|\w+_AFFINITY"
 )
-_SECRET = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
 
 
 def is_llama(name: str) -> bool:
     return name.upper().startswith(("LLAMA_", "GGML_"))
-
-
-def looks_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
 
 
 def kind_of(name: str, declared: Declared) -> str | None:
@@ -56,7 +52,7 @@ def axis(name: str, typed: object, declared: Declared = UNDECLARED) -> list[str 
     """The values that the variable takes. None: not set."""
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"`{name}` is not the name of a variable; write `NAME: value`")
-    if looks_secret(name):
+    if privacy.looks_secret(name):
         raise ValueError(f"{name} looks like a secret, and a matrix is stored with its results; remove it")
     numeric = (is_llama(name) or name in declared) and not holds_commas(name, declared)
     values = split_numbers(typed) if numeric else as_list(typed)

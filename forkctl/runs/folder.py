@@ -2,23 +2,22 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import pydantic
 
 from forkctl import storage
 from forkctl.errors import InputError
 from forkctl.runs.quality import Divergence
-from forkctl.runs.record import FORMAT, Manifest, Measurement, Output, Profile, Prompt, Record
+from forkctl.runs.record import FORMAT, Manifest, Measurement, Output, Profile, Record
 
 log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 PROMPTS = "prompts.json"
-_PROMPT_SETS = pydantic.TypeAdapter(dict[str, tuple[Prompt, ...]])
+_PROMPT_SETS = pydantic.TypeAdapter(dict[str, list[Any]])
 RecordT = TypeVar("RecordT", bound=Record)
 
 
@@ -40,13 +39,9 @@ class RunFolder:
     manifest: Manifest
 
     @classmethod
-    def create(
-        cls, path: Path, manifest: Manifest, prompts: Mapping[str, tuple[Prompt, ...]] | None = None
-    ) -> Self:
+    def create(cls, path: Path, manifest: Manifest) -> Self:
         refuse_occupied(path)
         path.mkdir(parents=True, exist_ok=True)
-        if prompts:
-            storage.write_atomically(path / PROMPTS, _PROMPT_SETS.dump_json(dict(prompts)).decode())
         storage.write_atomically(path / MANIFEST, manifest.model_dump_json(indent=2))
         return cls(path, manifest)
 
@@ -85,17 +80,12 @@ class RunFolder:
             {found.cell: found for found in self._read_all(Divergence)},
         )
 
-    def prompts(self) -> dict[str, tuple[Prompt, ...]]:
-        """By the name that `Settings.prompts` uses. No report needs them, so a run can be shared without."""
-        if not any(cell.settings.prompts for cell in self.manifest.cells):
-            return {}
+    def copied_prompts(self) -> dict[str, list[Any]]:
+        """Release 0.2.0 kept a copy of the prompts, by the name that `Settings.prompts` uses."""
         try:
             return _PROMPT_SETS.validate_json((self.path / PROMPTS).read_bytes())
         except (OSError, pydantic.ValidationError):
-            raise InputError(
-                f"{self.path / PROMPTS} is missing or damaged, and the run cannot go on without its prompts.",
-                "Restore it from a copy, or start a new run. `forkctl report` still reads this one.",
-            ) from None
+            return {}
 
     def count_measurements(self) -> int:
         return len(list(self._folder_of(Measurement).glob("[!.]*.json")))

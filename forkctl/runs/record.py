@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from forkctl.declaration import UNDECLARED, Variable
 from forkctl.models.facts import ModelFacts
+from forkctl.runs.limits import Limit
 from forkctl.runs.metrics import METRICS
 from forkctl.runs.served import Served
 
@@ -18,7 +19,9 @@ ANY_MODEL = "*"
 """The model of a workload in which models are compared."""
 NO_DRAFTS = "Speculation was on and drafted nothing, so this does not show what it can gain."
 FORCED = "Its drafts were accepted by lot, so it shows what a round costs, and not what a user would get."
+RECORDED: Final = "recorded"
 
+Rate = float | Literal["recorded"] | None
 Clock = Literal["program", "client"]
 """Who timed the generation: the measured program itself, or forkctl as the tokens arrived."""
 
@@ -45,7 +48,7 @@ class Workload(NamedTuple):
     concurrency: int
     turns: int
     prompts: str | None = None
-    rate: float | None = None
+    rate: Rate = None
 
 
 class Settings(Record):
@@ -61,10 +64,12 @@ class Settings(Record):
     turns: int = 1
     prompts: str | None = None
     """A built-in set of prompts, or a file. None: filler."""
-    rate: float | None = None
-    """Requests a second, arriving at random. None: back to back."""
+    rate: Rate = None
+    """Requests a second, arriving at random, or at the times in the prompts file. None: back to back."""
     requests: int | None = None
     """Conversations in one measurement. None: see `Job.conversations`."""
+    limits: tuple[Limit, ...] = ()
+    """The service levels."""
     compare_models: bool = False
     """Whether the model is compared, and so no part of the workload."""
     clock: Clock = "program"
@@ -91,24 +96,12 @@ class Settings(Record):
         return own._replace(model=ANY_MODEL) if self.compare_models else own
 
 
-class Prompt(Record):
-    """A conversation as far as the last thing said to the model, in the form of OpenAI's chat requests."""
+class PromptFile(Record):
+    """A user's prompts are private, so a run keeps only what it takes to find them again."""
 
-    messages: tuple[dict[str, Any], ...]
-    tools: tuple[dict[str, Any], ...] = ()
-
-    @property
-    def last_text(self) -> str:
-        return str(self.messages[-1]["content"])
-
-    @property
-    def words(self) -> int:
-        """A tokenizer makes at least about this many tokens of it."""
-        return sum(len(message["content"].split()) for message in self.messages)
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.model_dump_json().encode())
+    path: str
+    size: int
+    sha256: str
 
 
 class Cell(Record):
@@ -186,6 +179,8 @@ class Manifest(Record):
     models: dict[str, ModelFacts]
     files: dict[str, str] = {}
     """The fingerprint of each file that a cell's flags or variables name, such as a draft model, by its path."""
+    prompts: dict[str, PromptFile] = {}
+    """By the name that `Settings.prompts` uses."""
     machine: Machine
     variables: dict[str, Variable] = UNDECLARED
     """As the fork declared them."""
@@ -236,13 +231,15 @@ class Sample(Record):
     metrics: dict[str, float] = {}
     """By the names and in the units of the table of metrics. The next three fields repeat three of them, and
     are all that the first release stored."""
-    tokens_per_second: float
-    """Of generation, over all streams."""
+    tokens_per_second: float | None
+    """Of generation, over all streams. None for a running server whose answers do not show it."""
     prompt_tokens_per_second: float | None = None
     first_token_seconds: float | None = None
     streams: tuple[Stream, ...] = ()
     """One for each concurrent stream or turn."""
     requests: tuple[Served, ...] = ()
+    failure: str | None = None
+    """Names and counts the requests that failed, while others did not."""
     speculative: bool = False
     pad: int | None = None
     """The step to which the attended KV length was padded, where known."""
@@ -269,7 +266,7 @@ class Sample(Record):
                 raise ValueError(f"{value} is no {METRICS[name].title}")
         return cls(
             metrics=given,
-            tokens_per_second=given["generation"],
+            tokens_per_second=given.get("generation"),
             prompt_tokens_per_second=given.get("prompt"),
             first_token_seconds=given["ttft"] / 1000 if "ttft" in given else None,
             **more,
@@ -322,7 +319,7 @@ class Measurement(Record):
     """Relative to the run folder."""
     sample: Sample | None = None
     failure: str | None = None
-    """The cause, where there is no sample."""
+    """The cause, where there is no sample or some of its requests failed."""
     conditions: Conditions = Conditions()
 
     @property

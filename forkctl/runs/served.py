@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import pydantic
 
+from forkctl.runs.limits import Limit
 from forkctl.runs.metrics import METRICS
 
 LEAST_FOR_TAIL = 20
 """Of fewer requests, the slowest alone is more than 5%."""
+_OF_A_REQUEST = ("ttft", "request", "stream_speed", "token_p99")
 
 
 class Served(pydantic.BaseModel, frozen=True):
@@ -49,3 +51,17 @@ def summed_up(requests: Sequence[Served]) -> dict[str, float | None]:
         "request": statistics.fmean(times) if times and all(times) else None,
         **tails(requests),
     }
+
+
+def goodput(requests: Sequence[Served], limits: Sequence[Limit], seconds: float) -> float | None:
+    """The requests a second that met every limit which one request can meet. None if that cannot be told."""
+    own = [
+        limit.model_copy(update={"metric": METRICS[limit.metric].tail_of or limit.metric}) for limit in limits
+    ]
+    own = [limit for limit in own if limit.metric in _OF_A_REQUEST]
+    answered = [request.metrics for request in requests if not request.failed]
+    if not limits or not all(any(limit.metric in found for found in answered) for limit in own):
+        return None
+    # An answer of one token has no speed, and is none the worse for it.
+    met = (all(limit.excess(found) <= 0 for limit in own if limit.metric in found) for found in answered)
+    return sum(met) / seconds

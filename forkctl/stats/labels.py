@@ -91,6 +91,10 @@ def model_names(manifest: Manifest) -> dict[str, str]:
     return names | {ANY_MODEL: f"{len(models)} models"}
 
 
+def arrivals(rate: float | str) -> str:
+    return "at the recorded times" if isinstance(rate, str) else f"{rate:g} requests/s"
+
+
 def workload_title(workload: Workload, model: str, with_depth: bool = True) -> str:
     parts = [workload.driver, model]
     parts += [f"{PurePath(workload.prompts).name} prompts"] if workload.prompts else []
@@ -99,5 +103,5 @@ def workload_title(workload: Workload, model: str, with_depth: bool = True) -> s
     parts += [f"prompt {workload.prompt}"] if workload.prompt else []
     parts += [f"{workload.concurrency} streams"] if workload.concurrency > 1 else []
     parts += [f"{workload.turns} turns"] if workload.turns > 1 else []
-    parts += [f"{workload.rate:g} requests/s"] if workload.rate else []
+    parts += [arrivals(workload.rate)] if workload.rate else []
     return printable(", ".join(parts))

@@ -57,8 +57,14 @@ def rate_of(measurement: Measurement, metric: Metric = "tokens_per_second") -> f
         rate: float | None = getattr(measurement.sample, field, None)
         return rate if rate is not None and 0 < rate < math.inf else None
     value = measurement.metrics.get(metric)
-    usable = value is not None and metrics.METRICS[metric].accepts(value) and rate_of(measurement)
+    usable = value is not None and metrics.METRICS[metric].accepts(value) and is_sound(measurement)
     return value if usable else None
+
+
+def is_sound(measurement: Measurement) -> bool:
+    """Whether it measured anything. A running server may hide its speed, and still show how long it takes."""
+    sample = measurement.sample
+    return bool(sample and (sample.tokens_per_second is None or rate_of(measurement)))
 
 
 def by_cell(run: Run) -> dict[str, list[Measurement]]:

@@ -84,7 +84,7 @@ def analyse(samples: Sequence[Sample], concurrency: int = 1) -> Latency | None:
         independent += slow[: math.ceil(len(slow) / concurrency)]
     if not everything:
         return None
-    timed = sorted((sample for sample in samples if sample.streams), key=lambda s: s.tokens_per_second)
+    timed = sorted((sample for sample in samples if sample.streams), key=lambda s: s.tokens_per_second or 0)
     example = timed[len(timed) // 2]
     p50, p99, p999, longest = np.percentile(np.concatenate(times), [50, 99, 99.9, 100]).tolist()
     lost_ms = float(sum(slow.excess_ms.sum() for slow in everything))

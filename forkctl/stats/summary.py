@@ -14,7 +14,7 @@ from forkctl.runs.record import FORCED, NO_DRAFTS, Cell, Manifest, Measurement, 
 from forkctl.stats import labels, loops, outputs, stalls, tails
 from forkctl.stats.loops import Loops
 from forkctl.stats.outputs import OutputCheck
-from forkctl.stats.pairing import Comparison, MetricVerdict, Pairs, by_cell, rate_of
+from forkctl.stats.pairing import Comparison, MetricVerdict, Pairs, by_cell, is_sound, rate_of
 from forkctl.stats.quality import Quality
 from forkctl.stats.stalls import Latency
 
@@ -112,7 +112,7 @@ class CellSummary:
 
     @property
     def failures(self) -> list[Measurement]:
-        return [m for m in self.measurements if rate_of(m) is None]
+        return [m for m in self.measurements if m.failure or not is_sound(m)]
 
     @property
     def disturbed(self) -> list[Measurement]:
@@ -250,7 +250,7 @@ def _values(measurements: list[Measurement], metric: str) -> tuple[float, ...]:
 
 
 def _status(cell: Cell, measurements: list[Measurement]) -> tuple[Status, str | None]:
-    if any(map(rate_of, measurements[-2:])):
+    if any(map(is_sound, measurements[-2:])):
         return "ok", None
     if measurements:
         return "failed", measurements[-1].failure or NO_SPEED

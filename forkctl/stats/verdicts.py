@@ -2,8 +2,9 @@
 
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import METRICS
+from forkctl.runs.record import Measurement
 from forkctl.stats import intervals, words
-from forkctl.stats.pairing import Pairs, by_cell, planned, rate_of
+from forkctl.stats.pairing import Pairs, by_cell, is_sound, planned, rate_of
 from forkctl.stats.summary import Summary
 
 
@@ -14,7 +15,7 @@ def unsettled_cells(run: Run) -> set[str]:
     has failed twice is given up.
     """
     measurements = by_cell(run)
-    failures = {cell: sum(rate_of(m) is None for m in found) for cell, found in measurements.items()}
+    failures = {cell: sum(not is_sound(m) for m in found) for cell, found in measurements.items()}
     alive = {cell.id for cell in run.manifest.cells if not cell.skipped and failures[cell.id] < 2}
     pairs = Pairs(run)
     views = (pairs.compare(at_last_look=True), pairs.compare())
@@ -26,9 +27,14 @@ def unsettled_cells(run: Run) -> set[str]:
     }
     for cell, baseline in planned(run.manifest):
         settled = all(cell.id in view and view[cell.id].verdict != "undecided" for view in views)
+        settled |= any(_hides_speed(measurements[name]) for name in (cell.id, baseline))
         if not settled and {cell.id, baseline} <= alive:
             wanted |= {cell.id, baseline}
     return wanted
+
+
+def _hides_speed(measurements: list[Measurement]) -> bool:
+    return any(map(is_sound, measurements)) and not any(map(rate_of, measurements))
 
 
 def gate(summary: Summary, percent: float, metric: str = "generation") -> list[str]:
@@ -50,6 +56,7 @@ def gate(summary: Summary, percent: float, metric: str = "generation") -> list[s
                         f"{cell.label} ({group.title}) is more than {percent:g}% {worse} than its baseline: "
                         f"{words.change(found.ratio)} ({words.interval(found)})."
                     )
-    if not compared and metric != "generation":
+    hidden = any(_hides_speed(list(cell.measurements)) for cell in summary.cells)
+    if not compared and (metric != "generation" or hidden):
         return [f"The gate on `{metric}` had nothing to judge: no cell and its baseline both measured it."]
     return problems

@@ -1,9 +1,16 @@
 """A running OpenAI-compatible server on loopback, which keeps its requests and fails as it is told to."""
 
+import itertools
 import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from forkctl.measure.execute import lanes, schedule
+from forkctl.measure.plan import matrix
+from forkctl.measure.plan.experiment import Experiment
 
 
 class ChatServer(ThreadingHTTPServer):
@@ -14,6 +21,8 @@ class ChatServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.models, self.key, self.fault = ["small"], None, None
         self.tokens_an_event, self.pause = 1, 0.001
+        self.base, self.version, self.software, self.context = "/v1", None, "Chat", 10**6
+        self.keys_seen, self.cache, self.slots = set(), [], threading.Semaphore(1000)
         self.requests, self.closing = [], threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -30,6 +39,9 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def version_string(self):
+        return self.server.software
+
     def answer(self, status, content=None):
         self.send_response(status)
         self.end_headers()
@@ -40,27 +52,37 @@ class _Handler(BaseHTTPRequestHandler):
 
     def denied(self):
         given = self.headers.get("Authorization")
+        self.server.keys_seen.add(given)
         if refused := self.server.key and given != f"Bearer {self.server.key}":
             self.answer(401, {"error": {"message": f"wrong key: {given}"}})
         return refused
 
     def do_GET(self):
         pages = {
-            "/v1/models": {"data": [{"id": name} for name in self.server.models]},
-            "/api/version": {"version": "0.9.1"},
+            f"{self.server.base}/models": {"data": [{"id": name} for name in self.server.models]},
+            "/api/version": self.server.version and {"version": self.server.version},
         }
         if not self.denied():
-            self.answer(200 if self.path in pages else 404, pages.get(self.path))
+            self.answer(200 if pages.get(self.path) else 404, pages.get(self.path))
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         fault = server.fault
         if self.denied():
             return
-        if fault == "strict" and "cache_prompt" in body:
+        if self.path != f"{server.base}/chat/completions" or not body:
+            self.answer(400 if self.path == f"{server.base}/chat/completions" else 404)
+            return
+        if fault == "strict" and (
+            body.keys() & {"cache_prompt", "max_tokens"} or len(body["stream_options"]) > 1
+        ):
             self.answer(400, {"error": {"message": "unknown field"}})
             return
-        server.requests.append(body)
+        body.setdefault("max_tokens", body.get("max_completion_tokens"))
+        server.requests.append(body | {"at": time.monotonic()})
+        if "unwelcome" in body["messages"][-1]["content"]:
+            self.answer(400, {"error": {"message": f"cannot take {body['messages'][-1]['content']}"}})
+            return
         if fault == "quotes-key":
             self.answer(500, {"error": {"message": f"cannot bill {self.headers['Authorization']}"}})
             return
@@ -73,11 +95,58 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"data: <html>\n\n" if fault == "html" else b'data: {"choices": [7]}\n\n')
         if fault == "no-stream":
             return
-        for number in range(0, body["max_tokens"], server.tokens_an_event):
-            time.sleep(server.pause)
-            self.event(choices=[{"delta": {"content": " again and" if fault == "loops" else f" w{number}"}}])
+        with server.slots:
+            self.generate(body, fault)
+
+    def generate(self, body, fault):
+        server, began, most = self.server, time.monotonic(), body["max_tokens"]
+        most = min(most, 6) if fault == "ends-early" else most
+        for number in range(0, most, server.tokens_an_event):
+            time.sleep(
+                max(0, began + (number / server.tokens_an_event + 1) * server.pause - time.monotonic())
+            )
+            if fault == "buffers" and not number:
+                time.sleep(most * server.pause)
+            counts = {"usage": {"completion_tokens": number + server.tokens_an_event}}
+            self.event(
+                choices=[{"delta": {"content": " again and" if fault == "loops" else f" w{number}"}}],
+                **counts if server.tokens_an_event > 1 else {},
+            )
         if fault != "cut":
-            words = sum(len(message["content"].split()) for message in body["messages"])
-            self.event(choices=[{"delta": {}, "finish_reason": "length"}])
-            self.event(choices=[], usage={"prompt_tokens": words, "completion_tokens": body["max_tokens"]})
+            words = f"{body.get('tools', '')} {' '.join(m['content'] for m in body['messages'])}".split()
+            cached = max(
+                (sum(itertools.accumulate(map(str.__eq__, words, seen), min)) for seen in server.cache),
+                default=0,
+            )
+            server.cache = [*server.cache[-40:], words]
+            usage = {"prompt_tokens": min(len(words), server.context), "completion_tokens": most}
+            self.event(
+                choices=[{"delta": {}, "finish_reason": "stop" if fault == "ends-early" else "length"}]
+            )
+            self.event(choices=[], usage=usage | {"prompt_tokens_details": {"cached_tokens": cached}})
             self.wfile.write(b"data: [DONE]\n\n")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    running = ChatServer()
+    yield running
+    running.stop()
+
+
+@pytest.fixture
+def create(server, tmp_path):
+    """Makes the folder of a run on that server."""
+
+    def create_(**keys):
+        keys = {"build": server.url, "generate": 12, "prompts": "chat", "requests": 2, "rounds": 1} | keys
+        loaded = matrix.load(None, {key: value for key, value in keys.items() if value}, on_gpu=False)
+        return Experiment(loaded, None).create(tmp_path / "run", ["forkctl", "run"])
+
+    return create_
+
+
+def measured(folder):
+    schedule.measure(folder, [lanes.Lane()])
+    return folder.read().measurements

@@ -35,6 +35,7 @@ def test_the_chat_matrix_drafts_from_a_prompt_that_is_quoted(run, real_model, tm
         "peak_ram",
         "request",
         "stream_speed",
+        "cached",
     }
     assert plain.metrics.keys() == expected and drafting.metrics.keys() == expected | {
         "acceptance",

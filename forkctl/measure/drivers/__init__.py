@@ -28,7 +28,7 @@ class Problem:
 
 
 class Driver(Protocol):
-    """A driver may also have `reach(build: str) -> Target | None`, to take on a kind of BUILD as its own."""
+    """A driver may also have `reach(build, among) -> Target | None`, to take on a kind of BUILD as its own."""
 
     PROGRAM: str
     """The program or library of the build that does the work."""
@@ -74,7 +74,10 @@ def of(job: "Job") -> Driver:
     return get(job.target.driver or job.settings.driver)
 
 
-def reach(build: str) -> "Target | None":
-    """The target for a BUILD that a driver takes on as its own, such as a URL. None for programs on disk."""
-    found = (getattr(get(name), "reach", lambda _: None)(build) for name in names())
+def reach(build: str, among: Iterable[str] = ()) -> "Target | None":
+    """The target for a BUILD that a driver takes on as its own, such as a URL. None for programs on disk.
+
+    `among` are all of the run's builds.
+    """
+    found = (getattr(get(name), "reach", lambda *_: None)(build, list(among)) for name in names())
     return next(filter(None, found), None)

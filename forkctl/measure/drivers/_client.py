@@ -31,9 +31,9 @@ class Deadline(Protocol):
 class Refused(CellError):
     """The server answered with an error status."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, server: str = "") -> None:
         super().__init__(f"the server answered HTTP {status}: {message}")
-        self.status = status
+        self.status, self.server = status, server
 
 
 class Client:
@@ -69,7 +69,11 @@ class Client:
     def stream(self, body: dict[str, Any], path: str = "/completion") -> tuple[int, list[tuple[int, bytes]]]:
         """When the request was sent, and each piece of the answer with its arrival."""
         # The last event of /completion repeats the prompt.
-        tokens = (body.get("n_predict") or body["max_tokens"]) + 4 * len(body.get("prompt", ())) + 256
+        tokens = (
+            (body.get("n_predict") or body.get("max_tokens") or body["max_completion_tokens"])
+            + 4 * len(body.get("prompt", ()))
+            + 256
+        )
         return self._exchange("POST", path, body | {"stream": True}, tokens * _MAX_BYTES_A_TOKEN)
 
     def _exchange(
@@ -89,7 +93,8 @@ class Client:
             content: Any = b"".join(chunk for _, chunk in chunks).decode(errors="replace")
             with contextlib.suppress(ValueError, RecursionError):
                 content = json.loads(content)
-            raise Refused(response.status_code, _stream.error_message(content) or response.reason_phrase)
+            message = _stream.error_message(content) or response.reason_phrase
+            raise Refused(response.status_code, message, response.headers.get("server", ""))
         return sent, chunks
 
 

@@ -55,13 +55,13 @@ def unservable(jobs: Sequence[Job]) -> Iterator[Problem]:
             yield Problem(f"{model} has no vocabulary, so it cannot be served.", "Use the bench driver.")
         if trained and job.context_needed > trained[0]:
             what = (
-                f"The longest prompt of {job.settings.prompts} needs over"
-                if job.prompts
+                f"The longest prompt ({job.traffic.longest.place}) needs over"
+                if job.traffic
                 else "The workload needs"
             )
             yield Problem(
                 f"{what} {job.context_needed} tokens of context, and {model} has {trained[0]}.",
-                "Shorten it, or lower `depth`." if job.prompts else "Lower `depth`, `generate` or `turns`.",
+                "Shorten it, or lower `depth`." if job.traffic else "Lower `depth`, `generate` or `turns`.",
             )
 
 

@@ -1,10 +1,11 @@
 """Filler through llama-server's /completion, where every count of tokens is exact."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from forkctl.measure import arguments
 from forkctl.measure.child import CellError
-from forkctl.measure.drivers import _load, _stream
+from forkctl.measure.drivers import _figures, _load, _stream, _timing
 from forkctl.measure.drivers._client import Client
 from forkctl.measure.drivers._load import Turn
 from forkctl.measure.job import Job
@@ -22,18 +23,16 @@ def measure(job: Job, client: Client) -> Sample:
         prompt_rate = 1000 * timings["prompt_n"] / timings["prompt_ms"]
     prompts = [client.filler(max(s.depth, 1), f"stream {number}") for number in range(job.conversations)]
 
-    def converse(number: int, slot: int) -> list[Turn]:
+    def converse(number: int, slot: int, _wait: _load.Wait) -> Iterator[Turn]:
         """Each later turn adds its own tokens to all that came before, as an agent's tool results do."""
         prompt, own = prompts[number], {"seed": _load.seed_of(job, number), "id_slot": slot}
-        turns = [_generate(client, job, prompt, s.generate, **own)]
+        yield (last := _generate(client, job, prompt, s.generate, **own))
         for turn in range(1, s.turns):
-            last = turns[-1].generation
-            said = last.tokens or client.tokenize("".join(last.pieces))[: s.generate]
+            said = last.generation.tokens or client.tokenize("".join(last.generation.pieces))[: s.generate]
             prompt = prompt + said + client.filler(max(s.prompt, 1), f"turn {number} {turn}", start=False)
-            turns.append(_generate(client, job, prompt, s.generate, **own, cache_prompt=True))
-        return turns
+            yield (last := _generate(client, job, prompt, s.generate, **own, cache_prompt=True))
 
-    return _load.sample(job, _load.run(job, converse), {"prompt": prompt_rate})
+    return _figures.sample(job, _load.run(job, converse), prompt_rate)
 
 
 def ignores_eos(job: Job) -> bool:
@@ -48,7 +47,8 @@ def _generate(client: Client, job: Job, prompt: list[int], count: int, **more: A
     body = {"prompt": prompt, "n_predict": count, "ignore_eos": ignores_eos(job), "cache_prompt": False}
     body |= {"seed": _load.seed_of(job, 0), "id_slot": 0} | more | job.request
     sent, chunks = client.stream(body)
-    turn = Turn(len(prompt), sent, _stream.parse(chunks))
+    generation = _stream.parse(chunks)
+    turn = Turn(len(prompt), sent, generation, _timing.exact(generation))
     generated, processed = (_stream.count_of(turn.timings[key]) for key in ("predicted_n", "prompt_n"))
     if generated != count:
         may_end = not body["ignore_eos"] or "stop" in body
@@ -60,4 +60,5 @@ def _generate(client: Client, job: Job, prompt: list[int], count: int, **more: A
         raise CellError(f"it counted {streamed} tokens in a stream of {count}")
     if count > 1 and not streamed:
         raise CellError("it streamed no token")
+    generation.total, generation.cached = count, max(len(prompt) - processed, 0)
     return turn

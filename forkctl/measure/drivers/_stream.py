@@ -27,11 +27,24 @@ class Generation:
     final: dict[str, Any] = field(default_factory=dict)
     """The last event of /completion. For a chat: `finish_reason`, and `usage` and `timings` if it had them."""
     ended_ns: int = 0
+    arrivals_ns: list[int] = field(default_factory=list)
+    """Of each of `pieces`."""
+    server_ms: list[float] = field(default_factory=list)
+    """llama-server's own clock at each of `counts`."""
+    has_running_count: bool = True
+    """If not, `counts` only shares the tokens evenly among the events."""
+    total: int = 0
+    """All of the answer's tokens. 0 if the server does not tell."""
+    hidden: int = 0
+    """Those of them that are reasoning, and were not sent."""
+    prompt_tokens: int = 0
+    cached: int | None = None
 
-    def add(self, count: int, time_ns: int) -> None:
+    def add(self, count: int, time_ns: int, server_ms: float | None = None) -> None:
         if count > (self.counts[-1] if self.counts else 0):
             self.counts.append(count)
             self.times_ns.append(time_ns)
+            self.server_ms += [] if server_ms is None else [float(server_ms)]
 
 
 def parse(chunks: Chunks) -> Generation:
@@ -42,6 +55,7 @@ def parse(chunks: Chunks) -> Generation:
             generation.final, generation.ended_ns = event, time_ns
         elif "prompt_progress" not in event:
             generation.pieces.append(_text(event.get("content")))
+            generation.arrivals_ns.append(time_ns)
             if "tokens_predicted" in event:
                 generation.add(count_of(event["tokens_predicted"]), time_ns)
                 generation.tokens += [count_of(token) for token in event.get("tokens") or []]
@@ -54,11 +68,12 @@ def parse(chunks: Chunks) -> Generation:
     return generation
 
 
-def parse_chat(chunks: Chunks) -> Generation:
-    """The stream of /v1/chat/completions. An event may hold several tokens, so the server's counts are used."""
-    generation, arrivals = Generation(), []
-    final = generation.final
+def parse_chat(chunks: Chunks, most: int) -> Generation:
+    """The stream of a chat whose answer may have `most` tokens."""
+    generation, shows_reasoning = Generation(), False
+    final, arrivals = generation.final, generation.arrivals_ns
     for time_ns, event in _events(chunks):
+        usage, timings = event.get("usage") or {}, event.get("timings") or {}
         final |= {key: event[key] for key in ("usage", "timings") if event.get(key)}
         for choice in event.get("choices") or []:
             delta = choice.get("delta") or {}
@@ -66,31 +81,42 @@ def parse_chat(chunks: Chunks) -> Generation:
             said = _text(delta.get("content")) + "".join(
                 _text(call.get("name")) + _text(call.get("arguments")) for call in calls
             )
-            if piece := _text(delta.get("reasoning_content") or delta.get("reasoning")) + said:
-                generation.pieces.append(piece)
+            thought = _text(delta.get("reasoning_content") or delta.get("reasoning"))
+            shows_reasoning |= bool(thought) or "<think>" in said
+            if thought or said:
+                generation.pieces.append(thought + said)
                 generation.answer.append(said)
                 arrivals.append(time_ns)
             if choice.get("finish_reason"):
                 final["finish_reason"], generation.ended_ns = choice["finish_reason"], time_ns
-        so_far = (event.get("timings") or {}).get("predicted_n", 0)
-        if so_far != -1:  # ik_llama.cpp's "not asked for"
-            generation.add(count_of(so_far), time_ns)
+        if timings.get("predicted_n", -1) != -1:  # which is ik_llama.cpp's "not asked for"
+            generation.add(count_of(timings["predicted_n"]), time_ns, timings.get("predicted_ms"))
+        elif event.get("choices"):
+            generation.add(count_of(usage.get("completion_tokens") or 0), time_ns)
     if "finish_reason" not in final:
         raise CellError(f"the stream broke off after {len(arrivals)} events, without a `finish_reason`")
-    if len(generation.counts) < len(arrivals) / 2:  # the server counts only at the end
-        total = reported_tokens(generation) or len(arrivals)
-        # The token that ends an answer is counted, and never sent.
-        unsent = final["finish_reason"] != "length" and total > len(arrivals)
-        _spread(generation, arrivals, total - unsent)
+    _read_totals(generation, shows_reasoning)
+    if not generation.total and final["finish_reason"] == "length" and len(arrivals) == most:
+        generation.total = most
+    if len(generation.counts) < max(2, len(arrivals) / 2):  # the server counts only at the end
+        _spread(generation, arrivals, generation.total or len(arrivals))
     return generation
 
 
-def reported_tokens(generation: Generation) -> int:
-    """How many the server says that a chat generated; 0 if it does not say."""
-    final = generation.final
-    return count_of(
-        final.get("usage", {}).get("completion_tokens") or final.get("timings", {}).get("predicted_n", 0)
+def _read_totals(generation: Generation, shows_reasoning: bool) -> None:
+    usage, timings = (generation.final.get(key, {}) for key in ("usage", "timings"))
+    total = count_of(usage.get("completion_tokens") or max(timings.get("predicted_n", 0), 0))
+    details = usage.get("completion_tokens_details") or usage
+    reasoning = count_of(details.get("reasoning_tokens") or 0)
+    generation.prompt_tokens = count_of(
+        usage.get("prompt_tokens") or timings.get("prompt_n", 0) + timings.get("cache_n", 0)
     )
+    # Some services count the reasoning beside the answer, and not within it.
+    is_beside = reasoning > total or usage.get("total_tokens") == generation.prompt_tokens + total + reasoning
+    generation.total = total + reasoning if is_beside else total
+    generation.hidden = 0 if shows_reasoning else reasoning
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", timings.get("cache_n"))
+    generation.cached = None if cached is None else count_of(cached)
 
 
 def count_of(value: object) -> int:
@@ -101,7 +127,8 @@ def count_of(value: object) -> int:
 
 def _spread(generation: Generation, arrivals: list[int], total: int) -> None:
     """Shares the tokens evenly among events that do not say how many they hold."""
-    generation.counts, generation.times_ns = [], []
+    generation.counts, generation.times_ns, generation.server_ms = [], [], []
+    generation.has_running_count = False
     for number, time_ns in enumerate(arrivals, 1):
         generation.add(max(1, round(number * total / len(arrivals))), time_ns)
 

@@ -6,9 +6,11 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 
@@ -16,9 +18,9 @@ from forkctl import storage
 from forkctl.builds import archive
 from forkctl.builds.binaries import Build
 from forkctl.errors import ForkctlError, InputError, suggest
-from forkctl.measure import drivers
+from forkctl.measure import drivers, privacy
 from forkctl.measure.child import Cancelled, CellError
-from forkctl.measure.drivers import Problem, _chat, _client, _load, _requests, _stream
+from forkctl.measure.drivers import Problem, _chat, _client, _keys, _load, _requests, _stream
 from forkctl.measure.job import Job
 from forkctl.measure.target import Target
 from forkctl.runs.record import BuildFacts, Clock, Sample
@@ -26,13 +28,15 @@ from forkctl.runs.record import BuildFacts, Clock, Sample
 PROGRAM = "llama-server"
 OWN_FLAGS: tuple[str, ...] = ()
 CLOCK: Clock = "client"
-KEY_VARIABLE = "FORKCTL_API_KEY"
+
+ResultT = TypeVar("ResultT")
 
 _NAME = __name__.rpartition(".")[2]
 _SECONDS_TO_INTRODUCE_ITSELF = 10
+_CHAT = "/chat/completions"
 _VERSIONS = (
-    ("/props", "build_info", "llama.cpp "),
-    ("/api/version", "version", "Ollama "),
+    ("/props", "build_info", f"{_requests.LLAMA} "),
+    ("/api/version", "version", f"{_requests.OLLAMA} "),
     ("/version", "version", ""),
 )
 
@@ -56,58 +60,74 @@ class Connection:
             raise httpx.ReadTimeout("")
 
 
+class Introduction(NamedTuple):
+    base: str
+    """As OpenAI's clients take it."""
+    models: list[str]
+    version: str | None
+    product: str
+
+
 class Endpoint(Target):
     driver = _NAME
     backend = "remote"
     has_cuda_graphs = False
     is_ik = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, among: Sequence[str]) -> None:
+        """`among` are all of the run's builds."""
         super().__init__(Build(name, Path(), None))
-        self.url = _root_of(name)
-
-    @contextlib.contextmanager
-    def connect(self, limit: float, job: Job | None = None) -> Iterator[Connection]:
-        """Whatever goes wrong inside becomes a CellError, which never holds the key."""
-        key = _key_for(self.url)
-        try:
-            with _client.http_client(self.url, **({"Authorization": f"Bearer {key}"} if key else {})) as http:
-                yield Connection(http, limit, time.monotonic(), job)
-            return
-        except httpx.TimeoutException:
-            cause = f"it hung, or needs more than the time limit of {limit:g} s" + (
-                " (key `timeout`)" if job else ""
-            )
-        except httpx.ConnectError as error:
-            cause = f"it cannot be reached: {error}"
-        except httpx.HTTPError as error:
-            cause = f"the connection broke off: {_stream.error_message(error)}"
-        except _client.MALFORMED as error:
-            cause = f"its answer is not OpenAI's: {error!a:.200}"
-        except CellError as error:
-            denied = isinstance(error, _client.Refused) and error.status in (401, 403)
-            cause = error.message + (f" (its key belongs in {KEY_VARIABLE})" if denied else "")
-        raise CellError(_hidden(key, cause))
+        self._bases = _bases_of(name)
+        self.url = self._bases[0].removesuffix("/v1")
+        self._among = [_bases_of(other)[0].removesuffix("/v1") for other in (name, *among) if _is_url(other)]
 
     @functools.cached_property
-    def introduction(self) -> tuple[list[str], str | None]:
-        """The names of its models, and its version."""
+    def key(self) -> str:
+        return _keys.choose(self.url, self._among, _demand)
+
+    @functools.cached_property
+    def introduction(self) -> Introduction:
         try:
-            with self.connect(_SECONDS_TO_INTRODUCE_ITSELF) as connection:
-                client = _client.Client(connection.http, connection)
-                ((models, version),) = _load.in_threads(
-                    lambda _: (_models(client), _version(client)), 1, connection.watch
-                )
+            return _briefly(self.url, self.key, self._introduce)
         except CellError as error:
             raise ForkctlError(
                 f"The server at {self.build.name} cannot be measured: {error.message}.",
                 "Start it and check its address; forkctl does not start it.",
             ) from None
-        key = _key_for(self.url)
-        return [_hidden(key, name) for name in models], version and _hidden(key, version)
+
+    def _introduce(self, client: _client.Client) -> Introduction:
+        """A server need not list its models. Its base is then the one at which a chat is not unknown."""
+        listings = ((base, found) for base in self._bases if (found := _models(client, base)))
+        base, listed = next(listings, ("", []))
+        answering = (base for base in self._bases[1:] if self._is_only_at(base, client))
+        version = _version(client, self.url)
+        is_vllm = any(model.get("owned_by") == "vllm" for model in listed)
+        return Introduction(
+            base or next(answering, self._bases[0]),
+            [_stream.error_message(model["id"]) for model in listed],
+            version and self.shown(version),
+            _requests.VLLM if is_vllm else (version or "").partition(" ")[0],
+        )
+
+    def _is_only_at(self, base: str, client: _client.Client) -> bool:
+        if not httpx.URL(base).path.strip("/"):
+            return False
+        first, own = (_refusal(partial(client.post, url + _CHAT, {})) for url in (self._bases[0], base))
+        return bool(first and first.status == 404 and not (own and own.status == 404))
+
+    @property
+    def base(self) -> str:
+        """Also of a server that is down."""
+        try:
+            return self.introduction.base
+        except ForkctlError:
+            return self._bases[0]
+
+    def shown(self, name: str) -> str:
+        return name.replace(self.key, "[key]") if self.key else name
 
     def facts(self) -> BuildFacts:
-        models, version = self.introduction
+        _, models, version, _ = self.introduction
         # A server with several models may gain one without changing the others.
         fingerprint = storage.digest([self.url, version, models if len(models) == 1 else None])
         return BuildFacts(
@@ -121,8 +141,8 @@ class Endpoint(Target):
         return set()
 
 
-def reach(build: str) -> Endpoint | None:
-    return Endpoint(build) if build.lower().startswith(("http://", "https://")) else None
+def reach(build: str, among: Sequence[str]) -> Endpoint | None:
+    return Endpoint(build, among) if _is_url(build) else None
 
 
 def unsupported(job: Job) -> str | None:
@@ -139,10 +159,10 @@ def unsupported(job: Job) -> str | None:
 
 
 def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
-    yield from _requests.check(jobs)
+    yield from _requests.check(jobs, lambda job: _endpoint(job).introduction.product)
     standing_for: dict[tuple[str, str], str] = {}
     for job in jobs:
-        build, wanted, served = job.settings.build, job.settings.model, _model_for(job)
+        build, wanted, served = job.settings.build, job.settings.model, _endpoint(job).shown(_model_for(job))
         if served != wanted and "model" not in job.request:
             yield f"{build} was asked for its model `{served}`" + (
                 "." if wanted == drivers.SERVED_MODEL else f", which is taken to be {wanted}."
@@ -154,12 +174,12 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
 
 
 def command(job: Job) -> list[str]:
-    return ["POST", _endpoint(job).url + _chat.PATH]
+    return ["POST", _endpoint(job).base + _CHAT]
 
 
 def usage(job: Job) -> str:
-    url = job.target.url if isinstance(job.target, Endpoint) else job.settings.build
-    return f"export OPENAI_BASE_URL={shlex.quote(f'{url}/v1')}" + job.request_comment
+    url = job.target.base if isinstance(job.target, Endpoint) else job.settings.build
+    return f"export OPENAI_BASE_URL={shlex.quote(url)}" + job.request_comment
 
 
 @contextlib.contextmanager
@@ -167,7 +187,7 @@ def session(job: Job, log_file: Path) -> Iterator[Connection]:
     """The server's own log is out of reach, so the cell's holds only the request and its outcome."""
     outcome = "done"
     try:
-        with _endpoint(job).connect(job.time_limit, job) as connection:
+        with _connect(_endpoint(job).url, _endpoint(job).key, job.time_limit, job) as connection:
             yield connection
     except CellError as error:
         outcome = error.message
@@ -182,8 +202,12 @@ def measure(job: Job, child: Connection) -> Sample:
         model = _model_for(job)
     except ForkctlError as error:
         raise CellError(error.message) from None
-    client = _client.Client(child.http, child)
-    return _load.in_threads(lambda _: _chat.measure(job, client, model), 1, child.watch)[0]
+    client, target = _client.Client(child.http, child), _endpoint(job)
+    running = _chat.Running(model, target.base + _CHAT, target.introduction.product == _requests.LLAMA)
+    (sample,) = _load.in_threads(lambda _: _chat.measure(job, client, running), 1, child.watch)
+    return sample.model_copy(
+        update={"failure": sample.failure and privacy.without_key(target.key, sample.failure)}
+    )
 
 
 def _endpoint(job: Job) -> Endpoint:
@@ -191,12 +215,16 @@ def _endpoint(job: Job) -> Endpoint:
     return job.target
 
 
-def _root_of(name: str) -> str:
-    """People paste the server's address, its base URL or the whole path of a request."""
-    if "@" in name or "?" in name:
+def _is_url(build: str) -> bool:
+    return build.lower().startswith(("http://", "https://"))
+
+
+def _bases_of(name: str) -> list[str]:
+    """People paste the server's address, its base URL or the whole path of a request. The likeliest comes first."""
+    if re.search(r"://[^/]*@|[?#]", name):
         raise InputError(
-            "A server's URL holds a user, a password or a query, and the URL is stored with the results.",
-            f"Leave that out, and put the key in {KEY_VARIABLE}.",
+            "A server's URL holds a user, a query or a fragment, and the URL is stored with the results.",
+            f"Leave that out, and put the key in {_keys.VARIABLE}.",
         )
     if name.endswith(archive.SUFFIXES):
         raise InputError(f"{name} is an archive, not a server.", "Download it, and name the file.")
@@ -206,51 +234,91 @@ def _root_of(name: str) -> str:
     except (httpx.InvalidURL, UnicodeError):
         usable = False
     if not usable:
-        raise InputError(f"`{name}` is not the URL of a server.", "Write it as http://HOST:PORT.")
-    return re.sub(r"(/v1(/chat/completions|/models)?)?/*$", "", str(url.copy_with(fragment=None)), count=1)
+        raise InputError("A build is not the URL of a server.", "Write it as http://HOST:PORT.")
+    typed = str(url).rstrip("/")
+    if base := re.fullmatch(rf"(.+//.+){_CHAT}|(.+//.+/v\d+)(/models)?", typed):
+        return [base[1] or base[2]]
+    return [f"{typed}/v1", typed]
 
 
-def _key_for(url: str) -> str:
-    """OpenAI's variable is for the server that OpenAI's own clients would send it to, and for no other."""
-    openai = (os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com").rstrip("/").removesuffix("/v1")
-    names = (KEY_VARIABLE, "OPENAI_API_KEY" if url == openai else "LLAMA_API_KEY")
-    name = next((name for name in names if os.environ.get(name, "").strip()), "")
-    key = os.environ.get(name, "").strip()
-    if not re.fullmatch(r"[ -~]*", key):
-        raise InputError(f"{name} holds a character that no key has.", "Set it again, to the key alone.")
-    return key
-
-
-def _hidden(key: str, text: str) -> str:
-    """A server may quote the key, and a message may be cut in the middle of it."""
-    if not key:
-        return text
-    ends = "|".join(re.escape(key[:size]) for size in range(len(key), min(len(key), 6) - 1, -1))
-    return re.sub(ends, "[key]", text)
-
-
-def _models(client: _client.Client) -> list[str]:
-    """Empty if it has no list, which a server need not have."""
+@contextlib.contextmanager
+def _connect(url: str, key: str, limit: float, job: Job | None = None) -> Iterator[Connection]:
+    """Whatever goes wrong inside becomes a CellError, which never holds the key."""
     try:
-        return [_stream.error_message(model["id"]) for model in client.get("/v1/models")["data"]]
+        with _client.http_client(url, **({"Authorization": f"Bearer {key}"} if key else {})) as http:
+            yield Connection(http, limit, time.monotonic(), job)
+        return
+    except httpx.TimeoutException:
+        cause = f"it hung, or needs more than the time limit of {limit:g} s" + (
+            " (key `timeout`)" if job else ""
+        )
+    except httpx.ConnectError as error:
+        cause = f"it cannot be reached: {error}"
+    except httpx.HTTPError as error:
+        cause = f"the connection broke off: {_stream.error_message(error)}"
+    except _client.MALFORMED as error:
+        cause = f"its answer is not OpenAI's: {error!a:.200}"
+    except _client.Refused as error:
+        hints = dict.fromkeys((401, 403), f" (its key belongs in {_keys.VARIABLE})")
+        hints[404] = f" (at {command(job)[1]})" if job else ""
+        cause = error.message + hints.get(error.status, "")
+    except CellError as error:
+        cause = error.message
+    raise CellError(privacy.without_key(key, cause))
+
+
+def _briefly(url: str, key: str, ask: Callable[[_client.Client], ResultT]) -> ResultT:
+    with _connect(url, key, _SECONDS_TO_INTRODUCE_ITSELF) as connection:
+        client = _client.Client(connection.http, connection)
+        return _load.in_threads(lambda _: ask(client), 1, connection.watch)[0]
+
+
+def _refusal(ask: Callable[[], object]) -> _client.Refused | None:
+    try:
+        with contextlib.suppress(httpx.RemoteProtocolError, *_client.MALFORMED):
+            ask()
     except _client.Refused as refusal:
-        if refusal.status not in (404, 405, 501):
+        return refusal
+    return None
+
+
+def _demand(url: str) -> _keys.Demand:
+    """Some servers list their models to anyone, and want a key only for a chat."""
+
+    def ask(client: _client.Client) -> _keys.Demand:
+        for base in _bases_of(url):
+            for request in (partial(client.get, f"{base}/models"), partial(client.post, base + _CHAT, {})):
+                if (refusal := _refusal(request)) and refusal.status in (401, 403):
+                    return _keys.Demand(True, refusal.server == _requests.LLAMA)
+        return _keys.Demand(False, False)
+
+    try:
+        return _briefly(url, "", ask)
+    except CellError:
+        return _keys.Demand(False, False)
+
+
+def _models(client: _client.Client, base: str) -> list[dict[str, Any]]:
+    try:
+        return [model for model in client.get(f"{base}/models")["data"] if model["id"]]
+    except _client.Refused as refusal:
+        if refusal.status not in (400, 404, 405, 501):
             raise
     except _client.MALFORMED:
         pass
     return []
 
 
-def _version(client: _client.Client) -> str | None:
+def _version(client: _client.Client, url: str) -> str | None:
     for path, key, product in _VERSIONS:
         with contextlib.suppress(CellError, httpx.RemoteProtocolError, *_client.MALFORMED):
-            return product + _stream.error_message(client.get(path)[key])
+            return product + _stream.error_message(client.get(url + path)[key])
     return None
 
 
 def _model_for(job: Job) -> str:
     """What the server calls the cell's model. Its only model may stand for a file, but not for another name."""
-    wanted, served = job.settings.model, _endpoint(job).introduction[0]
+    wanted, served = job.settings.model, _endpoint(job).introduction.models
     if "model" in job.request or not served:
         return str(job.request.get("model", wanted))
     spellings = (
@@ -266,6 +334,6 @@ def _model_for(job: Job) -> str:
         return found
     named = "was given no model" if wanted == drivers.SERVED_MODEL else f"has no model `{wanted}`"
     raise InputError(
-        f"{job.settings.build} {named}. {suggest(wanted, served[:40])}",
+        f"{job.settings.build} {named}. {suggest(wanted, map(_endpoint(job).shown, served[:40]))}",
         "Name one with --model, or with `--request model=NAME` beside a build that needs a file.",
     )

@@ -65,7 +65,8 @@ def _serving_flags(job: Job) -> list[str]:
     words = []
     if not job.sets(CONTEXT, "LLAMA_ARG_CTX_SIZE"):
         words += ["-c", str(job.context * max(streams, slots))]
-    if job.target.takes(PROGRAM, "--cache-ram") and not job.sets(
+    # Real prompts meet the prompt cache as they would in use.
+    if not job.settings.prompts and job.target.takes(PROGRAM, "--cache-ram") and not job.sets(
         ("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM"
     ):
         words += ["--cache-ram", "0"]
@@ -88,7 +89,9 @@ def measure(job: Job, child: Child) -> Sample:
         load_time = time.monotonic() - child.started
         require_gpu(job, child)
         # A running server takes no token ids, and what is compared with one must get the same requests.
-        as_chat = job.prompts or job.settings.clock == "client"
+        as_chat = job.traffic or job.settings.clock == "client"
+        if job.traffic and job.traffic.file:
+            child.keep_private()
         sample = _chat.measure(job, client) if as_chat else _completion.measure(job, client)
     log, caveats = child.log, sample.caveats
     if _should_draft(job) and not sample.speculative:

@@ -46,7 +46,12 @@ class Meter:
         found: dict[str, float | None] = {}
         if self._used:
             found["peak_vram"] = (max(self._used) - self._used[0]) / (1 << 20)
-        if window and window.ended - window.began >= _LEAST_SECONDS and len(self._millijoules) == 2:
+        if (
+            window
+            and window.tokens
+            and window.ended - window.began >= _LEAST_SECONDS
+            and len(self._millijoules) == 2
+        ):
             before, after = self._millijoules
             if before is not None and after is not None:
                 found["energy"] = (after - before) / 1000 / window.tokens

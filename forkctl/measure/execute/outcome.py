@@ -10,7 +10,7 @@ _NAMED = 20
 def failures(run: Run) -> list[str]:
     """Sentences on what failed. A cell that crashes in one round of six has failed too."""
     tries = collections.Counter(m.cell for m in run.measurements)
-    failed = collections.Counter(m.cell for m in run.measurements if not m.sample)
+    failed = collections.Counter(m.cell for m in run.measurements if m.failure or not m.sample)
     names = [
         cell if count == tries[cell] else f"{cell} ({count} of {tries[cell]} times)"
         for cell, count in sorted(failed.items())

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from forkctl.builds.binaries import Build
 from forkctl.errors import InputError
-from forkctl.measure import drivers
-from forkctl.measure.execute import machine, moved
+from forkctl.measure import drivers, moved
+from forkctl.measure.execute import machine
 from forkctl.models.header import fingerprint, split_files
 from forkctl.runs.folder import RunFolder
 
@@ -18,7 +18,7 @@ def reopen(path: Path, same_machine: bool = True) -> RunFolder:
     """A run that can go on: new measurements would be of the same things as the old ones."""
     folder = RunFolder.open(path)
     manifest, changes, places = folder.manifest, [], {}
-    running = {name: target for name in manifest.builds if (target := drivers.reach(name))}
+    running = {name: target for name in manifest.builds if (target := drivers.reach(name, manifest.builds))}
     for name, target in running.items():
         if target.facts().fingerprint != manifest.builds[name].fingerprint:
             changes.append(f"the server at {name} has another version or model")

@@ -38,7 +38,7 @@ class Schedule:
     def add(self, measurement: Measurement) -> None:
         self.measurements.append(measurement)
         self._done.add((measurement.round, measurement.cell))
-        if measurement.failure:
+        if measurement.failure and not measurement.sample:
             way = (measurement.cell, re.sub(r"0x\w+|[\d.]+", "", measurement.failure))
             self._failures[way] += 1
             if self._failures[way] == 2:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -38,12 +39,14 @@ def vetted(sample: Sample, settings: Settings, seconds: float) -> Sample:
         if rate is not None and not least <= rate <= most:
             metric = METRICS[name]
             raise CellError(f"it reported an impossible {metric.title} of {rate:.3g} {metric.unit}")
+    # A service may count hidden reasoning on top of the limit.
+    most_tokens = 2 * settings.generate + 64 if settings.clock == "program" else math.inf
     for stream in sample.streams:
         counts, times = stream.counts, stream.times_us
         if counts.shape != times.shape or (np.diff(times) < 0).any() or (np.diff(counts) < 0).any():
             raise CellError("its tokens and their times are out of order")
         # Another server may overshoot a little, or send more pieces of text than tokens.
-        if len(counts) and not 0 <= counts[0] <= counts[-1] <= 2 * settings.generate + 64:
+        if len(counts) and not 0 <= counts[0] <= counts[-1] <= most_tokens:
             raise CellError(f"its stream counts {counts[-1]} tokens, and {settings.generate} were asked for")
     # What cannot be stored and read back would end the run, or be missing from its report.
     Sample.model_validate_json(sample.model_dump_json())

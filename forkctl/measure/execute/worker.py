@@ -15,8 +15,10 @@ from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.execute.meter import Meter
 from forkctl.measure.job import Job
 from forkctl.measure.target import Target
+from forkctl.measure.traffic import files
+from forkctl.runs import served
 from forkctl.runs.folder import RunFolder
-from forkctl.runs.record import Cell, Measurement, Output
+from forkctl.runs.record import Cell, Measurement, Output, Sample
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +27,9 @@ class Worker:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.cancel = threading.Event()
-        self._prompts = folder.prompts()
+        self._prompts = files.of_run(folder)
         self._targets = {
-            name: drivers.reach(name) or Target(Build.open(Path(facts.bin_dir), name))
+            name: drivers.reach(name, folder.manifest.builds) or Target(Build.open(Path(facts.bin_dir), name))
             for name, facts in folder.manifest.builds.items()
         }
 
@@ -44,7 +46,7 @@ class Worker:
             cancel=self.cancel,
             declared=manifest.variables,
             round=round,
-            prompts=self._prompts.get(settings.prompts or "", ()),
+            traffic=self._prompts.get(settings.prompts or ""),
         )
 
     def measure(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
@@ -75,6 +77,7 @@ class Worker:
                 with driver.session(job, self.folder.path / log_name) as session, vetting.reading():
                     found = driver.measure(replace(job, mark=meter.mark), session)
                     sample = vetting.vetted(found, job.settings, time.monotonic() - clock)
+                    failure = sample.failure
             except CellError as error:
                 sample, failure = None, error.message
             seconds = time.monotonic() - clock
@@ -88,7 +91,7 @@ class Worker:
             seconds=seconds,
             command=tuple(word.encode(errors="backslashreplace").decode() for word in command),
             log=log_name,
-            sample=sample and sample.with_metrics(meter.metrics(sample.window)),
+            sample=sample and sample.with_metrics(meter.metrics(sample.window) | _goodput(sample, job)),
             failure=failure,
             conditions=monitor.conditions(),
         )
@@ -99,6 +102,16 @@ class Worker:
         if output.failed:
             log.warning("Cell %s has no output to check: %s (log: %s)", cell.id, output.unchecked, log_file)
         self.folder.save(output)
+
+
+def _goodput(sample: Sample, job: Job) -> dict[str, float | None]:
+    if not sample.window:
+        return {}
+    return {
+        "goodput": served.goodput(
+            sample.requests, job.settings.limits, sample.window.ended - sample.window.began
+        )
+    }
 
 
 def _decode(cell: Cell, job: Job, log_file: Path) -> Output:

@@ -13,7 +13,7 @@ from forkctl.errors import suggest
 from forkctl.measure import drivers, variables
 from forkctl.measure.plan import flags as flag_axes
 from forkctl.measure.plan import request as request_axes
-from forkctl.runs.record import Settings, Workload
+from forkctl.runs.record import RECORDED, Rate, Settings, Workload
 from forkctl.typed import as_list, parse_count, parse_switch
 
 WORKLOAD_AXES = Workload._fields
@@ -76,9 +76,11 @@ def _rates(typed: object) -> list[object]:
     return variables.split_numbers(typed)
 
 
-def _rate(value: object) -> float | None:
+def _rate(value: object) -> Rate:
     if value is None:
         return None
+    if str(value).strip().lower() == RECORDED:
+        return RECORDED
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(/s)?", str(value).strip(), re.ASCII)
     if not match or not 0.001 <= float(match[1]) <= 10_000:
         raise ValueError(
@@ -120,7 +122,7 @@ class Axes(userfile.Section):
     concurrency: Repeats = []
     turns: Repeats = []
     prompts: Annotated[list[str | None], _axis(as_list, _prompts)] = []
-    rate: Annotated[list[float | None], _axis(_rates, _rate)] = []
+    rate: Annotated[list[Rate], _axis(_rates, _rate)] = []
     build: Names = []
     env: dict[str, list[str | None]] = {}
     request: dict[str, list[pydantic.JsonValue]] = {}

@@ -12,10 +12,10 @@ from forkctl.measure.job import Job
 from forkctl.measure.plan import flags
 from forkctl.measure.plan.files import Files
 from forkctl.measure.plan.matrix import ENV, FLAGS, Matrix
-from forkctl.measure.plan.prompts import PromptSet
 from forkctl.measure.target import Target
+from forkctl.measure.traffic import Traffic
 from forkctl.models.catalog import Model
-from forkctl.runs.record import Cell, Prompt, Settings, Workload
+from forkctl.runs.record import Cell, Settings, Workload
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Plan:
     notes: tuple[str, ...]
     declared: Declared = field(default_factory=UNDECLARED.copy)
     """The fork's variables."""
-    prompts: Mapping[str, tuple[Prompt, ...]] = field(default_factory=dict)
+    prompts: Mapping[str, Traffic] = field(default_factory=dict)
     companions: Mapping[str, Model] = field(default_factory=dict)
     """The draft models and projectors."""
 
@@ -42,7 +42,7 @@ class Plan:
             model.path if model else Path(settings.model),
             declared=self.declared,
             header=model.header if model else None,
-            prompts=self.prompts.get(settings.prompts or "", ()),
+            traffic=self.prompts.get(settings.prompts or ""),
         )
 
     @functools.cached_property
@@ -63,7 +63,7 @@ def expand(
     models: Mapping[str, Model],
     base: Path,
     declared: Declared = UNDECLARED,
-    prompt_sets: Mapping[str, PromptSet] | None = None,
+    prompt_sets: Mapping[str, Traffic] | None = None,
     companions: Mapping[str, Model] | None = None,
 ) -> Plan:
     """`base` is the folder that paths in `args` are relative to, and `companions` their drafts and projectors."""
@@ -77,8 +77,12 @@ def expand(
     unread = set.intersection(*ignored.values())
     # Beside builds that are started, a running server is measured as it is. Alone, its driver refuses flags.
     as_it_is = [name for name, target in targets.items() if target.driver and models]
+    lengths = {
+        name: max(request.length or 0 for request in found.requests)
+        for name, found in (prompt_sets or {}).items()
+    }
     chosen: dict[tuple[int, ...], Settings] = {}
-    for settings, places in matrix.combinations():
+    for settings, places in matrix.combinations(lengths):
         if any(rule.matches(settings) for rule in matrix.exclude):
             continue
         dropped = ignored[settings.build, settings.driver] - unread
@@ -111,7 +115,7 @@ def expand(
             for name in as_it_is
         ]
     notes += [note for found in (prompt_sets or {}).values() for note in found.notes]
-    prompts = {name: found.prompts for name, found in (prompt_sets or {}).items()}
+    prompts = prompt_sets or {}
     draft = Plan(
         matrix, targets, models, (), tuple(sorted(unread)), tuple(dict.fromkeys(notes)), declared, prompts
     )

@@ -3,6 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from forkctl.errors import InputError, suggest
 from forkctl.host import gpu
@@ -10,7 +11,7 @@ from forkctl.measure import arguments, drivers, environment, variables
 from forkctl.measure.drivers import Problem
 from forkctl.measure.plan import effect
 from forkctl.measure.plan.cells import Plan
-from forkctl.runs.record import Settings
+from forkctl.runs.record import RECORDED, Settings
 from forkctl.series.source import read_file
 from forkctl.text import printable
 
@@ -30,7 +31,7 @@ def enforce(plan: Plan, force: bool, gpus_elsewhere: bool = False) -> list[str]:
     _require_storable(plan)
     if all(cell.skipped for cell in plan.cells):
         raise InputError(f"No cell can be measured. {plan.cells[0].skipped}")
-    finders = [_unread, _presence, _own_flags, _unusable, _pads]
+    finders = [_unread, _presence, _own_flags, _unusable, _pads, _traffic]
     finders += [] if gpus_elsewhere else [_no_gpu]
     found = dict.fromkeys(
         [*(problem for find in finders for problem in find(plan)), *effect.check(plan), *_by_drivers(plan)]
@@ -142,6 +143,36 @@ def _pads(plan: Plan) -> Iterator[Problem]:
             )
     if "0" in values:
         yield Problem(f"The fork ignores {pad}=0.", "Write 256 for upstream's pad, null for the default.")
+
+
+def _traffic(plan: Plan) -> Iterator[Problem | str]:
+    for job in plan.jobs:
+        s, traffic = job.settings, job.traffic
+        name = PurePath(s.prompts or "filler").name
+        if s.rate == RECORDED and (not traffic or traffic.seconds is None):
+            raise InputError(
+                f"`rate: recorded` needs the time of each request, and {name} lacks some.",
+                "Give each line a `timestamp`, or use a number as the rate.",
+            )
+        if not traffic:
+            continue
+        if s.turns > 1 and traffic.longest.blocks:
+            raise InputError(f"{name} is a trace, which has its turns already.", "Leave `turns` out.")
+        if traffic.file and job.conversations * (s.turns if traffic.most_turns == 1 else 1) < len(
+            traffic.conversations
+        ):
+            yield (
+                f"A measurement sends {job.conversations:,} conversations of {name}, which has "
+                f"{len(traffic.conversations):,}, and the next round goes on from there. `requests` sets the number."
+            )
+        if 1 < s.turns < traffic.most_turns:
+            yield f"`turns` ends the conversations of {name} after {s.turns} requests."
+        if traffic.file and (cut := sum((request.length or 0) > s.generate for request in traffic.requests)):
+            yield f"`generate` holds {cut:,} requests of {name} to {s.generate} tokens, though they ask for more."
+        if traffic.file and traffic.seconds and s.rate != RECORDED:
+            yield f"The times in {name} are not used. `--rate recorded` keeps to them."
+        if s.prompts and (own := sorted(job.request.keys() & set(traffic.field_names))):
+            yield f"`request` replaces the {', '.join(own)} of {name}."
 
 
 def _by_drivers(plan: Plan) -> Iterator[Problem | str]:

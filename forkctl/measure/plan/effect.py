@@ -147,11 +147,11 @@ def _lost(plan: Plan, job: Job, given: Sequence[_Setting]) -> Iterator[tuple[_Se
 
 
 def _replaced_by_requests(job: Job, last: Mapping[str, _Setting]) -> Iterator[tuple[_Setting, Problem]]:
-    for field in job.request:
+    for field in (*job.request, *(job.traffic.field_names if job.traffic else ())):
         if setting := last.get(_FLAGS_OF_FIELDS.get(field, f"--{field.replace('_', '-')}")):
             cause = f"`{setting}` is only a default, and the request's `{field}` overrides it."
             yield setting, Problem(cause, "Give each setting in one place.")
-    sent_by_driver = ("cache_prompt",) if job.prompts else ("cache_prompt", "ignore_eos")
+    sent_by_driver = () if job.traffic else ("cache_prompt", "ignore_eos")
     for field in sent_by_driver:
         if field not in job.request and (setting := last.get(f"--{field.replace('_', '-')}")):
             cause = f"`{setting}` is only a default, and each request brings its own."

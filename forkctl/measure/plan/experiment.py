@@ -15,12 +15,14 @@ from forkctl.builds.binaries import Build
 from forkctl.builds.recipe import Overrides, Recipe
 from forkctl.declaration import UNDECLARED
 from forkctl.fork import Fork
-from forkctl.measure import arguments, drivers
+from forkctl.measure import arguments, drivers, privacy
 from forkctl.measure.execute import machine
-from forkctl.measure.plan import cells, checks, files, prompts
+from forkctl.measure.plan import cells, checks, files
 from forkctl.measure.plan.cells import Plan
 from forkctl.measure.plan.matrix import Matrix
 from forkctl.measure.target import Target
+from forkctl.measure.traffic import Traffic
+from forkctl.measure.traffic import files as prompts
 from forkctl.models import catalog
 from forkctl.runs.folder import RunFolder
 from forkctl.runs.record import Manifest
@@ -45,7 +47,7 @@ class Experiment:
     def plan(self) -> tuple[Plan, list[str]]:
         """The checked cells, and notes on them. Compiles and measures nothing."""
         matrix, overrides = self.matrix, self.overrides
-        running = {name: drivers.reach(name) for name in matrix.build}
+        running = {name: drivers.reach(name, matrix.build) for name in matrix.build}
         models = {name: catalog.locate(name, self.base) for name in matrix.model if not all(running.values())}
         if matrix.lean and models:
             kept = [*matrix.model, *files.locate(matrix, self.base)]
@@ -60,6 +62,7 @@ class Experiment:
 
     def create(self, path: Path, command: Sequence[str]) -> RunFolder:
         """Makes whichever model or build is missing, then the run's folder."""
+        privacy.refuse_keys(command, "The command line")
         draft, _ = self.plan()
         models = {name: catalog.obtain(name, self.fork, self.base) for name in draft.models}
         for name in draft.companions:
@@ -72,7 +75,7 @@ class Experiment:
         }
         # The binaries can answer more exactly than their source did.
         plan, notes = self._checked(self._expand(targets, models))
-        return RunFolder.create(path, _manifest(plan, notes, command), plan.prompts)
+        return RunFolder.create(path, _manifest(plan, notes, command))
 
     def _expand(self, targets: Mapping[str, Target], models: Mapping[str, catalog.Model]) -> Plan:
         declared = self.fork.variables if self.fork else UNDECLARED
@@ -80,7 +83,7 @@ class Experiment:
         return cells.expand(self.matrix, targets, models, self.base, declared, self._prompt_sets, companions)
 
     @functools.cached_property
-    def _prompt_sets(self) -> dict[str, prompts.PromptSet]:
+    def _prompt_sets(self) -> dict[str, Traffic]:
         return {name: prompts.load(name, self.base) for name in self.matrix.prompts if name}
 
     def _checked(self, plan: Plan) -> tuple[Plan, list[str]]:
@@ -120,6 +123,7 @@ def _manifest(plan: Plan, notes: Sequence[str], command: Sequence[str]) -> Manif
         builds={name: target.facts() for name, target in plan.targets.items()},
         models={name: model.facts() for name, model in plan.models.items()},
         files=files.fingerprints((job.settings for job in plan.jobs), plan.companions.values()),
+        prompts={name: found.file for name, found in plan.prompts.items() if found.file},
         machine=machine.describe(),
         variables=dict(plan.declared),
         notes=tuple(notes),

@@ -12,15 +12,17 @@ import pydantic
 from forkctl import userfile
 from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError
-from forkctl.measure import drivers
+from forkctl.measure import drivers, privacy
 from forkctl.measure.plan import limits, naming
 from forkctl.measure.plan.axes import WORKLOAD_AXES, Axes, within
+from forkctl.runs.limits import Limit
 from forkctl.runs.record import Settings
-from forkctl.typed import Count, Switch, parse_seconds
+from forkctl.typed import Count, Switch, as_list, parse_seconds
 
 MAX_CELLS = 10_000
 MAX_ROUNDS = 10_000
 MAX_REQUESTS = 10_000
+_GENERATE = 1024
 # A named axis is known by one of these marks and its name.
 ENV, REQUEST, FLAGS = "$", ".", "-"
 
@@ -36,6 +38,22 @@ def parse_rounds(value: object) -> int | Literal["auto"]:
     return "auto" if str(value).strip().lower() == "auto" else within(1, MAX_ROUNDS)(value)
 
 
+def _limits(typed: object) -> list[str]:
+    """As a list of `METRIC=VALUE`, or as a mapping."""
+    given = (
+        [f"{name}={value}" for name, value in typed.items()]
+        if isinstance(typed, dict)
+        else as_list(typed or [])
+    )
+    try:
+        for text in given:
+            if Limit.read(str(text)).metric == "goodput" and len(given) == 1:
+                raise InputError("`goodput` counts the requests that meet the other limits.", "Add one.")
+    except InputError as error:
+        raise ValueError(f"{error.message} {error.fix}".rstrip(".")) from None
+    return list(map(str, given))
+
+
 AxesT = TypeVar("AxesT", bound=Axes)
 Seconds = Annotated[float | None, pydantic.BeforeValidator(parse_seconds)]
 
@@ -45,6 +63,7 @@ class Matrix(Axes):
     one_at_a_time: Switch = False
     compare_models: Switch = False
     requests: Annotated[int | None, pydantic.BeforeValidator(within(1, MAX_REQUESTS))] = None
+    limits: Annotated[list[str], pydantic.BeforeValidator(_limits)] = []
     exclude: list[Axes] = []
     rounds: Annotated[int | Literal["auto"], pydantic.BeforeValidator(parse_rounds)] = 6
     budget: Seconds = None
@@ -100,11 +119,22 @@ class Matrix(Axes):
         ]
         return ((*start, *rest) for start in itertools.product(*workload) for rest in (first, *changes))
 
-    def combinations(self) -> Iterator[tuple[Settings, dict[str, int]]]:
-        """Each with its place on every axis. Workloads come together, each starting with its baseline."""
-        axes, shared = self._axes, {"requests": self.requests, "compare_models": self.compare_models}
+    def combinations(
+        self, lengths: Mapping[str, int] | None = None
+    ) -> Iterator[tuple[Settings, dict[str, int]]]:
+        """Each with its place on every axis. Workloads come together, each starting with its baseline.
+
+        `lengths` has the longest answer that each file of prompts asks for, which is its default for `generate`.
+        """
+        axes = self._axes
+        shared = {
+            "requests": self.requests,
+            "compare_models": self.compare_models,
+            "limits": tuple(map(Limit.read, self.limits)),
+        }
         for places in self._places():
             chosen = {key: values[i] for (key, values), i in zip(axes.items(), places, strict=True)}
+            chosen["generate"] = chosen["generate"] or (lengths or {}).get(chosen["prompts"]) or _GENERATE
             chosen["env"] = {name: chosen.pop(ENV + name) for name in self.environment}
             chosen["request"] = {name: chosen.pop(REQUEST + name) for name in self.request}
             chosen["flags"] = {name: chosen.pop(FLAGS + name) for name in self.flags}
@@ -143,6 +173,7 @@ def load(
     names = naming.gather(own.names | given.names, [given.build or own.build, given.model or own.model], base)
     own, given = _unnamed(own, names, base), _unnamed(given, names, base)
     builds, prompts = given.build or own.build, given.prompts or own.prompts
+    privacy.refuse_keys([own.resolved(), given.resolved()], "The matrix")
     running = [build for build in builds if drivers.reach(build)]
     if running and running != builds and not (given.model or own.model):
         raise InputError(
@@ -153,7 +184,7 @@ def load(
         "driver": [drivers.DEFAULT],
         "model": [drivers.SERVED_MODEL if running else "synth:small" if on_gpu else "synth:tiny"],
         "depth": [0],
-        "generate": [1024],
+        "generate": [] if set(prompts) - {None, "chat", "code"} else [_GENERATE],
         "prompt": [0 if prompts and all(prompts) else 512],  # real prompts are their own test
         "concurrency": [1],
         "turns": [1],

@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from forkctl.measure import variables
+from forkctl.measure import privacy
 from forkctl.typed import as_list, parse_count, switch_of
 
 _SET_BY = {
@@ -27,7 +27,7 @@ def field_name(typed: str) -> str:
         raise ValueError(f"`{typed}` is not the name of a field; write `name: value`")
     if name in _SET_BY:
         raise ValueError(f"`{name}` is set by {_SET_BY[name]}; remove it")
-    if variables.looks_secret(name):
+    if privacy.looks_secret(name):
         raise ValueError(f"`{name}` looks like a secret, and a matrix is stored with its results; remove it")
     return name
 

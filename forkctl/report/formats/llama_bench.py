@@ -57,7 +57,7 @@ def _rows(manifest: Manifest, cell: CellSummary, measurement: Measurement, sampl
     build, model = manifest.builds.get(settings.build), manifest.models.get(settings.model)
     kind = [settings.driver]
     kind += [f"{PurePath(settings.prompts).name} prompts"] if settings.prompts else []
-    kind += [f"{settings.rate:g} requests/s"] if settings.rate else []
+    kind += [labels.arrivals(settings.rate)] if settings.rate else []
     kind += [f"{settings.concurrency} streams"] if settings.concurrency > 1 else []
     kind += [f"{settings.turns} turns"] if settings.turns > 1 else []
     kind += [f"prompt {settings.prompt}"] if settings.prompt else []
@@ -74,7 +74,9 @@ def _rows(manifest: Manifest, cell: CellSummary, measurement: Measurement, sampl
         "n_depth": settings.depth,
         "test_time": datetime.fromtimestamp(measurement.started, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
     }
-    rows = [common | _timing(0, settings.generate, sample.tokens_per_second)]
+    rows = (
+        [common | _timing(0, settings.generate, sample.tokens_per_second)] if sample.tokens_per_second else []
+    )
     if settings.prompt and sample.prompt_tokens_per_second:
         rows.append(common | _timing(settings.prompt, 0, sample.prompt_tokens_per_second))
     return rows

@@ -98,7 +98,7 @@ def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, Sample,
             sample = driver.measure(job, child)
         # Where there is a stream, its first token came from the prompt's pass.
         tokens = (settings.generate - bool(sample.streams)) * settings.concurrency
-        seconds = tokens / sample.tokens_per_second
+        seconds = tokens / sample.metrics["generation"]
         if settings.turns > 1 and settings.concurrency == 1:
             seconds = float(sample.streams[-1].times_us[-1] - sample.streams[-1].times_us[0]) / 1e6
         return Trace.read(file, seconds), sample, tokens

@@ -141,7 +141,7 @@ class _Maker:
         batch_threads = sorted({cores, cpus}) if threads else []
         yield self._of("batch-threads", [{"tb": n} for n in batch_threads], role=on_cpu)
         # A batch larger than all the tokens that can wait at once changes nothing.
-        longest = max((prompt.size_bytes // 3 for prompt in self._job.prompts), default=0)
+        longest = self._job.traffic.most_bytes // 3 if self._job.traffic else 0
         waiting = max(s.depth + longest, s.prompt) * (s.concurrency if not s.rate else max(s.concurrency, 4))
         sizes: list[Flags] = [{"ub": n} for n in (128, 256, 1024, 2048) if min(n, max(n // 2, 512)) < waiting]
         yield self._of("micro-batch", sizes)
@@ -168,7 +168,7 @@ class _Maker:
         header = self._job.header
         synthetic = header and str(header.metadata.get("general.name")).startswith(synth.NAME_PREFIX)
         drafts = any(re.match("--spec-|--draft", key) or key in _DRAFT_MODEL for key in self.keys(dimension))
-        if drafts and (synthetic or not self._job.prompts):
+        if drafts and (synthetic or not self._job.traffic):
             return "drafts can be judged only on real text, so give real weights and --prompts"
         if not dimension.choices[-1].lossy or self._need.allow_loss:
             return None

@@ -6,36 +6,10 @@ import pytest
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.measure.execute import lanes, resuming, schedule
-from forkctl.measure.plan import matrix
-from forkctl.measure.plan.experiment import Experiment
 from forkctl.stats.summary import summarize
+from forkctl.stats.verdicts import gate
 from forkctl.studies import pages
-from tests.measure.chat_server import ChatServer
-
-KEY = "sk-made-up-for-this-test"
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    running = ChatServer()
-    yield running
-    running.stop()
-
-
-@pytest.fixture
-def create(server, tmp_path):
-    def create_(**keys):
-        keys = {"build": server.url, "generate": 12, "prompts": "chat", "requests": 2, "rounds": 1} | keys
-        loaded = matrix.load(None, {key: value for key, value in keys.items() if value}, on_gpu=False)
-        return Experiment(loaded, None).create(tmp_path / "run", ["forkctl", "run"])
-
-    return create_
-
-
-def measured(folder):
-    schedule.measure(folder, [lanes.Lane()])
-    return folder.read().measurements
+from tests.measure.chat_server import measured
 
 
 def timed(server):
@@ -43,14 +17,13 @@ def timed(server):
 
 
 def test_a_running_server_is_timed_by_the_client(server, create):
-    server.tokens_an_event, server.pause = 3, 0.01
+    server.tokens_an_event, server.pause, server.version = 3, 0.02, "0.9.1"
     folder = create(build=f"{server.url}/v1/")
     (sample,) = (m.sample for m in measured(folder))
 
     assert [stream.counts.tolist() for stream in sample.streams] == 2 * [[3, 6, 9, 12]]
-    seconds = sum(stream.times_us[-1] - stream.times_us[0] for stream in sample.streams) / 1e6
-    assert sample.clock == "client" and sample.tokens_per_second == pytest.approx(18 / seconds, rel=1e-3)
-    assert sample.metrics.keys() == {"generation", "prompt", "ttft", "token_p99", "request", "stream_speed"}
+    assert sample.clock == "client" and sample.tokens_per_second == pytest.approx(150, rel=0.2)
+    assert sample.metrics.keys() == {"generation", "cached", "ttft", "token_p99", "request", "stream_speed"}
     assert {body["model"] for body in server.requests} == {"small"}
     (facts,) = folder.manifest.builds.values()
     assert (facts.backend, facts.version) == ("remote", "Ollama 0.9.1")
@@ -84,7 +57,7 @@ def test_with_a_rate_the_wait_for_a_free_stream_counts_as_time_to_first_token(se
     assert measurement.metrics["ttft"] > 12 * 20, "half of them waited for a whole answer or more"
 
 
-def test_a_server_that_refuses_llama_cpps_own_fields_is_asked_without_them(server, create):
+def test_a_server_that_takes_only_openais_newest_fields_is_asked_with_them(server, create):
     server.fault = "strict"
     assert measured(create(prompts=None))[0].sample
     assert not any("ignore_eos" in body for body in server.requests)
@@ -135,28 +108,6 @@ def test_a_run_does_not_go_on_with_another_model(server, create):
         resuming.reopen(folder.path)
 
 
-def test_the_key_comes_from_the_environment_and_is_never_stored(server, create, monkeypatch):
-    server.key = KEY
-    with pytest.raises(ForkctlError, match="belongs in FORKCTL_API_KEY"):
-        create()
-    monkeypatch.setenv("FORKCTL_API_KEY", KEY)
-    folder = create(rounds=2)
-    schedule.measure(folder, [lanes.Lane()], rounds=[0])
-    server.fault = "quotes-key"
-    good, bad = measured(folder)
-    assert good.sample and "cannot bill Bearer [key]" in bad.failure
-    assert not [file for file in folder.path.rglob("*.*") if KEY in file.read_text()]
-
-
-def test_a_key_that_was_set_for_another_service_is_not_sent(server, create, monkeypatch):
-    server.key = KEY
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with pytest.raises(ForkctlError, match="wrong key: None"):
-        create()
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
-    assert create()
-
-
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -178,7 +129,47 @@ def test_a_servers_only_model_stands_for_a_file_but_not_for_another_name(server,
     assert "`small`, which is taken to be" in " ".join(create(model=str(small_gguf)).manifest.notes)
 
 
-def test_a_password_in_the_url_is_refused_without_being_shown(server, create):
-    with pytest.raises(InputError, match="stored with the results") as refusal:
-        create(build=server.url.replace("//", f"//me:{KEY}@"))
-    assert KEY not in str(refusal.value)
+@pytest.mark.parametrize(
+    ("base", "typed", "models"),
+    [
+        ("/v3", "/v3", ["small"]),
+        ("/v3", "/v3/chat/completions", []),
+        ("/proxy/v1", "/proxy/", []),
+        ("/openai", "/openai", ["small"]),
+        ("/openai", "/openai", []),
+        ("", "", ["small"]),
+    ],
+)
+def test_any_base_url_is_reached(server, create, base, typed, models):
+    server.base, server.models = base, models
+    folder = create(build=server.url + typed)
+    assert measured(folder)[0].sample and folder.manifest.cells[0].usage.endswith(server.url + base)
+
+
+def test_a_field_that_the_server_ignores_is_refused(server, create):
+    server.version = "0.9.1"
+    with pytest.raises(InputError, match="Ollama ignores `top_k`"):
+        create(request={"top_k": [1, 40]})
+
+
+@pytest.mark.parametrize("context", [500, 980])
+def test_a_prompt_that_the_server_cuts_fails_the_cell(server, create, context):
+    server.context = context
+    assert f"cut the prompt to {context} tokens" in measured(create(prompts=None, depth=1000))[0].failure
+
+
+def test_answers_that_end_early_give_no_time_of_a_request(server, create):
+    server.fault = "ends-early"
+    (found,) = measured(create(prompts=None))
+    assert "request" not in found.metrics and "ended answers before" in " ".join(found.sample.caveats)
+
+
+def test_a_buffered_stream_has_no_speed_in_any_format_and_passes_no_gate(server, create):
+    server.fault, server.pause = "buffers", 0.004
+    folder = create(request={"top_p": [0.9, 1]}, rounds=2, requests=1)
+    assert {name for m in measured(folder) for name in m.metrics} == {"ttft", "request", "cached"}
+    summary = summarize(folder.read())
+    shown = {name: pages.render(summary, name) for name in ("table", "md", "json", "csv", "html")}
+    assert "held its tokens back" in " ".join(shown["table"].split())
+    assert [cell["tokens_per_second"] for cell in json.loads(shown["json"])["cells"]] == [None, None]
+    assert "nothing to judge" in gate(summary, 1)[0]

@@ -80,7 +80,7 @@ def test_the_recommended_command_has_the_request(plan):
         ("request:\n  api_key: x\n", "looks like a secret"),
         ("rate: 0\n", "requests a second"),
         ("prompts: chta\n", "Cannot read the prompts"),
-        ("prompts: long.txt\n", "longest prompt of long.txt needs over"),
+        ("prompts: long.txt\n", "longest prompt .long.txt. needs over"),
     ],
 )
 def test_what_would_not_be_measured_as_it_says_is_refused(plan, tmp_path, text, message):
