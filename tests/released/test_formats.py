@@ -14,6 +14,7 @@ import pytest
 
 import forkctl
 from forkctl.builds.profiles import load_profile
+from forkctl.measure.traffic import files
 from forkctl.series.apply import apply
 from forkctl.studies.review.page import evidence
 from forkctl.studies.review.record import Review
@@ -91,7 +92,7 @@ def test_what_the_second_release_added():
     stored = STORED / "0.2.0"
     loaded = forkctl.load_matrix(stored / "matrix.yaml", {}, on_gpu=False)
     assert loaded.resolved() == json.loads((stored / "run/manifest.json").read_text())["matrix"]
-    (prompts,) = forkctl.RunFolder.open(stored / "run").prompts().values()
+    (prompts,) = (found.requests for found in files.of_run(forkctl.RunFolder.open(stored / "run")).values())
     assert [prompt.messages[-1]["content"] for prompt in prompts] == ["Name a river.", "Name a town."]
     page = evidence(forkctl.load_run(stored / "review"), Review.read(stored / "review"))
     assert page.exit_status == 3 and "generation speed -5.8%" in page.markdown

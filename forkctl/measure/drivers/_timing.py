@@ -80,7 +80,9 @@ def pace(generation: Generation, sent_ns: int, holds_back: bool) -> Pace | str:
         least, most = max(tokens, floor), tokens + unplaced
         # Reasoning that the server tells of is taken to come first, unless the answer pauses for it.
         gaps, sizes = np.diff(times[ends]), np.diff(counts[ends])
-        pauses = hidden and (len(gaps) < 3 or ns > (1 + _CLOSE) * tokens * statistics.median_low(gaps / sizes))
+        pauses = hidden and (
+            len(gaps) < 3 or ns > (1 + _CLOSE) * tokens * statistics.median_low(gaps / sizes)
+        )
         if most > _WIDEST * least or least > (1 + _CLOSE) * most or pauses:
             return UNPLACED
         counts = counts + np.interp(times, times[[first, last]], [0, (least + most) / 2 - tokens])

@@ -66,8 +66,10 @@ def _serving_flags(job: Job) -> list[str]:
     if not job.sets(CONTEXT, "LLAMA_ARG_CTX_SIZE"):
         words += ["-c", str(job.context * max(streams, slots))]
     # Real prompts meet the prompt cache as they would in use.
-    if not job.settings.prompts and job.target.takes(PROGRAM, "--cache-ram") and not job.sets(
-        ("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM"
+    if (
+        not job.settings.prompts
+        and job.target.takes(PROGRAM, "--cache-ram")
+        and not job.sets(("--cache-ram", "-cram"), "LLAMA_ARG_CACHE_RAM")
     ):
         words += ["--cache-ram", "0"]
     # Fitting would shrink the context or the offload in silence. ik_llama.cpp fits only when it is asked to.
