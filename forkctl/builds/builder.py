@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.builds import archive, components, names, sources, strangers, web_ui
+from forkctl.builds import archive, components, editor, names, sources, strangers, web_ui
 from forkctl.builds.binaries import RECORD, Build, BuildRecord
 from forkctl.builds.profiles import Profile, is_on, load_profile, parse_name, profile_files
 from forkctl.builds.recipe import Overrides, Recipe, make_recipe
@@ -17,6 +17,7 @@ from forkctl.builds.workspace import Workspace
 from forkctl.errors import ForkctlError, InputError, suggest
 from forkctl.fork import Fork
 from forkctl.host import resources
+from forkctl.series.checkout.repository import Checkout
 from forkctl.series.source import SourceTree
 from forkctl.typed import resolve_path
 
@@ -128,6 +129,8 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
     log_file = folder.with_name(f"{folder.name}.log")
     with workspace.held(fork.upstream.commit):
         workspace.compile(jobs, log_file, ui)
+        if recipe.source.git_dir == (checkout := Checkout(fork.checkout)).git.git_dir:
+            editor.write_commands(workspace, checkout)
         shutil.rmtree(folder, ignore_errors=True)  # one without a record was never finished
         with storage.staged(folder) as staging:
             workspace.collect(lambda: _copy_results(workspace, staging), staging)

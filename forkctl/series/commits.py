@@ -28,6 +28,16 @@ class Description:
     def message(self) -> str:
         return f"{self.subject}\n\n{self.body}\n" if self.body else f"{self.subject}\n"
 
+    def field(self, name: str) -> list[str]:
+        """The values of the message's lines that start with `name:`."""
+        values = re.findall(rf"^{name}:(.*(?:\n[ \t]+.*)*)", self.body, re.MULTILINE | re.IGNORECASE)
+        return [" ".join(value.split()) for value in values]
+
+    @property
+    def origin(self) -> str:
+        """Where the change was taken from last. Empty for one of the fork's own."""
+        return ["", *self.field("Origin")][-1]
+
 
 @dataclass(frozen=True)
 class Commit:

@@ -44,7 +44,7 @@ def export(fork: Fork, *, check: bool = False, anew: bool = False) -> Exported:
                 "Run `forkctl apply` first.",
             )
         state = apply.synchronize(fork, series)
-        history = _history(checkout, state.base)
+        history = exportable(checkout, state.base)
         with scratch(checkout.git.objects) as git:
             old = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
             taken = [*old, *(path.name for path in fork.patches_dir.glob("*"))]
@@ -158,7 +158,7 @@ def _require_whole(checkout: Checkout, removed: Sequence[str]) -> None:
         )
 
 
-def _history(checkout: Checkout, base: str) -> list[Commit]:
+def exportable(checkout: Checkout, base: str) -> list[Commit]:
     """The commits on top of the pin, if each can be a patch."""
     git = checkout.git
     if checkout.branch() == UPSTREAM_BRANCH:

@@ -1,22 +1,23 @@
-"""Adds a branch, a range, a pull request or a patch file to the end of the series."""
+"""Adds a branch, a range, a pull request or a patch file to the series, in place of any earlier version."""
 
 import logging
 import os
 import re
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from forkctl.errors import InputError
 from forkctl.fork import Fork
-from forkctl.series import commits, sequence
+from forkctl.series import commits, reimport, sequence
 from forkctl.series.checkout.state import Rebase
+from forkctl.series.commits import Commit
 from forkctl.series.git import Git, borrowing
 from forkctl.series.patches import folders, mail, naming, picks
 from forkctl.series.patches.picks import Pick
 from forkctl.series.patches.quilt import PatchFile
-from forkctl.series.patches.stack import Entry
+from forkctl.series.patches.stack import Entry, tip
 from forkctl.series.sequence import Ready, Rebased
 from forkctl.series.upstream import fetching, ranges, remote, store
 
@@ -52,25 +53,40 @@ def start(
         if unlisted in dict(state.entries):
             raise InputError(f"patches/{unlisted} is in the series already.", "Name another patch.")
         if unlisted and not name:
-            name, squash, taken = unlisted, True, taken - {unlisted}
-        elif name:
-            name = _checked(name, taken)
+            squash = True
         fetching.fetch_pin(fork)
         with borrowing(store.repository(), ready.checkout.git) as git:
+            series = {entry.name: commits.read(git, entry.commit) for entry in state.entries}
             if content is None:
-                found = _of_ref(ready, git, source, squash)
+                origin, own = _range(ready, source)
+                earlier = reimport.of_ref(fork, series, origin, own)
+                found = picks.of_commits(git, own, origin, squash=squash)
             else:
-                tree = commits.read(git, state.head).tree
+                earlier = reimport.of_file(git, series, content, source)
+                tree = commits.read(git, series[earlier[0]].parents[0] if earlier else state.head).tree
                 found = picks.of_file(fork, git, tree, content, source, squash=squash, strip=strip)
-            names = _names(found, name, taken)
-            todo = [Entry(n, _commit(git, pick, state.head)) for n, pick in zip(names, found, strict=True)]
+            place = [*series].index(earlier[0]) if earlier else len(series)
+            while earlier and found and reimport.is_unchanged(git, series[earlier[0]], found[0]):
+                log.info("%s is as it was imported before.", earlier[0])
+                place, found = [*series].index(earlier.pop(0)) + 1, found[1:]
+            replaced = {old: series[old] for old in earlier}
+            taken -= {*replaced, *(old.removesuffix(".patch") for old in replaced)}
+            wanted = _checked(name, taken) if name and found else unlisted
+            names = _names(found, wanted, taken, replaced)
+            done, rest = state.entries[:place], state.entries[place:]
+            todo = [
+                Entry(n, _commit(git, pick, tip(state.base, done)))
+                for n, pick in zip(names, found, strict=True)
+            ]
             made = [revision for _, commit in todo for revision in (commit, f"{commit}^")]
             commits.copy(git, ready.checkout.git, state.base, made)
+        if replaced:
+            log.info("This replaces the earlier import: %s.", ", ".join(replaced))
+            ready.checkout.keep(series[earlier[-1]].id)  # with any edits of the user's
+        todo += [entry for entry in rest if entry.name not in replaced]
         texts = {n: commits.decode(pick.text) for n, pick in zip(names, found, strict=True) if pick.text}
         pin, shown = fork.upstream.model_dump(), remote.public(source)
-        return ready.run(
-            Rebase(shown, pin, state.entries, tuple(todo), resolved=False, command="import", texts=texts)
-        )
+        return ready.run(Rebase(shown, pin, done, tuple(todo), resolved=False, command="import", texts=texts))
 
 
 def _whole(fork: Fork, path: Path) -> bytes:
@@ -83,7 +99,8 @@ def _whole(fork: Fork, path: Path) -> bytes:
     return patch.whole()
 
 
-def _of_ref(ready: Ready, git: Git, source: str, squash: bool) -> list[Pick]:
+def _range(ready: Ready, source: str) -> tuple[str, ranges.Range]:
+    """The origin as a patch names it, and its commits."""
     fork = ready.fork
     source = _PULL_PAGE.sub(r"\1#pull/\2/head", source)
     where, mark, ref = source.rpartition("#")
@@ -105,14 +122,7 @@ def _of_ref(ready: Ready, git: Git, source: str, squash: bool) -> list[Pick]:
     else:
         url = remote.locate(fork.upstream.url, fork.root)
         origin = f"{remote.public(fork.upstream.url)}#{ref}"
-    found = picks.of_commits(git, ranges.find(fork, url, ref), origin, squash=squash)
-    if squash:
-        return found
-    # A pull request is imported again when it has grown.
-    known = [commits.read(git, entry.commit).description for entry in ready.state.entries]
-    if again := [pick for pick in found if pick.description in known]:
-        log.info("Left out %d of the %d commits, which were imported before.", len(again), len(found))
-    return [pick for pick in found if pick not in again]
+    return origin, ranges.find(fork, url, ref)
 
 
 def _name_in_patches(fork: Fork, path: Path) -> str | None:
@@ -130,15 +140,23 @@ def _checked(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def _names(found: Sequence[Pick], name: str | None, taken: Collection[str]) -> list[str]:
+def _names(
+    found: Sequence[Pick], name: str | None, taken: Collection[str], replaced: Mapping[str, Commit]
+) -> list[str]:
+    """A new version of a patch keeps its name, which profiles and matrices may use."""
     if name and len(found) > 1:
         raise InputError(f"--name is for one patch, and this makes {len(found)}.", "Add --squash.")
+    if len(found) == len(replaced) == 1:
+        name = name or next(iter(replaced))
+    known = {commit.description.subject: old for old, commit in replaced.items()}
     names: list[str] = []
     for subject in (pick.description.subject for pick in found):
         if not subject or subject.startswith(commits.UNSQUASHED):
             problem = f"`{subject}` is still to be squashed" if subject else "A commit has no message"
             raise InputError(f"{problem}, so it cannot be a patch.", "Add --squash, or name a shorter range.")
-        names.append(name or naming.new_name(subject, [*taken, *names]))
+        names.append(
+            name or known.pop(subject, None) or naming.new_name(subject, [*taken, *names, *replaced])
+        )
     return names
 
 

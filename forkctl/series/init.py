@@ -11,8 +11,6 @@ from forkctl.series.patches import folders
 from forkctl.series.template import NO_PATCHES, RECORD, Template, bundled_fork
 from forkctl.series.upstream import fetching, pin, remote
 
-__all__ = ["bundled_fork", "copy_bundled", "start_empty"]
-
 _GIT_RULES = {
     ".gitignore": ("/llama.cpp/", "/builds/out/", "/results/", "/.forkctl/", "/dist/"),
     ".gitattributes": ("patches/** -text whitespace=-trailing-space,-space-before-tab",),

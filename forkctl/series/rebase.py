@@ -3,10 +3,8 @@
 from forkctl.fork import Fork
 from forkctl.series import commits, sequence
 from forkctl.series.checkout.state import Rebase
-from forkctl.series.sequence import ConflictError, Rebased, abort, resume
+from forkctl.series.sequence import Rebased
 from forkctl.series.upstream import fetching, store
-
-__all__ = ["ConflictError", "Rebased", "abort", "resume", "start"]
 
 
 def start(fork: Fork, ref: str) -> Rebased:

@@ -90,4 +90,6 @@ def _resolved_files(checkout: Checkout, rebase: Rebase) -> str:
 
 def with_markers(git: Git, tree: str, paths: Sequence[str]) -> tuple[str, ...]:
     contents = {path: git.run("cat-file", "blob", f"{tree}:{path}", check=False).stdout for path in paths}
-    return tuple(path for path, content in contents.items() if re.search(rb"(?m)^(<{7,}|>{7,}) ", content))
+    return tuple(
+        path for path, content in contents.items() if re.search(rb"(?m)^(<{7,}|\|{7,}|>{7,}) ", content)
+    )

@@ -21,6 +21,7 @@ from forkctl.series.git import Git, scratch
 from forkctl.series.patches import folders, mail, merge, quilt, stack
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.patches.stack import Entry
+from forkctl.series.three_way import Merge
 from forkctl.series.upstream import pin
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ def _look(checkout: Checkout) -> Seen:
     return checkout.head(), checkout.snapshot(untracked=False)
 
 
-def _plan(checkout: Checkout, seen: Seen, head: str, files: merge.Merge | None = None) -> move.Move:
+def _plan(checkout: Checkout, seen: Seen, head: str, files: Merge | None = None) -> move.Move:
     """Fetching and merging take time, in which the developer may have gone on editing."""
     step = move.plan(checkout, head, files.tree, files.stages) if files else move.plan(checkout, head)
     if (step.old_head, step.old_tree) != seen:
@@ -147,7 +148,9 @@ def _save_resolution(checkout: Checkout, rebase: Rebase) -> None:
 def _advance(fork: Fork, state: State, rebase: Rebase, seen: Seen) -> Rebased:
     checkout = Checkout(fork.checkout)
     with scratch(checkout.git.objects) as git:
-        for step in merge.replay(git, rebase.todo, rebase.head):
+        for step in merge.replay(
+            git, rebase.todo, rebase.head, checkout.setting("merge.conflictStyle") or "merge"
+        ):
             if conflicts := step.merge.conflicts:
                 tree = step.merge.tree
                 rebase = replace(rebase, tree=tree, marked=resolution.with_markers(git, tree, conflicts))

@@ -15,8 +15,6 @@ from forkctl.series.patches import quilt, stack
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.upstream import fetching, store
 
-__all__ = ["PatchFile", "SourceTree", "materialize", "read_file", "source_tree"]
-
 
 @dataclass(frozen=True)
 class SourceTree:

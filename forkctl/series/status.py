@@ -89,6 +89,6 @@ def _describe(patch: quilt.PatchFile, content: mail.Mail, in_pin: str | None) ->
         added,
         removed,
         content.upstream_status,
-        content.origin,
+        content.description.origin or None,
         in_pin,
     )

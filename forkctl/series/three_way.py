@@ -25,14 +25,26 @@ class Merge:
         return tuple(dict.fromkeys(row.partition("\t")[2] for row in self.stages.split("\0") if row))
 
 
-def merge(repository: Git, base: str, ours: str, theirs: str, label: str) -> Merge:
-    """`merge-recursive` writes only the files that it merges. `merge-tree` would need git 2.40."""
+def merge(repository: Git, base: str, ours: str, theirs: str, label: str, style: str = "merge") -> Merge:
+    """`merge-recursive` writes only the files that it merges. `merge-tree` would need git 2.40.
+
+    `style` is git's `merge.conflictStyle`, or `theirs` to settle lines that conflict in favour of that side.
+    """
     with scratch(repository.objects) as git:
         git = git.using(**{f"GITHEAD_{ours}": OURS, f"GITHEAD_{theirs}": label})
         git.run("read-tree", ours)
         renames = "--find-renames" if _renames_matter(git, base, ours, theirs) else "--no-renames"
-        command = ("merge-recursive", renames, base, "--", ours, theirs)
-        result = git.run("-c", "merge.renameLimit=20000", *command, check=False)
+        command = (
+            "merge-recursive",
+            renames,
+            *(["--theirs"] if style == "theirs" else []),
+            base,
+            "--",
+            ours,
+            theirs,
+        )
+        markers = () if style == "theirs" else ("-c", f"merge.conflictStyle={style}")
+        result = git.run("-c", "merge.renameLimit=20000", *markers, *command, check=False)
         stages = os.fsdecode(git.run("ls-files", "--unmerged", "-z").stdout)
         if result.returncode not in (0, 1) or (result.returncode and not stages):
             raise CommandError(["git", *command], result.returncode, result.output)

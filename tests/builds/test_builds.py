@@ -122,3 +122,14 @@ def test_clean_frees_disk_and_spares_work(make_fork, forkctl):
     assert [item.path for item in disk.inventory(fork)] == [workspace]
     assert (fork.results_dir / "run").exists() and (fork.checkout / "note.c").exists()
     assert says(builder.obtain(fork, "cpu")) == "fork"
+
+
+def test_the_checkout_gets_commands_that_compile_its_own_files(make_fork):
+    options = "CMAKE_EXPORT_COMPILE_COMMANDS: on, CMAKE_UNITY_BUILD: on, CMAKE_UNITY_BUILD_RELOCATABLE: on"
+    fork = make_fork(batched=f"extends: cpu\ncmake: {{{options}}}\n")
+    built = builder.obtain(fork, "batched")
+    entries = json.loads((fork.checkout / "compile_commands.json").read_text())
+    [word] = [entry for entry in entries if entry["file"] == str(fork.checkout / "word.c")]
+    subprocess.check_call([*word["arguments"], "-fsyntax-only"], cwd=word["directory"])
+    assert word["file"] in word["arguments"]
+    assert builder.plan(fork, "batched") == built, "the file is no unexported work"

@@ -5,6 +5,7 @@ import pytest
 from forkctl.errors import ForkctlError, InputError
 from forkctl.series.bisect import bisect, search
 from forkctl.series.check import check
+from forkctl.series.export import export
 from forkctl.series.source import read_file
 from tests.series.world import commit, files_of, git, source
 
@@ -21,6 +22,19 @@ def test_the_four_states(world):
     assert [patch.name for patch in trials[2].source.patches] == ["pin.patch"]
     assert trials[3].source is None
     assert (files_of(world.checkout), files_of(world.checkout / ".git"), world.definition()) == before
+
+
+def test_a_patch_is_not_blamed_for_the_conflict_of_one_that_it_builds_on(world):
+    commit(world.checkout, "Kernel", {"src/other.cpp": source("other", l5="call"), "k.cu": source("k")})
+    commit(world.checkout, "Tune", {"src/other.cpp": source("other", l5="CALL"), "k.cu": source("k", l9="9")})
+    commit(world.checkout, "Clash", {"src/other.cpp": source("other", l5="CALL", l20="ours")})
+    export(world.fork)
+    edited = world.advance("other", l5="theirs", l20="theirs")
+    deleted = commit(world.upstream, "Delete", {"src/other.cpp": None})
+    trials = check(world.fork, [edited, deleted])
+    clash = ("src/other.cpp",)
+    assert [fit.files for fit in trials[edited].fits[2:]] == [clash, (), clash]
+    assert [fit.files for fit in trials[deleted].fits[2:]] == [clash] * 3
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from forkctl.errors import ForkctlError
-from forkctl.series import rebase
+from forkctl.series import rebase, sequence
 from forkctl.series.apply import apply
 from forkctl.series.checkout import journal, move
 from forkctl.series.export import export
@@ -34,7 +34,7 @@ def a_rebase(world):
 
 def stop(world):
     world.advance(l5="theirs")
-    with pytest.raises(rebase.ConflictError):
+    with pytest.raises(sequence.ConflictError):
         rebase.start(world.fork, "master")
 
 
@@ -117,9 +117,9 @@ def test_commits_made_at_a_conflict_become_patches(world):
     resolved = commit(world.checkout, "Resolved", {"src/kv.cpp": source("kv", l5="both")})
     commit(world.checkout, "A fix\n\nWhy.", {"fix": "x\n"}, "--author", "Bo <bo@example.com>")
     (world.checkout / "README").write_text("whose?")
-    refuses(world, lambda: rebase.resume(world.fork), "unclear which patch")
+    refuses(world, lambda: sequence.resume(world.fork), "unclear which patch")
     world.git("restore", "README")
-    assert rebase.resume(world.fork).patches == ("pad.patch", "a-fix.patch", "pin.patch")
+    assert sequence.resume(world.fork).patches == ("pad.patch", "a-fix.patch", "pin.patch")
     assert world.git("log", "-1", "--format=%an %b", "HEAD~") == "Bo Why."
     assert world.git("rev-parse", *world.saved()) == resolved
     assert not world.export_and_reapply().changes
@@ -129,7 +129,7 @@ def test_committed_markers_reach_no_patch(world):
     stop(world)
     commit(world.checkout, "Too early", {})
     commit(world.checkout, "Resolved", {"src/kv.cpp": source("kv", l5="both")})
-    assert rebase.resume(world.fork).patches == ("pad.patch", "pin.patch")
+    assert sequence.resume(world.fork).patches == ("pad.patch", "pin.patch")
     assert "-theirs\n+both\n" in (world.patches / "pad.patch").read_text()
 
 
@@ -137,9 +137,9 @@ def test_abort_saves_the_resolution_of_an_earlier_conflict(world):
     world.advance("server", l5="theirs")
     stop(world)
     (world.checkout / "src/kv.cpp").write_text(source("kv", l5="both"))
-    with pytest.raises(rebase.ConflictError):
-        rebase.resume(world.fork)
-    rebase.abort(world.fork)
+    with pytest.raises(sequence.ConflictError):
+        sequence.resume(world.fork)
+    sequence.abort(world.fork)
     assert "both" in world.git("show", f"{world.saved()[0]}:src/kv.cpp")
 
 
@@ -164,7 +164,7 @@ def test_a_resolution_is_seen_with_ignore_stat(world):
     (world.checkout / "src/kv.cpp").write_text(source("kv", l5="first try"))
     world.git("add", "src/kv.cpp")
     (world.checkout / "src/kv.cpp").write_text(source("kv", l5="both"))
-    rebase.resume(world.fork)
+    sequence.resume(world.fork)
     assert "+both\n" in (world.patches / "pad.patch").read_text()
 
 
@@ -172,9 +172,9 @@ def test_a_resolution_is_seen_with_ignore_stat(world):
 def test_a_conflict_outside_a_sparse_checkout_deletes_no_file(world, index):
     world.git("sparse-checkout", "set", index, "docs")
     stop(world)
-    refuses(world, lambda: rebase.resume(world.fork), "markers remain")
+    refuses(world, lambda: sequence.resume(world.fork), "markers remain")
     (world.checkout / "src/kv.cpp").write_text(source("kv", l5="both"))
-    rebase.resume(world.fork)
+    sequence.resume(world.fork)
     assert world.git("diff", "--name-status", "upstream") == "M\tsrc/kv.cpp\nM\tsrc/server.cpp"
     assert "+both\n" in (world.patches / "pad.patch").read_text()
     assert not (world.checkout / "src/other.cpp").exists()

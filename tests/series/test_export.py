@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from forkctl.errors import ForkctlError
+from forkctl.series import rebase
 from forkctl.series.apply import apply
 from forkctl.series.export import export
 from forkctl.series.patches import mail, quilt
@@ -176,3 +178,42 @@ def test_a_mail_from_a_mail_program():
     assert patch.upstream_status == "Submitted [link]"
     assert "notes" not in patch.description.body
     assert patch.diff == b"--- a/x\n+++ b/x\n@@ -1 +1 @@\n-a\n+a = b\n"
+
+
+def test_a_commit_shows_its_patchs_name(world):
+    commit(world.checkout, "New", {"a": "1\n"})
+    export(world.fork)
+    (world.patches / "pin.patch").rename(world.patches / "the pin.patch")
+    world.list("pad.patch", "the pin.patch", "new.patch")
+    apply(world.fork)
+    names = re.findall(r"patches/([\w-]+)", world.git("log", "--oneline"))
+    assert names == ["new", "the-pin", "pad"]
+    assert world.git("rev-parse", "patches/pad") == world.git("rev-parse", "HEAD~2")
+
+
+def test_the_diff_of_an_export_is_one_of_the_source(world, forkctl):
+    def shown(*revision):
+        return forkctl("export", "--diff", *revision, cwd=world.root).stdout
+
+    assert shown() == "Nothing has changed in the source tree since the last export.\n"
+    git(world.root, "init", "-q")
+    git(world.root, "add", "fork.yaml", "patches")
+    git(world.root, "commit", "-qm", "The fork")
+    world.git("reset", "--soft", "HEAD~")
+    world.git("commit", "--amend", "--no-edit")
+    assert (
+        shown()
+        == "Nothing has changed in the source tree since HEAD.\nchanged  pad.patch\nremoved  pin.patch\n"
+    )
+    assert not git(world.root, "status", "--short", "patches")
+
+    world.git("reset", "--hard", "patches/pin")
+    world.advance(l7="moved")
+    rebase.start(world.fork, "master")
+    commit(world.checkout, "Pin the thread", {"src/server.cpp": source("server", l5="PIN")}, "--amend")
+    export(world.fork)
+    git(world.root, "commit", "-qam", "Rebase")
+    lines = shown("HEAD~").splitlines()
+    assert lines[0].startswith("The pin has moved") and lines[1] == "changed  pin.patch"
+    assert [line for line in lines if re.match(r"[+-]\w", line)] == ["-pin", "+PIN"]
+    assert "no fork.yaml" in forkctl("export", "--diff", "v9", cwd=world.root, status=2).stderr

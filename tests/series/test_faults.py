@@ -14,7 +14,7 @@ import pytest
 
 from forkctl import storage
 from forkctl.errors import ForkctlError
-from forkctl.series import rebase
+from forkctl.series import rebase, sequence
 from forkctl.series.apply import apply
 from forkctl.series.checkout import journal, move
 from forkctl.series.export import export
@@ -57,11 +57,11 @@ def a_rebase_with_a_conflict(world):
 
     def operation():
         if "stopped" not in series_status(world.fork).checkout:
-            with contextlib.suppress(rebase.ConflictError):
+            with contextlib.suppress(sequence.ConflictError):
                 rebase.start(world.fork, "master")
         if "stopped" in series_status(world.fork).checkout:
             (world.checkout / "src/kv.cpp").write_text(source("kv", l5="both"))
-            rebase.resume(world.fork)
+            sequence.resume(world.fork)
 
     return operation
 

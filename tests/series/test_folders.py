@@ -6,7 +6,7 @@ import pytest
 
 from forkctl import userfile
 from forkctl.errors import ForkctlError, InputError
-from forkctl.series import importing, rebase
+from forkctl.series import importing, rebase, sequence
 from forkctl.series.apply import apply
 from forkctl.series.check import check
 from forkctl.series.export import export
@@ -191,10 +191,10 @@ def test_check_and_rebase_take_the_folder_along(kernel):
     assert [fit.state for fit in check(kernel.fork, ["master"])["master"].fits] == ["clean"] * 3
     git(kernel.upstream, "mv", "src", "lib")
     commit(kernel.upstream, "Move", {})
-    with pytest.raises(rebase.ConflictError, match="lib/cuda/kernel"):
+    with pytest.raises(sequence.ConflictError, match="lib/cuda/kernel"):
         rebase.start(kernel.fork, "master")
     kernel.git("add", "lib")
-    rebase.resume(kernel.fork)
+    sequence.resume(kernel.fork)
     assert not kernel.export_and_reapply().changes
     assert files_of(kernel.patches / "kernel") == {"lib/cuda/kernel.cu": source("kernel").encode()}
 

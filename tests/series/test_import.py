@@ -245,6 +245,78 @@ def test_what_cannot_be_imported_leaves_the_fork_as_it_was(world, topic, monkeyp
     assert (world.definition(), world.git("rev-parse", "HEAD")) == before
 
 
+def test_a_new_version_takes_the_place_and_the_name_of_the_old_one(world):
+    branch(world.upstream, ("Speed up", other(l10="fast", l20="unsafe")))
+    importing.start(world.fork, "topic", name="theirs")
+    commit(world.checkout, world.git("log", "-1", "--format=%B"), {"fix": "my fix\n"}, "--amend")
+    commit(world.checkout, "Mine", other(l10="fast", l20="unsafe", l28="mine"))
+    export(world.fork)
+    git(world.upstream, "branch", "-D", "topic")
+    branch(world.upstream, ("Speed up safely", other(l10="fast")))
+    result = importing.start(world.fork, f"{world.upstream}/#refs/heads/topic")
+    assert result.patches[2:] == ("theirs.patch", "mine.patch")
+    assert read(world) == source("other", l10="fast", l28="mine")
+    assert world.git("show", f"{world.saved()[0]}:fix") == "my fix"
+    assert not world.export_and_reapply().changes
+
+
+def test_what_only_shares_a_name_with_an_earlier_import_replaces_nothing(world, topic):
+    for word in ("kv", "server"):
+        hunk = f"@@ -19,3 +19,3 @@\n {word} line 19\n-{word} line 20\n+fixed\n {word} line 21\n"
+        diff = f"--- a/src/{word}.cpp\n+++ b/src/{word}.cpp\n{hunk}"
+        importing.start(world.fork, "fix.diff", content=diff.encode())
+    git(world.upstream, "branch", "growing", "topic~")
+    importing.start(world.fork, "growing~..growing")
+    git(world.upstream, "branch", "-f", "growing", "topic")
+    importing.start(world.fork, "growing~..growing")
+    assert added(world) == ["fix", "fix", "Say ten", "Say it louder"]
+
+
+@pytest.mark.parametrize("options", [(), ("--reverse",)])
+def test_git_log_is_taken_oldest_first(world, options):
+    steps = ("Try", other(l10="bad")), ("Take it back", other()), ("Do it well", other(l20="good"))
+    branch(world.upstream, *steps)
+    text = git(world.upstream, "log", "-p", *options, "master..topic") + "\n"
+    importing.start(world.fork, "log.patch", content=text.encode())
+    assert (added(world), read(world)) == ([subject for subject, _ in steps], source("other", l20="good"))
+
+
+def test_a_log_whose_order_cannot_be_told_is_refused(world):
+    world.advance("other", l1="not the fork's file")
+    branch(
+        world.upstream,
+        ("Try", other(l1="not the fork's file", l10="bad")),
+        ("Undo", other(l1="not the fork's file")),
+    )
+    with pytest.raises(InputError, match="oldest or newest first"):
+        importing.start(
+            world.fork, "x", content=git(world.upstream, "log", "-p", "-2", "topic").encode() + b"\n"
+        )
+
+
+@pytest.mark.parametrize("base", ["default", "other", "merged"])
+def test_a_pull_request_comes_without_the_branch_that_it_is_for(world, base):
+    clone = world.folder / "clone"
+    git(world.folder, "clone", "-q", "upstream", "clone")
+    branch(clone, ("Their product", {"product": "x\n"}), name="product")
+    [tip] = branch(clone, ("A fix", other(l10="fixed")), start="product")
+    merge = git(clone, "commit-tree", "-m", "Merge", "-p", "product", "-p", tip, f"{tip}^{{tree}}")
+    git(clone, "update-ref", "refs/pull/7/head", tip)
+    if base == "other":
+        git(clone, "update-ref", "refs/pull/7/merge", merge)
+    else:
+        git(clone, "switch", "-qC", "product", merge if base == "merged" else "product")
+    if base == "merged":
+        with pytest.raises(InputError, match="no commits of its own"):
+            importing.start(world.fork, f"{clone}#pull/7/head")
+        return
+    if base == "default":
+        with pytest.raises(InputError, match="unclear where it starts"):
+            importing.start(world.fork, f"{clone}#topic")
+    importing.start(world.fork, f"{clone}#pull/7/head")
+    assert added(world) == ["A fix"]
+
+
 def in_pin(world):
     return {patch.name: patch.in_pin for patch in series_status(world.fork).patches if patch.in_pin}
 

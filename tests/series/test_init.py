@@ -1,7 +1,7 @@
 import pytest
 
 from forkctl.errors import InputError
-from forkctl.series import init
+from forkctl.series import init, template
 from forkctl.series.apply import apply
 from forkctl.series.patches import quilt
 from tests.series.world import files_of, git
@@ -9,7 +9,7 @@ from tests.series.world import files_of, git
 
 def test_copies_the_bundled_fork(tmp_path):
     (tmp_path / ".gitignore").write_text("mine")
-    fork, bundled = init.copy_bundled(tmp_path), init.bundled_fork()
+    fork, bundled = init.copy_bundled(tmp_path), template.bundled_fork()
     assert fork.upstream == bundled.upstream
     assert [p.sha256 for p in quilt.load(fork)] == [p.sha256 for p in quilt.load(bundled)]
     assert (tmp_path / ".github/workflows/upstream.yml").exists()

@@ -1,4 +1,6 @@
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -6,7 +8,7 @@ import yaml
 from forkctl import storage
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import PypiPin, Upstream
-from forkctl.series import rebase
+from forkctl.series import rebase, sequence
 from forkctl.series.apply import apply
 from forkctl.series.export import export
 from forkctl.series.source import source_tree
@@ -19,7 +21,7 @@ from tests.series.world import age, commit, files_of, source, written
 def stopped(world):
     world.advance(l5="theirs")
     before = world.definition()
-    with pytest.raises(rebase.ConflictError) as conflict:
+    with pytest.raises(sequence.ConflictError) as conflict:
         rebase.start(world.fork, "master")
     assert (conflict.value.patch, conflict.value.files) == ("pad.patch", ("src/kv.cpp",))
     assert world.definition() == before
@@ -56,10 +58,10 @@ def test_a_new_file_follows_its_folder_if_the_developer_agrees(world):
     export(world.fork)
     (world.upstream / "src").rename(world.upstream / "lib")
     commit(world.upstream, "Move", {})
-    with pytest.raises(rebase.ConflictError, match=r"lib/new\.cpp"):
+    with pytest.raises(sequence.ConflictError, match=r"lib/new\.cpp"):
         rebase.start(world.fork, "master")
     world.git("add", "lib/new.cpp")
-    rebase.resume(world.fork)
+    sequence.resume(world.fork)
     assert world.git("show", "--format=", "--name-status") == "A\tlib/new.cpp"
 
 
@@ -68,13 +70,13 @@ def test_a_binary_conflict_waits_for_a_choice(world):
     commit(world.checkout, "Logo", {"logo": b"\0mine"})
     export(world.fork)
     commit(world.upstream, "Logo", {"logo": b"\0theirs"})
-    with pytest.raises(rebase.ConflictError):
+    with pytest.raises(sequence.ConflictError):
         rebase.start(world.fork, "master")
     with pytest.raises(ForkctlError, match="Still in conflict: logo"):
-        rebase.resume(world.fork)
+        sequence.resume(world.fork)
     world.git("checkout", "--theirs", "logo")
     world.git("add", "logo")
-    rebase.resume(world.fork)
+    sequence.resume(world.fork)
     assert not world.export_and_reapply().changes
     assert (world.checkout / "logo").read_bytes() == b"\0mine"
 
@@ -106,11 +108,11 @@ def test_conflict_and_continue(stopped):
             blocked(stopped.fork)
     stopped.git("add", "src/kv.cpp")
     with pytest.raises(ForkctlError, match=r"markers remain in src/kv\.cpp"):
-        rebase.resume(stopped.fork)
+        sequence.resume(stopped.fork)
     path.write_text(source("kv", l5="both"))
     shutil.rmtree(storage.cache_dir())
     stopped.git("gc", "--prune=now")
-    rebase.resume(stopped.fork)
+    sequence.resume(stopped.fork)
     assert stopped.subjects() == ["Pad more", "Pin the thread"]
     assert "-theirs\n+both\n" in (stopped.patches / "pad.patch").read_text()
     assert not stopped.export_and_reapply().changes
@@ -118,17 +120,17 @@ def test_conflict_and_continue(stopped):
 
 def test_abort_restores_everything_and_saves_the_resolution(stopped, template):
     (stopped.checkout / "src/kv.cpp").write_text("half done")
-    rebase.abort(stopped.fork)
+    sequence.abort(stopped.fork)
     assert files_of(stopped.checkout) == files_of(template.checkout)
     assert stopped.git("rev-parse", "HEAD", "upstream") == template.git("rev-parse", "HEAD", "upstream")
     assert not stopped.git("status", "--short")
     assert stopped.git("show", f"{stopped.saved()[0]}:src/kv.cpp") == "half done"
     with pytest.raises(InputError, match="No rebase"):
-        rebase.abort(stopped.fork)
+        sequence.abort(stopped.fork)
 
 
 def test_skip(stopped):
-    assert rebase.resume(stopped.fork, skip=True).dropped == ("pad.patch",)
+    assert sequence.resume(stopped.fork, skip=True).dropped == ("pad.patch",)
     assert (stopped.checkout / "src/kv.cpp").read_text() == source("kv", l5="theirs")
     assert not stopped.saved()
 
@@ -137,22 +139,22 @@ def test_skip(stopped):
 def test_a_resolution_that_was_committed_and_a_second_conflict(world):
     world.advance(l5="theirs")
     commit(world.upstream, "Remove", {"src/server.cpp": None})
-    with pytest.raises(rebase.ConflictError):
+    with pytest.raises(sequence.ConflictError):
         rebase.start(world.fork, "master")
     commit(world.checkout, "Resolved", {"src/kv.cpp": source("kv", l5="both")})
-    with pytest.raises(rebase.ConflictError, match=r"pin\.patch"):
-        rebase.resume(world.fork)
+    with pytest.raises(sequence.ConflictError, match=r"pin\.patch"):
+        sequence.resume(world.fork)
     with pytest.raises(ForkctlError, match=r"Still in conflict: src/server\.cpp"):
-        rebase.resume(world.fork)
+        sequence.resume(world.fork)
     world.git("rm", "src/server.cpp")
-    assert rebase.resume(world.fork).dropped == ("pin.patch",)
+    assert sequence.resume(world.fork).dropped == ("pin.patch",)
     assert world.subjects() == ["Pad more"]
 
 
 def test_patches_edited_during_a_rebase_are_not_overwritten(stopped):
     stopped.list("pad.patch")
     with pytest.raises(ForkctlError, match="changed during the rebase"):
-        rebase.resume(stopped.fork, skip=True)
+        sequence.resume(stopped.fork, skip=True)
 
 
 def test_an_edit_made_during_the_fetch_is_saved(world, monkeypatch):
@@ -208,3 +210,17 @@ def test_the_rest_of_fork_yaml_stays_byte_for_byte(encoding):
     )
     before, after = (text.replace("COMMIT", digit * 40).encode(encoding) for digit in "a1")
     assert pin.rewrite(before, Upstream(url="u", commit="1" * 40)) == after
+
+
+@pytest.mark.parametrize("scope", ["--global", "--local"])
+def test_markers_show_the_base_if_the_users_git_asks_for_it(world, scope):
+    own = str(Path.home() / ".gitconfig")
+    world.git("config", scope, "merge.conflictStyle", "diff3", GIT_CONFIG_GLOBAL=own)
+    world.advance(l5="theirs")
+    with pytest.raises(sequence.ConflictError):
+        rebase.start(world.fork, "master")
+    file = world.checkout / "src/kv.cpp"
+    assert re.search(r"theirs\n\|{7} .*\nkv line 5\n={7}\npad\n", file.read_text())
+    file.write_text(re.sub(r"(?m)^[<=>]{7}.*\n", "", file.read_text()))
+    with pytest.raises(ForkctlError, match="markers remain"):
+        sequence.resume(world.fork)

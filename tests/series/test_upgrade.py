@@ -11,7 +11,7 @@ from forkctl.series.apply import apply
 from forkctl.series.export import export
 from forkctl.series.patches import quilt
 from forkctl.series.status import series_status
-from forkctl.series.upgrade import texts
+from forkctl.series.upgrade import names, texts
 from tests.series.world import World, commit, files_of, source
 
 MATRIX = "rounds: 3\ngenerate: 64\n"
@@ -152,11 +152,65 @@ def test_a_folder_arrives_whole_and_the_users_edit_in_it_is_kept(bundle, user):
 
 def test_edits_to_a_patch_that_was_folded_into_another_become_a_patch(bundle, user):
     amend(user, 0, {"src/server.cpp": source("server", l5="pin", l15="my edit")})
+    fold(bundle)
+    assert upgrade.start(user.fork).patches == ("pad.patch", "edits-to-pin.patch")
+    assert read(user, "server") == source("server", l5="pin", l15="my edit")
+
+
+def fold(bundle):
     bundle.git("reset", "-q", "--soft", "HEAD~")
     bundle.git("commit", "-q", "--amend", "--no-edit")
     export(bundle.fork)
-    assert upgrade.start(user.fork).patches == ("pad.patch", "edits-to-pin.patch")
+
+
+def test_a_folded_patch_is_renamed_in_profiles_and_matrices_and_takes_its_edits_along(
+    bundle, user, monkeypatch
+):
+    monkeypatch.setitem(names.FOLDED, "pin.patch", "pad.patch")
+    amend(user, 0, {"src/server.cpp": source("server", l5="pin", l15="my edit")})
+    files = {
+        "builds/a.yaml": (
+            "description: pin\npatches: [pin.patch]  # pin\n",
+            "description: pin\npatches: [pad.patch]  # pin\n",
+        ),
+        "builds/b.yaml": (
+            "patches:\r\n  - pad  # one\r\n  - pin\r\n  - pins\r\n",
+            "patches:\r\n  - pad  # one\r\n  - pins\r\n",
+        ),
+        "builds/c.yaml": ("patches: pad, pin\n", "patches: pad\n"),
+        "matrices/my/m.yaml": (
+            "model: pin\nbuild: [cpu:upto=pad, cpu:upto=pin, 'cpu:without=pin@b1']\n",
+            "model: pin\nbuild: [cpu:upto=pad, 'cpu:without=pad@b1']\n",
+        ),
+    }
+    write(user.root, {name: old for name, (old, _) in files.items()})
+    fold(bundle)
+    assert upgrade.start(user.fork).patches == ("pad.patch",)
     assert read(user, "server") == source("server", l5="pin", l15="my edit")
+    assert {name: stored(user)[name].decode() for name in files} == {n: new for n, (_, new) in files.items()}
+
+
+def test_every_folded_patch_went_into_one_that_forkctl_has():
+    series = {patch.name for patch in quilt.load(template.bundled_fork())}
+    assert series >= set(names.FOLDED.values()) and series.isdisjoint(names.FOLDED)
+
+
+def test_a_patch_that_the_user_took_out_stays_out_when_it_is_folded_into_another(bundle, user):
+    user.git("reset", "-q", "--hard", "HEAD~")
+    export(user.fork)
+    fold(bundle)
+    assert upgrade.start(user.fork).patches == ("pad.patch",)
+    assert (read(user, "kv"), read(user, "server")) == (source("kv", l5="pad"), source("server"))
+
+
+def test_code_that_the_user_took_out_does_not_come_back_in_another_file(bundle, user):
+    user.git("reset", "-q", "--hard", "HEAD~")
+    export(user.fork)
+    bundle.git("reset", "-q", "--hard", "HEAD~")
+    amend(bundle, 0, {"src/other.cpp": source("other", l9="pin")})
+    with pytest.raises(sequence.ConflictError, match=r"src/other\.cpp"):
+        upgrade.start(user.fork)
+    assert "<<<<<<< upstream\npin\n=======\n>>>>>>>" in read(user, "other")
 
 
 def test_a_pin_that_the_user_has_moved_stays(bundle, user):
@@ -247,6 +301,7 @@ def test_what_is_refused_changes_nothing(bundle, user):
         ("a: 2\nb: 1\n", "a: 1\n", "a: 2\n"),
         ("v: 1\na: 1\nb: 1\n", "a: 1\nb: 1\nv: 2\n", None),
         ("a: 1\nb: 2\n", "a: 1\n", None),
+        ("a: 1\n# mine\nb: 2\n", "b: 1\n", None),
     ],
 )
 def test_yaml_is_merged_by_key_where_lines_do_not_do(ours, theirs, merged):

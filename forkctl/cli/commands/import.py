@@ -24,6 +24,7 @@ def command(
 
     SOURCE is a branch, a commit, A..B or pull/N/head of upstream, URL#REF for one of another repository, a
     patch file, or - for standard input. Each commit becomes a patch that keeps its author and notes its origin.
+    Importing the same origin again replaces the earlier version.
     A conflict leaves ordinary markers in llama.cpp/, and patches/ changes only when every patch is in.
 
     Importing runs nothing, but the next build runs the imported code: read it first.
@@ -36,7 +37,7 @@ def command(
     import sys
 
     from forkctl.fork import Fork
-    from forkctl.series import importing, sequence
+    from forkctl.series import importing, reimport, sequence
 
     if bool(source) + resume + skip + abort != 1:
         raise click.UsageError("Give exactly one of SOURCE, --continue, --skip and --abort.")
@@ -49,7 +50,7 @@ def command(
         return
     if source:
         content = sys.stdin.buffer.read() if source == "-" else None
-        source = source if content is None else "standard input"
+        source = source if content is None else reimport.STANDARD_INPUT
         result = importing.start(fork, source, name=name, squash=squash, strip=strip, content=content)
     else:
         result = sequence.resume(fork, skip=skip, command="import")

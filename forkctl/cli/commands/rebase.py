@@ -20,16 +20,16 @@ def command(ref: str | None, resume: bool, skip: bool, abort: bool) -> None:
       forkctl rebase --continue
     """
     from forkctl.fork import Fork
-    from forkctl.series import rebase
+    from forkctl.series import rebase, sequence
 
     if (ref is not None) + resume + skip + abort != 1:
         raise click.UsageError("Give exactly one of REF, --continue, --skip and --abort.")
     fork = Fork.find(Path.cwd())
     if abort:
-        rebase.abort(fork)
+        sequence.abort(fork)
         click.echo(f"The rebase is undone: llama.cpp/ is back on upstream {fork.upstream.commit[:9]}.")
         return
-    result = rebase.resume(fork, skip=skip) if ref is None else rebase.start(fork, ref)
+    result = sequence.resume(fork, skip=skip) if ref is None else rebase.start(fork, ref)
     count = len(result.patches)
     release = f" (pypi:{result.pin.pypi.version})" if result.pin.pypi else ""
     dropped = f"; dropped {', '.join(result.dropped)}" if result.dropped else ""

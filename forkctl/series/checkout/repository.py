@@ -4,12 +4,13 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from forkctl import storage
 from forkctl.errors import ForkctlError
@@ -20,12 +21,11 @@ from forkctl.series.checkout.hidden import Hidden
 from forkctl.series.checkout.state import State
 from forkctl.series.git import Git, create_bare
 
-__all__ = ["BRANCH", "UPSTREAM_BRANCH", "Checkout"]
-
 log = logging.getLogger(__name__)
 
 _EXPORTED = "refs/forkctl/exported"
 _TODO = "refs/forkctl/todo"
+_LABELS = "refs/remotes/patches/"
 
 # The branch `fork` tracks `upstream`, so that a bare `git rebase -i` offers exactly the patches.
 _CONFIG = """\
@@ -37,6 +37,8 @@ _CONFIG = """\
 [branch "fork"]
 \tremote = .
 \tmerge = refs/heads/upstream
+[log]
+\tdecorate = short
 [rebase]
 \tautoSquash = true
 """
@@ -99,7 +101,16 @@ class Checkout:
             self.git.run("update-ref", _TODO, holder)  # likewise
         elif self.git.resolve(_TODO):
             self.git.run("update-ref", "-d", _TODO)
+        self._label(state)
         self.remember(state)
+
+    def _label(self, state: State) -> None:
+        """`git log` shows these refs beside the commits, and `git commit --fixup patches/NAME` takes them."""
+        entries = state.rebase.done if state.rebase else state.entries
+        labels = {_LABELS + re.sub(r"[^\w+-]+", "-", PurePath(name).stem): commit for name, commit in entries}
+        stale = set(self.git.text("for-each-ref", "--format=%(refname)", _LABELS).split()) - labels.keys()
+        rows = [f"delete {ref}\n" for ref in stale] + [f"update {ref} {id}\n" for ref, id in labels.items()]
+        self.git.run("update-ref", "--stdin", input="".join(rows).encode())
 
     def remember(self, state: State) -> None:
         storage.write_atomically(self._private / "state.json", json.dumps(asdict(state)))
@@ -218,8 +229,20 @@ class Checkout:
         for folder in self._private.glob("tmp-*"):
             shutil.rmtree(folder, ignore_errors=True)
 
+    def ignore(self, name: str) -> bool:
+        """Keeps a file at the top out of commits and builds. False if it is tracked, and so not forkctl's."""
+        if self.git.text("ls-files", "--", name):
+            return False
+        path, rule = self.git.git_dir / "info" / "exclude", f"/{name}".encode()
+        if rule not in (rules := path.read_bytes().splitlines() if path.exists() else []):
+            storage.write_atomically(path, b"\n".join([*rules, rule, b""]))
+        return True
+
+    def setting(self, *key: str) -> str:
+        """From the user's own git configuration. Empty if it is not set."""
+        return replace(self.git, user_config=True).run("config", *key, check=False).text
+
     def _ignore_rules(self) -> tuple[str, ...]:
-        """The one setting of the user's that holds here: their editor's files are not part of the fork."""
-        user = replace(self.git, user_config=True)
-        path = user.run("config", "--path", "core.excludesFile", check=False).text
+        """Their editor's files are not part of the fork."""
+        path = self.setting("--path", "core.excludesFile")
         return ("-c", f"core.excludesFile={path}") if path else ()

@@ -16,7 +16,7 @@ from forkctl.series.upstream import remote, store
 
 def in_pin(fork: Fork, series: Sequence[PatchFile], applied_on: str | None) -> dict[str, str]:
     """The evidence for each such patch, by name. `applied_on` is the pin that the checkout was made from."""
-    imported = {patch: origin for patch in series if (origin := mail.parse(patch.content, patch.name).origin)}
+    imported = {patch: origin for patch in series if (origin := mail.parse(patch.content, patch.name).description.origin)}
     if not imported or not store.holds(fork.upstream.commit):
         return {}
     found = dict(_by_history(fork, imported))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 from forkctl.series.commits import decode, encode
+from forkctl.series.git import Git
 
 Kind = Literal["modify", "create", "delete", "rename", "copy"]
 
@@ -112,6 +113,11 @@ class FileDiff:
     binary: tuple[str, ...] | None = None
     """The forward and the backward block. Empty if the diff only says that the files differ."""
 
+    @property
+    def changed_lines(self) -> list[tuple[str, str]]:
+        """Each with the file's name, and with its `+` or `-`."""
+        return [(self.new or self.old, line) for hunk in self.hunks for line in hunk.lines if line[0] != " "]
+
     def reversed(self) -> Self:
         if self.kind == "copy":
             raise PatchError(self.line, "a copy cannot be reversed.", "Make the diff the other way round.")
@@ -159,6 +165,12 @@ def read(text: str, first: int, *, indented: bool) -> Reading:
             files.append(_file(header, line, tuple(hunks)))
     except PatchError as fault:
         return Reading(tuple(files), start, remarks, fault)
+
+
+def changed_lines(git: Git, old: str, new: str) -> list[tuple[str, str]]:
+    """Between two trees, as in `FileDiff`."""
+    text = decode(git.run("diff-tree", "-r", "-U0", "--no-prefix", old, new).stdout)
+    return [line for diff in read(text, 1, indented=False).files for line in diff.changed_lines]
 
 
 def _without_changes(prose: str, first: int, last: FileDiff) -> str:

@@ -72,6 +72,10 @@ def of_plain(text: str, default_subject: str) -> Description:
     return Description(*author, *date, subject, body)
 
 
+def is_dated(about: Description) -> bool:
+    return about.time != _UNKNOWN_DATE[0]
+
+
 def left_behind(head: str, message: str, new_message: str) -> str:
     """What the old text says of a patch's origin and its new message does not."""
     fields = [field for field in _FIELD.finditer(head) if not _OF_THE_MAIL.match(field[0])]

@@ -55,16 +55,7 @@ class Mail:
 
     @property
     def upstream_status(self) -> str | None:
-        return next(self._field("Upstream-Status"), None)
-
-    @property
-    def origin(self) -> str | None:
-        """Where the patch was taken from last."""
-        return [None, *self._field("Origin")][-1]
-
-    def _field(self, name: str) -> Iterator[str]:
-        for value in re.findall(rf"^{name}:(.*(?:\n[ \t]+.*)*)", self.description.body, re.M | re.I):
-            yield " ".join(value.split())
+        return next(iter(self.description.field("Upstream-Status")), None)
 
 
 class _Piece(NamedTuple):

@@ -7,9 +7,7 @@ from itertools import pairwise
 from forkctl.series import commits, three_way
 from forkctl.series.git import Git
 from forkctl.series.patches.stack import Entry
-from forkctl.series.three_way import OURS, Merge
-
-__all__ = ["OURS", "Merge", "Step", "replay"]
+from forkctl.series.three_way import Merge
 
 
 @dataclass(frozen=True)
@@ -23,17 +21,21 @@ class Step:
     """None if it conflicts, or if upstream already has it."""
 
 
-def replay(git: Git, entries: Sequence[Entry], onto: str) -> Iterator[Step]:
-    """Merge each commit in turn. One that conflicts is left out of those that follow."""
+def replay(git: Git, entries: Sequence[Entry], onto: str, style: str = "merge") -> Iterator[Step]:
+    """Merge each commit in turn. One that conflicts gets its way, so that the next are judged on their own."""
     absorbed = 0
     for position, entry in enumerate(entries):
         old, tree = commits.read(git, entry.commit), commits.read(git, onto).tree
-        merge = Merge(tree) if position < absorbed else _three_way(git, old.parents[0], onto, entry)
+        merge = Merge(tree) if position < absorbed else three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, style)
         if merge.conflicts and (count := _absorbed_together(git, entries[position:], onto, merge)):
             merge, absorbed = Merge(tree), position + count
         remains = not merge.conflicts and merge.tree != tree
         commit = commits.write(git, merge.tree, onto, old.description) if remains else None
         yield Step(entry, onto, merge, commit)
+        if merge.conflicts:
+            forced = three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, "theirs")
+            gone = [p for p in forced.conflicts if git.resolve(f"{entry.commit}^:{p}") and not git.resolve(f"{onto}:{p}")]
+            commit = commits.write(git, git.edit_tree(forced.tree, dict.fromkeys(gone)), onto, old.description)
         onto = commit or onto
 
 
@@ -48,10 +50,6 @@ def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Mer
         changes = git.changes(base, entry.commit)
         just_reverted = not changes.keys() >= set(first.conflicts)
         has_new_files = all(git.resolve(f"{onto}:{path}") for path, kind in changes.items() if kind == "A")
-        if not just_reverted and has_new_files and _three_way(git, base, onto, entry) == Merge(tree):
+        if not just_reverted and has_new_files and three_way.merge(git, base, onto, entry.commit, entry.name) == Merge(tree):
             return count
     return 0
-
-
-def _three_way(git: Git, base: str, ours: str, theirs: Entry) -> Merge:
-    return three_way.merge(git, base, ours, theirs.commit, theirs.name)

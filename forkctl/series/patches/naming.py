@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git
+from forkctl.series.patches import diffs
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,12 @@ class _Traits:
     subject: str
     authorship: tuple[str, int]
     files: frozenset[str]
-    lines: frozenset[bytes]
+    lines: frozenset[str]
 
 
 def _traits(git: Git, commit: Commit) -> _Traits:
     about = commit.description
-    diff = git.run("diff-tree", "-r", "-U0", commit.parents[0], commit.tree).stdout
-    lines = frozenset(re.findall(rb"^(?!\+\+\+ |--- )[+-].*", diff, re.MULTILINE))
+    lines = frozenset(line for _, line in diffs.changed_lines(git, commit.parents[0], commit.tree))
     files = frozenset(git.changes(commit.parents[0], commit.tree))
     return _Traits(about.subject, (about.email, about.time), files, lines)
 

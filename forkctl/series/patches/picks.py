@@ -18,6 +18,7 @@ from forkctl.series.patches.mail import Mail
 from forkctl.series.patches.origins import Original
 from forkctl.series.patches.patching import Change, MissingFileError, listing, runs_backwards
 from forkctl.series.upstream.ranges import Range
+from forkctl.storage import digest
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def of_file(
         raise InputError(f"{name} holds no diff.", "Write it with `git format-patch` or `git diff`.")
     pieces = [(content, 1)] if squash else mail.split(content)
     _require_few(len(pieces), name)
-    picks = []
+    picks, batch = [], f", file:{digest(whole.diff)}" if len(pieces) > 1 else ""  # shows what came together
     for text, first in pieces[::-1] if backwards else pieces:
         patch = mail.parse(text, name)
         try:
@@ -78,9 +79,9 @@ def of_file(
             cause = f"{name}:{first + error.line - 1}: {error.cause}"
             raise ForkctlError(cause, error.fix or _advice(error)) from None
         about = patch.description
-        if not re.search(r"(?im)^Origin:", about.body):
+        if not about.origin:
             commit = "".join(re.findall(r"\AFrom (?!0{40})([0-9a-f]{40}) ", patch.head))
-            about = _with_origin(about, PurePath(name).name + (f", commit:{commit}" if commit else ""))
+            about = _with_origin(about, PurePath(name).name + (f", commit:{commit}" if commit else "") + batch)
         picks.append(Pick(about, original.before, original.after, text))
         tree = _following(git, tree, original)
     return picks

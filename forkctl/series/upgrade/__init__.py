@@ -18,7 +18,7 @@ from forkctl.series.patches import quilt
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.sequence import Rebased
 from forkctl.series.template import RECORD, Template
-from forkctl.series.upgrade import files, patches
+from forkctl.series.upgrade import files, names, patches
 from forkctl.series.upgrade.files import Conflicts
 from forkctl.series.upstream import fetching, store
 
@@ -87,6 +87,7 @@ def _run(fork: Fork, *, skip: bool) -> Rebased | None:
         if text := merged.get(FILE_NAME):
             pin = files.as_fork(text).upstream
         plan = patches.plan(ready, patches.Series(old.pin, old.patches), patches.Series(new.pin, new.patches))
+        merged |= names.rewritten(fork, merged, plan.successors)
         commits.copy(store.repository(), ready.checkout.git, _fetch(fork, pin))
         rebase = Rebase(
             f"forkctl {__version__}",

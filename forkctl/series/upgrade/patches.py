@@ -10,12 +10,15 @@ from forkctl.fork import Upstream
 from forkctl.series import commits, three_way
 from forkctl.series.commits import Commit, Description
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import mail, naming, quilt, stack
+from forkctl.series.patches import mail, naming, patching, quilt, stack
 from forkctl.series.patches.mail import Mail
+from forkctl.series.patches.origins import Original
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.patches.stack import Entry
 from forkctl.series.sequence import Ready
 from forkctl.series.upgrade import texts
+from forkctl.series.upgrade.lineage import Lineage
+from forkctl.series.upgrade.names import FOLDED
 from forkctl.series.upstream import fetching, store
 
 log = logging.getLogger(__name__)
@@ -29,16 +32,20 @@ class Series:
 
 @dataclass(frozen=True)
 class Plan:
-    """The fields of the same names in a `Rebase`."""
+    """The first three are the fields of the same names in a `Rebase`."""
 
     todo: list[Entry] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict)
     folds: dict[str, str] = field(default_factory=dict)
+    successors: dict[str, str | None] = field(default_factory=dict)
+    """For each name that leaves the series, the patch that has its code now."""
 
 
 def plan(ready: Ready, old: Series, new: Series) -> Plan:
     with scratch(ready.checkout.git.objects) as git:
-        return _Planner(ready, git, old, new).plan()
+        base = {patch.name: patch for patch in old.patches}
+        own = _identified(quilt.load(ready.fork, warn=False), base)
+        return _Planner(ready, git, (old, new), base, own, _identified(new.patches, base)).plan()
 
 
 @dataclass(frozen=True)
@@ -47,35 +54,101 @@ class _Planner:
 
     ready: Ready
     git: Git
-    old: Series
-    new: Series
+    series: tuple[Series, Series]
+    base: dict[str, PatchFile]
+    own: dict[str, PatchFile]
+    new: dict[str, PatchFile]
     result: Plan = field(default_factory=Plan)
 
     def plan(self) -> Plan:
-        base = {patch.name: patch for patch in self.old.patches}
-        own = _identified(quilt.load(self.ready.fork, warn=False), base)
-        new = _identified(self.new.patches, base)
-        for key in _order([*base], [*own], [*new]):
-            if key not in base and key in own and key in new:
-                if _read(own[key]).description.subject != _read(new[key]).description.subject:
+        base, own, new = self.base, self.own, self.new
+        removed = [key for key in reversed(base) if key not in own]
+        edited = [key for key in base if key in own and not _same(base[key], own[key])]
+        untouched = [
+            key for key in edited if key in new and new[key].name == key and _same(base[key], new[key])
+        ]
+        order = self._sequence(removed)
+        edits = self._placed(order, [*removed, *(key for key in edited if key not in untouched)])
+        for key in order:
+            name = own[key].name if key in own and (own[key].name != key or key not in new) else new[key].name
+            if key in untouched or (key in own and key not in base):
+                if key in new and key not in base and _subject(own[key]) != _subject(new[key]):
                     raise _clash(key)
                 self._keep(own[key])
-            elif key not in base and key in own:
-                self._keep(own[key])
-            elif key not in base:
-                self._take(new[key], new[key].name)
-            elif key not in own:
-                if key in new:
-                    log.info("Leaving out %s, which you took out of the series.", new[key].name)
-            elif key not in new:
-                self._add_edits(base[key], own[key], own[key].name)
-            elif new[key].name == key and _same(base[key], new[key]) and not _same(base[key], own[key]):
-                self._keep(own[key])
-            else:
-                name = new[key].name if own[key].name == key else own[key].name
-                self._take(new[key], name, base[key], own[key])
-                self._add_edits(base[key], own[key], name)
+            elif key in new:
+                self._take(new[key], name, base.get(key), own.get(key))
+                if (edited or own.keys() != base.keys()) and (doubts := self._lineage.doubts(key)):
+                    edits.setdefault(key, []).append((key, doubts))
+            for source, change in edits.get(key, ()):
+                self._add_edits(source, change, name)
+            if key in base and key in own and name == key and key not in new:
+                heir = self._folded.get(key)
+                self.result.successors[key] = heir and (own.get(heir) or new[heir]).name
+            elif key in own and name != own[key].name:
+                self.result.successors[key] = name
         return self.result
+
+    def _sequence(self, removed: Collection[str]) -> list[str]:
+        """A patch of the user's that takes back bundled code follows that code."""
+        order = _order([*self.base], [*self.own], [*self.new])
+        order = [key for key in order if not (removed and self._stays_out(key, removed))]
+        for key in [key for key in reversed(order) if key in self.own and key not in self.base]:
+            commit = dict(self.ready.state.entries)[self.own[key].name]
+            later = {key, *self._lineage.undone_by(f"{commit}^", commit)}
+            place = max(index for index, other in enumerate(order) if other in later)
+            order.insert(place, order.pop(order.index(key)))
+        return order
+
+    def _placed(self, order: Sequence[str], keys: Sequence[str]) -> dict[str, list[tuple[str, Original]]]:
+        """What the user did to each of these old patches, under the last of the new ones that has its code."""
+        edits: dict[str, list[tuple[str, Original]]] = {}
+        for key in keys:
+            if change := self._edit(key) if key in self.own else self._removal(key, order):
+                homes = {self._folded.get(key, key), *self._lineage.undone_by(change.before, change.after)}
+                homes |= self._heirs(key, self.git.changes(change.before, change.after)).keys()
+                place = next(other for other in reversed(order) if other in homes)
+                edits.setdefault(place, []).append((key, change))
+        return edits
+
+    def _stays_out(self, key: str, removed: Collection[str]) -> bool:
+        """A patch that the user took out, or that is made of such, unless it now holds code that they kept."""
+        if key in self.own or key not in self.new:
+            return key not in self.own
+        folded = {old for old, heir in self._folded.items() if heir == key}
+        sources = folded | {old for old, heir in self._lineage.moves if heir == key}
+        if kept := sorted(sources.difference(removed)):
+            if key in removed:
+                log.warning("%s now holds code of %s, so it is back, less what you took out.", key, kept[0])
+            return False
+        if key in removed or folded or (sources and self._lineage.is_mostly_inherited(key)):
+            log.info("Leaving out %s, whose code you took out of the series.", self.new[key].name)
+            return True
+        return False
+
+    def _heirs(self, key: str, files: Collection[str]) -> dict[str, set[str]]:
+        """The other patches that now have lines of this one, each with those of the files that it has them in."""
+        moves = self._lineage.moves.items()
+        found = {
+            heir: {path for path, _ in lines if path in files} for (old, heir), lines in moves if old == key
+        }
+        return {heir: paths for heir, paths in found.items() if paths}
+
+    def _removal(self, key: str, order: Collection[str]) -> Original | None:
+        """The reverse of a patch that the user took out, in the files where the new series has its code."""
+        commit = self._lineage.old[key]
+        paths = set(self.git.changes(commit.parents[0], commit.tree))
+        if key not in order and self._folded.get(key) not in order:
+            paths = {path for heir, some in self._heirs(key, paths).items() if heir in order for path in some}
+        files = patching.listing(self.git, commit.parents[0])
+        without = self.git.edit_tree(commit.tree, {path: files.get(path) for path in paths})
+        return Original(commit.tree, without) if paths else None
+
+    def _edit(self, key: str) -> Original | None:
+        """What tells the user's patch from the old one, once that is merged onto the same files."""
+        before = self._lineage.old[key]
+        now = commits.read(self.git, dict(self.ready.state.entries)[self.own[key].name])
+        unedited = three_way.merge(self.git, before.parents[0], now.parents[0], before.id, key).tree
+        return None if unedited == now.tree else Original(unedited, now.tree)
 
     def _keep(self, patch: PatchFile) -> None:
         self._append(patch.name, dict(self.ready.state.entries)[patch.name])
@@ -97,22 +170,21 @@ class _Planner:
         self._append(name, commits.write(self.git, commit.tree, commit.parents[0], about))
         self.result.texts[name] = commits.decode(text)
 
-    def _add_edits(self, base: PatchFile, own: PatchFile, name: str) -> None:
-        """They are what tells the user's patch from the old one, once that is merged onto the same files."""
-        if _same(base, own):
-            return
-        before = self._old_commits[base.name]
-        now = commits.read(self.git, dict(self.ready.state.entries)[own.name])
-        unedited = three_way.merge(self.git, before.parents[0], now.parents[0], before.id, base.name).tree
-        if unedited == now.tree:
-            return
-        about = replace(now.description, subject=f"Edits to {name.removesuffix('.patch')}", body="")
-        parent = commits.write(self.git, unedited, now.parents[0], about)
+    def _add_edits(self, key: str, change: Original, name: str) -> None:
+        """A step of their own, which is then folded into the patch `name` if the series has it."""
+        old = self.own[key].name if key in self.own else key
+        about = _read(self.own.get(key) or self.base.get(key) or self.new[key]).description
+        about = replace(about, subject=f"Edits to {old.removesuffix('.patch')}", body="")
+        parent = commits.write(self.git, change.before, self.ready.state.base, about)
         taken = [path.name for path in self.ready.fork.patches_dir.glob("*")]
         label = naming.new_name(about.subject, [*taken, *dict(self.result.todo)])
         if name not in dict(self.result.todo):
-            log.warning("forkctl no longer comes with %s. Your edits to it become %s.", name, label)
-        self._append(label, commits.write(self.git, now.tree, parent, about))
+            log.warning("forkctl no longer comes with %s. Your edits to it become %s.", old, label)
+        elif name not in (old, key in self.new and self.new[key].name):
+            log.warning(
+                "Code of %s is now in %s, so what you changed or took out is carried there.", old, name
+            )
+        self._append(label, commits.write(self.git, change.after, parent, about))
         self.result.folds[label] = name
 
     def _append(self, name: str, commit: str) -> None:
@@ -121,12 +193,24 @@ class _Planner:
         self.result.todo.append(Entry(name, commit))
 
     @cached_property
-    def _old_commits(self) -> dict[str, Commit]:
-        return self._commits(self.old)
+    def _folded(self) -> dict[str, str]:
+        return {
+            old: heir
+            for old, heir in FOLDED.items()
+            if old in self.base.keys() - self.new and heir in self.new
+        }
+
+    @cached_property
+    def _lineage(self) -> Lineage:
+        """Only a fork with patches or edits of its own needs the old series as commits."""
+        new = {key: self._new_commits[patch.name] for key, patch in self.new.items()}
+        return Lineage(
+            self.git, self._commits(self.series[0]), new, (self.ready.state.base, self.ready.state.head)
+        )
 
     @cached_property
     def _new_commits(self) -> dict[str, Commit]:
-        return self._commits(self.new)
+        return self._commits(self.series[1])
 
     def _commits(self, series: Series) -> dict[str, Commit]:
         fork = self.ready.fork
@@ -140,8 +224,8 @@ class _Planner:
 def _identified(series: Sequence[PatchFile], base: dict[str, PatchFile]) -> dict[str, PatchFile]:
     """Each patch under its name in `base`. One with another name is known by its subject."""
     names = {patch.name for patch in series}
-    gone = {_read(patch).description.subject: name for name, patch in base.items() if name not in names}
-    return {p.name if p.name in base else gone.pop(_read(p).description.subject, p.name): p for p in series}
+    gone = {_subject(patch): name for name, patch in base.items() if name not in names}
+    return {p.name if p.name in base else gone.pop(_subject(p), p.name): p for p in series}
 
 
 def _order(base: list[str], own: list[str], new: list[str]) -> list[str]:
@@ -185,6 +269,10 @@ def _merged(base: Description, own: Description, new: Description, name: str) ->
 
 def _read(patch: PatchFile) -> Mail:
     return mail.parse(patch.content, patch.name)
+
+
+def _subject(patch: PatchFile) -> str:
+    return _read(patch).description.subject
 
 
 def _same(one: PatchFile, other: PatchFile) -> bool:

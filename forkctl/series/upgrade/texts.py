@@ -1,6 +1,7 @@
 """Three-way merges of text: line by line, and for YAML also key by key."""
 
 import io
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,13 +46,19 @@ def of_yaml(base: str, ours: str, theirs: str) -> Merged:
         editor = pin.editor()
         editor.indent(mapping=2, sequence=4, offset=2)
         editor.dump(own, output := io.StringIO())
-        return Merged(output.getvalue(), True)
+        # The YAML writer drops a comment together with the value above it.
+        if _comments(ours) - (_comments(base) - _comments(theirs)) <= _comments(output.getvalue()):
+            return Merged(output.getvalue(), True)
     return as_conflict(ours, theirs) if lines.clean else lines
 
 
 def as_conflict(ours: str, theirs: str) -> Merged:
     """For two files with nothing in common to start from."""
     return Merged(by_line("", ours, theirs).text, ours == theirs)
+
+
+def _comments(text: str) -> set[str]:
+    return {comment.strip() for comment in re.findall(r"(?<!\S)#.*", text)}
 
 
 def _load(text: str) -> dict[str, Any] | None:

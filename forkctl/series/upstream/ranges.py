@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
@@ -11,6 +12,7 @@ from forkctl.series.upstream import fetching, remote, store
 
 log = logging.getLogger(__name__)
 
+_MAIN = ("refs/heads/master", "refs/heads/main", "HEAD")
 _STEPS_BACK = re.compile(r"(?:[~^][0-9]{0,6})+\Z")
 
 
@@ -36,7 +38,7 @@ def find(fork: Fork, url: str, text: str) -> Range:
     elif len(end) >= 7 and tip.startswith(end.lower()):
         others = [f"{tip}^"]
     else:
-        others = [_fetch(fork, url, "pin", sources), *_main_branches(fork, url, tip, sources)]
+        others = [_fetch(fork, url, "pin", sources), *_main_branches(fork, url, end, tip, sources)]
     git = store.repository()
     _deepen(tip, others, sources)
     if not git.resolve(tip) or not (others := [other for other in others if git.resolve(other)]):
@@ -52,7 +54,7 @@ def find(fork: Fork, url: str, text: str) -> Range:
         raise InputError(f"`{text}` holds no commit.", "Name the older end first: A..B is what B adds to A.")
     if not ids:
         raise InputError(
-            f"`{text}` has no commits of its own: the pin or upstream's main branch has them all.",
+            f"`{text}` has no commits of its own: the pin or a main branch has them all.",
             f"Name a commit by its id, or a range such as pin..{text}. `forkctl rebase` moves the pin.",
         )
     return Range(base, tuple(ids))
@@ -70,25 +72,50 @@ def _fetch(fork: Fork, url: str, revision: str, sources: dict[str, str]) -> str:
     return commit + revision.removeprefix(name)
 
 
-def _main_branches(fork: Fork, url: str, tip: str, sources: dict[str, str]) -> list[str]:
-    """Upstream's, and that of another repository unless the branch is part of it."""
+def _main_branches(fork: Fork, url: str, ref: str, tip: str, sources: dict[str, str]) -> list[str]:
+    """What the ref may have been made against: upstream's main branch, and those of its own repository.
+
+    A fork may leave `master` behind and develop on another default branch. GitHub's trial merge of a pull
+    request starts from the branch that it is for.
+    """
     upstream = remote.locate(fork.upstream.url, fork.root)
-    found = []
-    if url != upstream and (name := remote.main_branch(url)):
+    pull = re.fullmatch(r"(?:refs/)?(pull/\d+)/head", ref)
+    heads = remote.listed(url, *_MAIN, *([f"refs/{pull[1]}/merge"] if pull else []))
+    first = next(iter(heads), None)
+    found = [_fetch(fork, url, f"{name}^", sources) for name in heads if name not in _MAIN]
+    for name in dict.fromkeys(name for name in (first, "HEAD") if name in _MAIN and name in heads):
         own = _fetch(fork, url, name, sources)
         _deepen(tip, [own], sources)
-        if store.repository().run("merge-base", "--is-ancestor", tip, own, check=False).returncode:
+        if (name == first and (pull or url == upstream)) or not _has(own, tip) or (pull and own != tip):
             found.append(own)
     try:
-        if name := remote.main_branch(upstream):
+        for name in [*remote.listed(upstream, *_MAIN)][:1] if url != upstream else ():
             found.append(_fetch(fork, upstream, name, sources))
     except ForkctlError:
-        if url == upstream:
-            raise
         log.warning("Upstream cannot be reached, so some of its commits may count as the branch's own.")
         if sources[fork.upstream.commit] == upstream:
             del sources[fork.upstream.commit]
+    head = heads.get("HEAD")
+    if not pull and head in found and head != heads.get(first or "") and Path(url, ".git").exists():
+        _require_unshared(ref, tip, head, [fork.upstream.commit, *(o for o in found if o != head)], sources)
     return found
+
+
+def _require_unshared(
+    ref: str, tip: str, head: str, others: Sequence[str], sources: Mapping[str, str]
+) -> None:
+    """The HEAD of a developer's clone is any branch: the one that the ref is for, or one made from a part of it."""
+    _deepen(tip, others, sources)
+    base = store.repository().run("merge-base", tip, head, check=False).text
+    if base and not any(_has(other, base) for other in others):
+        raise InputError(
+            f"`{ref}` shares commits with the branch that its repository is on, so it is unclear where it starts.",
+            f"Write HEAD..{ref} to leave them out, or a range such as master..{ref} to take them.",
+        )
+
+
+def _has(branch: str, commit: str) -> bool:
+    return not store.repository().run("merge-base", "--is-ancestor", commit, branch, check=False).returncode
 
 
 def _deepen(tip: str, others: Sequence[str], sources: Mapping[str, str]) -> None:

@@ -56,12 +56,14 @@ def fetch(url: str, ref: str) -> str:
         return found
 
 
-def main_branch(url: str) -> str | None:
-    """`master` or `main` if the repository has one, since the HEAD of a developer's clone is any branch."""
-    names = ("refs/heads/master", "refs/heads/main", "HEAD")
+def listed(url: str, *names: str) -> dict[str, str]:
+    """The id of each of these refs that the repository has, in the order given."""
     with store.receiving() as git:
-        listed = _contact(git, url, "ls-remote", "--", url, *names).split()
-    return next((name for name in names if name in listed), None)
+        ids = {
+            name: id
+            for id, name in map(str.split, _contact(git, url, "ls-remote", "--", url, *names).splitlines())
+        }
+    return {name: ids[name] for name in names if name in ids}
 
 
 def _fetch_by_id(git: Git, url: str, prefix: str) -> str | None:
