@@ -100,7 +100,7 @@ jobs:
         run: |
           read -ra options <<< "$OPTIONS"
           if [ "$GITHUB_REF_TYPE" = tag ]; then options+=(--version "$GITHUB_REF_NAME"); fi
-          forkctl package "$PROFILE" -o dist --image "${options[@]}"
+          forkctl package "$PROFILE" -o dist --image --wheel "${options[@]}"
       - if: ${{ !cancelled() && github.ref_type == 'branch' }}
         uses: actions/cache/save@v5
         with:

@@ -15,6 +15,7 @@ from forkctl.errors import ForkctlError
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar", ".zip")
 CHECKSUMS = "SHA256SUMS"
+COMPANION = "-cudart"
 
 _FETCH_AGAIN = "Copy or download it again."
 
@@ -114,18 +115,25 @@ def _unsafe(archive: Path, cause: object) -> ForkctlError:
 
 
 def unpacked(archive: Path) -> Path:
-    """Its contents in the cache, checked against its own checksums if it has any."""
-    name = storage.sha256_of(archive)[:16]
-    if archive.suffix.lower() == ".zip":
-        name += "-links"  # the folder without this suffix has text files in place of links
+    """Its contents in the cache, with those of the companion beside it."""
+    companion = archive.with_name(archive.name.removesuffix(".tar.gz") + f"{COMPANION}.tar.gz")
+    # Hashing a release would take longer than starting it. Whatever writes a file moves its ctime.
+    files = [file.stat() for file in (archive, companion) if file.exists()]
+    name = storage.digest(archive.resolve(), [(file.st_size, file.st_ctime_ns) for file in files])
     folder = storage.cache_dir() / "archives" / name
     with storage.locked(folder, archive.name):
         if not folder.exists():
             with storage.staged(folder) as staging:
-                unpack(archive, staging)
-                for checksums in staging.glob(f"*/{CHECKSUMS}"):
-                    check_contents(checksums.parent, archive.name)
+                unpack_checked(archive, staging)
+                if companion.is_file():
+                    unpack(companion, staging)
     return folder
+
+
+def unpack_checked(archive: Path, folder: Path) -> None:
+    unpack(archive, folder)
+    for checksums in folder.glob(f"*/{CHECKSUMS}"):
+        check_contents(checksums.parent, archive.name)
 
 
 def format_checksums(hashes: Mapping[str, str]) -> str:

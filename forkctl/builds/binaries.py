@@ -98,6 +98,10 @@ class Build:
     def foreign(self) -> bool:
         return bool(self.record and self.record.foreign)
 
+    @property
+    def cuda_version(self) -> str | None:
+        return self.record.toolchain.get("cuda") if self.record else None
+
     def confinement(
         self, command: Sequence[str], env: Mapping[str, str], read: Iterable[Path] = ()
     ) -> Callable[[], None] | None:
@@ -188,8 +192,8 @@ class Build:
         ]  # the list has no quoting
         folders = [*own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
         if self.backend == "cuda":
-            folders += cuda.runtime_folders(self.record.toolchain.get("cuda") if self.record else None)
-        return os.pathsep.join(filter(None, folders))
+            folders += cuda.runtime_folders(self.cuda_version)
+        return os.pathsep.join(dict.fromkeys(filter(None, folders)))
 
 
 def _is_program(file: Path) -> bool:

@@ -1,5 +1,6 @@
 """From a BUILD on the command line to finished binaries."""
 
+import contextlib
 import logging
 import os
 import re
@@ -8,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.builds import archive, components, editor, names, sources, strangers, web_ui
+from forkctl.builds import archive, components, download, editor, names, sources, strangers, web_ui
 from forkctl.builds.binaries import RECORD, Build, BuildRecord
 from forkctl.builds.profiles import Profile, is_on, load_profile, parse_name, profile_files
 from forkctl.builds.recipe import Overrides, Recipe, make_recipe
@@ -33,7 +34,7 @@ def plan(
     """The build if it exists, else the recipe for it. `name` is a profile, or a path relative to `base`."""
     profiles = profile_files(fork) if fork else {}
     if fork is None or not is_profile(fork, name, base):
-        path = resolve_path(name, base)
+        path = download.archive_at(name) if download.is_address(name) else resolve_path(name, base)
         if path.exists():
             return Build.open(path if path.is_dir() else archive.unpacked(path), name)
         if "@" in name:
@@ -46,9 +47,25 @@ def plan(
                 "Run `forkctl init` to start a fork, or name a folder of binaries.",
             )
         raise InputError(f"There is no build profile or folder `{name}`.", suggest(name, profiles))
+    return _plan_profile(fork, *_profile_and_source(fork, name, base), overrides)
+
+
+def at_hand(fork: Fork, name: str, overrides: Overrides = _NO_OVERRIDES) -> list[Build]:
+    """The finished builds of a profile as it stands, lean or not and with any toolchain. It needs no compiler."""
+    profile, source = _profile_and_source(fork, name, Path())
+    return [
+        build
+        for build in finished_builds(fork)
+        if (record := build.record) and record.profile == name and record.tree == source.tree
+        for theirs in [replace(overrides, lean=record.lean, web_ui=record.web_ui)]
+        if make_recipe(fork, profile, source, theirs, like=record).id == record.id
+    ]
+
+
+def _profile_and_source(fork: Fork, name: str, base: Path) -> tuple[Profile, SourceTree]:
     profile, parsed = load_profile(fork, name), parse_name(fork, name)
-    source = sources.source_of(fork, profile, replace(parsed, ref=parsed.ref and parsed.ref.anchored(base)))
-    return _plan_profile(fork, profile, source, overrides)
+    anchored = replace(parsed, ref=parsed.ref and parsed.ref.anchored(base))
+    return profile, sources.source_of(fork, profile, anchored)
 
 
 def is_profile(fork: Fork, name: str, base: Path = Path()) -> bool:
@@ -77,6 +94,7 @@ def finish(fork: Fork | None, planned: Build | Recipe, jobs: int | None = None) 
     with storage.locked(folder, f"the build {planned.name}"):
         if not (folder / RECORD).exists():
             _make(fork, planned, folder, jobs)
+            _offer(fork, planned)
     return Build.open(folder, planned.name)
 
 
@@ -93,7 +111,7 @@ def finished_builds(fork: Fork) -> list[Build]:
 def _plan_profile(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Build | Recipe:
     recipe = make_recipe(fork, profile, source, overrides)
     folder = folder_of(fork, recipe)
-    if not (folder / RECORD).exists():
+    if not (folder / RECORD).exists() and not _adopt(fork, recipe):
         _preflight(fork, recipe)
         return recipe
     if os.access(folder, os.W_OK):
@@ -103,6 +121,33 @@ def _plan_profile(fork: Fork, profile: Profile, source: SourceTree, overrides: O
 
 def folder_of(fork: Fork, recipe: Recipe) -> Path:
     return fork.builds_dir / f"{names.as_file_name(recipe.name)}{'-lean' * bool(recipe.lean)}-{recipe.id}"
+
+
+def _listing(fork: Fork, recipe: Recipe) -> Path:
+    """A link to this build in whichever fork made it last. Its name covers all that the record holds."""
+    same = storage.digest(recipe.id, recipe.name, recipe.foreign, fork.name, fork.upstream.url)
+    return storage.cache_dir() / "finished" / same
+
+
+def _offer(fork: Fork, recipe: Recipe) -> None:
+    link = _listing(fork, recipe)
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    with contextlib.suppress(FileExistsError):  # another fork was as quick
+        link.symlink_to(folder_of(fork, recipe))
+
+
+def _adopt(fork: Fork, recipe: Recipe) -> bool:
+    """Copies the build from another fork, if one has it."""
+    link, folder = _listing(fork, recipe), folder_of(fork, recipe)
+    if not (link / RECORD).exists():
+        return False
+    with storage.locked(folder, f"the build {recipe.name}"), contextlib.suppress(OSError):
+        if not (folder / RECORD).exists():
+            with storage.staged(folder) as staging:
+                shutil.copytree(link, staging, symlinks=True, dirs_exist_ok=True)
+            _offer(fork, recipe)
+    return (folder / RECORD).exists()
 
 
 def _preflight(fork: Fork, recipe: Recipe) -> None:

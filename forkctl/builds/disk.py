@@ -1,7 +1,8 @@
 """What forkctl keeps on disk, and freeing it. Results and the checkout are never candidates."""
 
+import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from forkctl.fork import Fork
 
 KINDS = {
     "old-builds": "finished builds that a newer one of their profile replaced, and logs of failed ones",
-    "builds": "the latest build of each profile",
+    "builds": "the latest build of each profile, and those that `serve` made outside a fork",
     "workspaces": "compiler output and the web UI, shared between forks",
     "ccache": "the compiler cache, shared between forks",
     "models": "synthetic and downloaded models",
     "downloads": "upstream sources, CUDA toolkits, Node.js and unpacked archives",
+    "served": "what a printed llama-swap entry or preset needs; `all` leaves it",
 }
 _IN_CACHE = {
+    "builds": ["forks/*"],
     "workspaces": ["work/*", "web-ui/*"],
     "ccache": ["ccache", "cuda-jit", "homes/*"],
     "models": ["models/*"],
@@ -38,7 +41,25 @@ def inventory(fork: Fork | None) -> list[Item]:
     found = list(_builds(fork)) if fork else []
     for kind, patterns in _IN_CACHE.items():
         found += [(kind, path) for pattern in patterns for path in storage.cache_dir().glob(pattern)]
-    return [Item(kind, path, size_of(path)) for kind, path in found if path.suffix != ".lock"]
+    links = _served_folder().glob("*")
+    served = {folder for link in links for folder in (link.readlink(), *link.readlink().parents)}
+    return [
+        Item("served" if path in served else kind, path, size_of(path))
+        for kind, path in found
+        if path.suffix != ".lock"
+    ]
+
+
+def keep(paths: Iterable[Path]) -> None:
+    """A configuration outside forkctl names these, so they go only when the user asks for `served`."""
+    _served_folder().mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        with contextlib.suppress(FileExistsError):
+            (_served_folder() / storage.digest(path)).symlink_to(path)
+
+
+def _served_folder() -> Path:
+    return storage.cache_dir() / "served"
 
 
 def size_of(path: Path) -> int:
@@ -71,7 +92,7 @@ def remove(item: Item) -> bool:
 def _builds(fork: Fork) -> Iterator[tuple[str, Path]]:
     seen = set()
     for build in builder.finished_builds(fork):
-        variant = (build.name, build.record and build.record.lean)
+        variant = (build.name, build.record and (build.record.lean, build.record.web_ui))
         yield "old-builds" if variant in seen else "builds", build.bin_dir.parent
         seen.add(variant)
     for pattern in ("*.log", ".*.partial"):

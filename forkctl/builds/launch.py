@@ -28,13 +28,20 @@ def launch(
             _require_own_key(build, args)
         (home := storage.cache_dir() / "homes" / build.record.id).mkdir(parents=True, exist_ok=True)
         env = strangers.environment(home)
-    env |= {**(variables or {}), "LD_LIBRARY_PATH": build.library_path()}
-    if build.backend == "cuda":
-        env |= gpu.environment(architectures(build.record.options if build.record else {}))
+    env |= {**(variables or {}), **needed_variables(build)}
     if confine := build.confinement(command, env):
         confine()
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that
+        signal.signal(number, signal.SIG_DFL)
     os.execve(command[0], command, env)
+
+
+def needed_variables(build: Build) -> dict[str, str]:
+    """With these its programs find their libraries, and the cards that they have code for."""
+    env = {"LD_LIBRARY_PATH": build.library_path()}
+    if build.backend == "cuda":
+        env |= gpu.environment(architectures(build.record.options if build.record else {}))
+    return env
 
 
 def user_settings() -> Path:

@@ -3,8 +3,11 @@
 import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from forkctl import storage
+from forkctl.builds import profiles
+from forkctl.builds.binaries import BuildRecord
 from forkctl.builds.lean import overlay
 from forkctl.builds.lean.kernels import Kernels
 from forkctl.builds.profiles import Profile, is_on
@@ -46,6 +49,8 @@ class Overrides:
     """Programs of upstream's tests/ to build as well, where the source has them."""
     release: str | None = None
     """The version that it is published as."""
+    web_ui: bool = False
+    """Whether to build it in, whatever the profile says."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,10 @@ class Recipe:
         return storage.digest(self.configuration, *inputs, *extras, WORKAROUNDS)
 
 
-def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Recipe:
+def make_recipe(
+    fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides, like: BuildRecord | None = None
+) -> Recipe:
+    """With `like` it takes the tools and architectures of that build, and is good only for its id."""
     options = {**_DEFAULTS, **profile.cmake, **overrides.cmake}
     with_cuda = is_on(options.get("GGML_CUDA"))
     explicit = options.get("CMAKE_CUDA_ARCHITECTURES")
@@ -110,7 +118,13 @@ def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Ove
         version += f"+{fork.name}.{source.tree[:7]}" + (".unexported" if source.unexported else "")
     if overrides.release:
         version += f"{'.' if '+' in version else '+'}{overrides.release}"
-    toolchain, architectures = _toolchain(options, wanted if with_cuda else None, bool(overrides.lean))
+    if like:
+        unknown = compilers.Compiler(Path(), "")
+        toolchain = Toolchain(unknown, unknown, None, None, like.toolchain)
+        built = tuple(profiles.architectures(like.options))
+        architectures = built if cuda.means_native(wanted) else cuda.architectures(wanted)
+    else:
+        toolchain, architectures = _toolchain(options, wanted if with_cuda else None, bool(overrides.lean))
     if with_cuda:
         options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(architectures)
     lean = overrides.lean if with_cuda else None
@@ -128,7 +142,7 @@ def make_recipe(fork: Fork, profile: Profile, source: SourceTree, overrides: Ove
         version,
         pypi,
         foreign,
-        profile.web_ui,
+        profile.web_ui or overrides.web_ui,
         overrides.release,
     )
 

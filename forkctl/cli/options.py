@@ -9,6 +9,7 @@ import click
 if TYPE_CHECKING:
     from forkctl.builds.recipe import Overrides
     from forkctl.fork import Fork
+    from forkctl.studies.serve.workflow import Request
 
 ValueT = TypeVar("ValueT")
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
@@ -124,6 +125,32 @@ def overrides(
 
         lean = kernels_for(models, listed(*kv_types), fork)
     return Overrides(cuda_arch, options, lean, jobs)
+
+
+serving_options = combine(
+    click.argument("flags", nargs=-1, metavar="[-- FLAGS]", type=click.UNPROCESSED),
+    click.option(
+        "--build",
+        metavar="BUILD",
+        shell_complete=complete_build,
+        help="A profile, a folder, or a release's archive or address. "
+        "Default: the fork that you are in, else an installed wheel of programs, else forkctl's own fork.",
+    ),
+    click.option("--untuned", is_flag=True, help="Leave out what `tune` confirmed."),
+    click.option("--force", is_flag=True, help="Go on although the model is larger than the memory."),
+    toolchain_options,
+)
+
+
+def serving_request(
+    model: str, flags: tuple[str, ...], build: str | None, untuned: bool, force: bool, **toolchain: Any
+) -> "Request":
+    from forkctl.studies.serve.workflow import Request
+
+    if flags and not flags[0].startswith("-"):
+        raise click.UsageError(f"Give one MODEL. `{flags[0]}` is no flag of llama-server's.")
+    fork = optional_fork()
+    return Request(model, flags, fork, build, overrides(fork, **toolchain), not untuned, force)
 
 
 output_folder = click.option(

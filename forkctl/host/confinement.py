@@ -113,16 +113,19 @@ def _system_calls(network: Network) -> Any:
     deny("connect", error=errno.ECONNREFUSED)
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # these can connect too
         deny(name, Arg(flags, MASKED_EQ, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN))
-    for kind in set(range(_SOCKET_KIND + 1)) - {socket.SOCK_STREAM, socket.SOCK_SEQPACKET}:
-        for name in ("socket", "socketpair"):
-            deny(name, Arg(1, MASKED_EQ, _SOCKET_KIND, kind))
-    internet = {socket.AF_INET, socket.AF_INET6} if network == "listen" else set()
-    for family in set(range(socket.AF_INET6 + 1)) - {socket.AF_UNIX, *internet}:
-        deny("socket", Arg(0, EQ, family))
-    deny("socket", Arg(0, GT, socket.AF_INET6))
-    deny("socket", Arg(2, GT, socket.IPPROTO_TCP))
-    for family in internet:  # or it would be SCTP, which sends without connecting
-        deny("socket", Arg(0, EQ, family), Arg(1, MASKED_EQ, _SOCKET_KIND, socket.SOCK_SEQPACKET))
+    streams = {socket.AF_UNIX: {socket.SOCK_STREAM, socket.SOCK_SEQPACKET}}
+    if network == "listen":
+        streams |= {family: {socket.SOCK_STREAM} for family in (socket.AF_INET, socket.AF_INET6)}
+    for name in ("socket", "socketpair"):
+        for family in set(range(socket.AF_NETLINK)) - streams.keys():
+            deny(name, Arg(0, EQ, family))
+        for family, kinds in streams.items():
+            for kind in set(range(_SOCKET_KIND + 1)) - kinds:
+                deny(name, Arg(0, EQ, family), Arg(1, MASKED_EQ, _SOCKET_KIND, kind))
+        deny(name, Arg(0, GT, socket.AF_NETLINK))
+        deny(name, Arg(2, GT, socket.IPPROTO_TCP))
+    # The web UI's tools ask for the list of this machine's addresses.
+    deny("socket", Arg(0, EQ, socket.AF_NETLINK), Arg(2, GT, socket.NETLINK_ROUTE))
     return calls
 
 

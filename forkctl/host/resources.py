@@ -38,7 +38,15 @@ def usable_cpus(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
 
 
 def usable_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    limits = [psutil.virtual_memory().available]
+    return _within_limits(psutil.virtual_memory().available, cgroups, membership)
+
+
+def total_memory() -> int:
+    return _within_limits(psutil.virtual_memory().total, CGROUPS, MEMBERSHIP)
+
+
+def _within_limits(memory: int, cgroups: Path, membership: Path) -> int:
+    limits = [memory]
     for group in _groups(cgroups, membership):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(group / name)

@@ -15,6 +15,10 @@ from forkctl.models.names import on_hub, parse
 from forkctl.typed import resolve_path
 
 
+class UnknownTypeError(InputError):
+    """No lean build can be made for this model."""
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -27,7 +31,7 @@ class Model:
         return ModelFacts(
             path=str(self.path),
             fingerprint=fingerprint(self.path),
-            synthetic=str(header.metadata.get("general.name")).startswith(synth.NAME_PREFIX),
+            synthetic=header.synthetic,
             size_bytes=sum(file.stat().st_size for file in split_files(self.path)),
             parameters=sum(math.prod(tensor.shape) for tensor in header.tensors),
             description=", ".join([header.architecture, *list(header.matrix_types)[:1]]),
@@ -72,7 +76,7 @@ def kernels_for(
     for name in names:
         header = locate(name, base).header or read_header(obtain(name, fork, base).path)
         if unknown := [kind for kind in header.matrix_types if kind.startswith("type ")]:
-            raise InputError(
+            raise UnknownTypeError(
                 f"{name} has tensors of {unknown[0]}, which is newer than this forkctl or belongs to another fork.",
                 "Build in full, without --for or `lean`.",
             )

@@ -18,6 +18,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from forkctl.errors import InputError
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+SYNTHETIC = "forkctl synth:"
+"""The start of a synthetic model's name."""
 _LONGEST_KEPT_ARRAY = 1024
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 # By number: the name, and the weights and bytes in a block. The pin has types that no release of gguf knows.
@@ -45,6 +47,10 @@ class Header:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", "unknown"))
+
+    @property
+    def synthetic(self) -> bool:
+        return str(self.metadata.get("general.name")).startswith(SYNTHETIC)
 
     def numbers(self, key: str) -> list[int]:
         """A setting of the architecture, which may have one value a layer."""

@@ -11,39 +11,20 @@ from forkctl import progress, storage
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
 from forkctl.models import convert, names
-from forkctl.models.header import split_files
+from forkctl.models.header import read_header, split_files
 from forkctl.models.names import HubName
 
 _LISTING = ".files"  # the repository's, as last seen, so that a name means the same file without the network
 _MOST_SUGGESTIONS = 30
 
 
-def parse(name: str) -> tuple[str, str | None]:
-    """The repository and the file in what follows `hf:`."""
-    model = names.parse(f"hf:{name}")
-    return model.repository, model.file
-
-
-def path_of(name: str) -> Path:
-    """For what follows `hf:`."""
-    model = names.parse(f"hf:{name}")
-    return find(model) or expected_path(model)
-
-
-def fetch(name: str, fork: Fork | None) -> Path:
-    """For what follows `hf:`."""
-    return obtain(names.parse(f"hf:{name}"), fork)
-
-
 def find(model: HubName) -> Path | None:
     """The first part of the model, if all of it is here. This never uses the network."""
-    listing = _folder(model) / _LISTING
-    files = listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
+    files = _listed(model)
     if _converts(model, files) and _converted(model).exists():
         return _converted(model)
     for place in (_folder(model), *_snapshots(model.repository, model.revision)):
-        present = (file.relative_to(place).as_posix() for file in place.rglob("*.gguf"))
-        file = model.choose(files) or model.choose(present, complete=False)
+        file = model.choose(files) or model.choose(_present(place), complete=False)
         if file and not (files and _converts(model, files)):
             parts = split_files(place / file)
             if all(map(Path.exists, parts)):
@@ -62,7 +43,7 @@ def obtain(model: HubName, fork: Fork | None) -> Path:
     with storage.locked(_folder(model), f"hf:{model.repository}"):
         if found := find(model):
             return found
-        commit, files = (model.revision, []) if model.file else _list(model)
+        commit, files = _list(model)
         if found := find(model):  # with the listing, a second choice that is here counts too
             return found
         if _converts(model, files) and (wanted := convert.input_among(files)):
@@ -74,7 +55,49 @@ def obtain(model: HubName, fork: Fork | None) -> Path:
         with progress.task(f"Fetching {parts[0].name} of hf:{model.repository}"):
             for part in parts:
                 _download(model, commit, part.as_posix())
-        return _folder(model) / parts[0]
+        return _whole(model, _folder(model) / parts[0])
+
+
+def projector(model: HubName, path: Path, fetch: bool = True) -> Path | None:
+    """The one that goes with the model at `path`. Only one that the Hub has listed before needs the network."""
+    places = [_folder(model), *_snapshots(model.repository, model.revision)]
+    place = next((place for place in places if path.is_relative_to(place)), None)
+    if place is None or path == _converted(model):
+        return None
+    name = path.relative_to(place).as_posix()
+    for place in places:
+        if file := names.projector_among(_present(place), name):
+            return place / file
+    if not (file := names.projector_among(_listed(model), name)):
+        return None
+    if fetch:
+        with storage.locked(_folder(model), f"hf:{model.repository}"), progress.task(f"Fetching {file}"):
+            _download(model, model.revision, file)
+            _whole(model, _folder(model) / file)
+    return _folder(model) / file
+
+
+def _whole(model: HubName, path: Path) -> Path:
+    """A file that arrived damaged is deleted, or it would pass for the model from then on."""
+    try:
+        read_header(path)
+    except InputError as error:
+        for part in split_files(path):
+            part.unlink(missing_ok=True)
+        raise ForkctlError(
+            f"The download of {model} is no use, and was deleted: {error.message}",
+            "Try again. If it fails again, the file on the Hub is damaged: name another quantisation.",
+        ) from None
+    return path
+
+
+def _listed(model: HubName) -> list[str]:
+    listing = _folder(model) / _LISTING
+    return listing.read_text(encoding="utf-8").splitlines() if listing.exists() else []
+
+
+def _present(place: Path) -> list[str]:
+    return [file.relative_to(place).as_posix() for file in place.rglob("*.gguf") if file.exists()]
 
 
 def _converts(model: HubName, files: list[str]) -> bool:
@@ -162,5 +185,5 @@ def _failures_of(model: HubName) -> Iterator[None]:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ForkctlError(
             f"Cannot fetch {model}: {cause}",
-            "Check the name and the network. A gated or private model needs HF_TOKEN.",
+            "Check the name and the network, and try again. A gated or private model needs HF_TOKEN.",
         ) from None

@@ -20,7 +20,12 @@ _PAGE = re.compile(
     r"(?:/(?P<file>.+\.gguf)|/(?P<folder>.+?))?)?/?"
 )
 _SITE = re.compile(r"(https?://)?(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
-_NO_MODEL = ("imatrix", "mmproj", "mtp-", "dflash-", "eagle3-", "dspark-")
+_HEADS = "mtp|dflash|eagle3|dspark"
+_NO_MODEL = re.compile(
+    rf"(?:{_HEADS})-[^/]*$"  # llama.cpp's own rule
+    rf"|(?i:(?:imatrix|mmproj)[^/]*$|(?:^|/)(?:{_HEADS})-[^/]*$|(?:^|/)(?:{_HEADS}|drafts?)/)"
+)
+_DRAFT = re.compile(rf"[-_.](?:{_HEADS})(?=\.gguf$)", re.IGNORECASE)
 _FORMS = "Write OWNER/REPO[:QUANT], hf:OWNER/REPO/FILE.gguf, or the address of either on Hugging Face."
 
 
@@ -56,8 +61,23 @@ class HubName:
 def models_in(files: Iterable[str]) -> list[str]:
     """The first part of each GGUF that is a model, and not a projector, a draft head or a calibration."""
     paths = [Path(file) for file in files if file.endswith(".gguf")]
-    kept = [path for path in paths if not any(word in path.name for word in _NO_MODEL)]
-    return sorted(path.as_posix() for path in kept if split_files(path)[:1] == [path])
+    kept = [
+        path for path in paths if not _NO_MODEL.search(path.as_posix()) and split_files(path)[:1] == [path]
+    ]
+    # NAME-MTP.gguf is a head if NAME.gguf is there too, and otherwise a model that has one.
+    plain = {path.name for path in kept}
+    return sorted(
+        path.as_posix() for path in kept if not plain.intersection({_DRAFT.sub("", path.name)} - {path.name})
+    )
+
+
+def projector_among(files: Iterable[str], model: str) -> str | None:
+    """In the model's folder or one above it, the nearest first. F16 runs well on every card."""
+    folder = PurePosixPath(model).parent
+    paths = [PurePosixPath(file) for file in files if re.search(r"(?i)mmproj[^/]*\.gguf$", file)]
+    near = [path for path in sorted(paths) if folder.is_relative_to(path.parent)]
+    best = min(near, key=lambda p: (-len(p.parts), not re.search(r"(?i)(?<!b)f16", p.name)), default=None)
+    return str(best) if best else None
 
 
 def on_hub(name: str, base: Path = Path()) -> bool:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from forkctl.builds import names
+from forkctl.builds import archive, names
 from forkctl.builds.binaries import Build, BuildRecord
 from forkctl.builds.profiles import is_on
 
-COMPANION = "-cudart"
+COMPANION = archive.COMPANION
 NOTES, SBOM, IMAGE = ".notes.md", ".cdx.json", ".oci.tar"
-WHEEL_PACKAGE = "forkctl_programs"
 
 _NO_DEVICE = ("base", "cpu", "blas", "rpc")
 

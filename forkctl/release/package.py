@@ -14,7 +14,7 @@ from forkctl.builds.profiles import is_on
 from forkctl.builds.recipe import Recipe
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
-from forkctl.release import image, naming, notes, previous, sbom, signing
+from forkctl.release import image, naming, notes, previous, programs_wheel, sbom, signing
 from forkctl.release.naming import COMPANION, archive_name
 
 log = logging.getLogger(__name__)
@@ -67,10 +67,11 @@ def package(
     cuda_runtime: bool = False,
     force: bool = False,
     with_image: bool = False,
+    with_wheel: bool = False,
     key: Path | None = None,
     since: previous.Contents | None = None,
 ) -> list[Path]:
-    """Returns the archives and the image, then the checksum file, which keeps its entries for other archives.
+    """Returns the archives, the image and the wheel, then the checksum file, which keeps its other entries.
 
     The notes, the SBOM and the signatures lie beside them, and are not in the checksum file.
     """
@@ -96,6 +97,8 @@ def package(
         made = [*archives, *images]
         for path in images:
             image.write(path, record, files | runtime)
+        if with_wheel:
+            made.append(programs_wheel.write(output, record, manifest, files))
         for path, members in archives.items():
             archive.write(path, name, members, record.upstream_time)
         storage.write_atomically(sbom_file, files[SBOM].read_bytes())

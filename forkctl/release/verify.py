@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl import process, storage
-from forkctl.builds import archive
+from forkctl.builds import archive, installed
 from forkctl.builds.binaries import Build
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
@@ -71,7 +71,7 @@ def _others(path: Path) -> list[Path]:
     """The files of its release that lie beside the archive, but for the companion."""
     named = [_beside(path, suffix) for suffix in (naming.IMAGE, naming.SBOM, naming.NOTES)]
     return [
-        file for file in (*named, *sorted(path.parent.glob(f"{naming.WHEEL_PACKAGE}_*.whl"))) if file.exists()
+        file for file in (*named, *sorted(path.parent.glob(f"{installed.PACKAGE}_*.whl"))) if file.exists()
     ]
 
 

@@ -5,6 +5,7 @@ import sysconfig
 import tempfile
 import time
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 from forkctl import storage
@@ -57,12 +58,10 @@ def require_match(planned: Build | Recipe) -> PypiPin:
 
 
 def make_wheel(build: Build, output: Path) -> Path:
-    from wheel.wheelfile import WheelFile
-
     pin, record = require_match(build), build.record
     assert record
     source = bindings(pin)
-    version = f"{pin.version}+{_local_version(record)}"
+    version = f"{pin.version}+{_build_version(record)}"
     tag = f"py3-none-{re.sub(r'[-.]', '_', sysconfig.get_platform())}"
     info = f"llama_cpp_python-{version}.dist-info"
     files = {
@@ -87,21 +86,37 @@ def make_wheel(build: Build, output: Path) -> Path:
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: forkctl\nRoot-Is-Purelib: false\nTag: {tag}\n",
         f"{info}/forkctl-build.json": record.model_dump_json(indent=2),
     }
-    path = output / f"llama_cpp_python-{version}-{tag}.whl"
-    output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=output) as staging:
+    return write(output / f"llama_cpp_python-{version}-{tag}.whl", files, texts, record.upstream_time)
+
+
+def write(path: Path, files: Mapping[str, Path], texts: Mapping[str, str], seconds: int) -> Path:
+    """`seconds` is the time of its files."""
+    from wheel.wheelfile import WheelFile
+
+    def entry(name: str, executable: bool = False) -> zipfile.ZipInfo:
+        info = zipfile.ZipInfo(name, time.gmtime(seconds)[:6])
+        info.external_attr = (0o100755 if executable else 0o100644) << 16
+        info.compress_type = zipfile.ZIP_DEFLATED
+        return info
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as staging:
         with WheelFile(Path(staging, path.name), "w") as wheel:
-            for name, content in [*((n, f.read_bytes()) for n, f in sorted(files.items())), *texts.items()]:
-                entry = zipfile.ZipInfo(name, time.gmtime(record.upstream_time)[:6])
-                entry.external_attr, entry.compress_type = 0o100644 << 16, zipfile.ZIP_DEFLATED
-                wheel.writestr(entry, content)
+            for name, file in sorted(files.items()):
+                wheel.writestr(entry(name, bool(file.stat().st_mode & 0o100)), file.read_bytes())
+            for name, text in texts.items():
+                wheel.writestr(entry(name), text)
         Path(staging, path.name).replace(path)
     return path
 
 
-def _local_version(record: BuildRecord) -> str:
+def _build_version(record: BuildRecord) -> str:
     backend = "cuda" if "cuda" in record.toolchain else "cpu"
     words = [record.version.partition("+")[2] or "stock", backend, *["lean"] * bool(record.lean)]
-    # Installers drop the leading zeros of a part that is all digits, so such a part gets a letter.
-    parts = re.split(r"[^a-z0-9]+", ".".join(words).lower())
+    return local_version(".".join(words))
+
+
+def local_version(text: str) -> str:
+    """Installers drop the leading zeros of a part that is all digits, so such a part gets a letter."""
+    parts = re.split(r"[^a-z0-9]+", text.lower())
     return ".".join(f"g{part}" if part.isdigit() else part for part in parts if part)

@@ -20,6 +20,7 @@ def release(
     since: str | None,
     key: Path | None,
     with_image: bool,
+    with_wheel: bool,
 ) -> list[Path]:
     if key:
         signing.require_usable(key)
@@ -32,7 +33,14 @@ def release(
     before = previous.find(fork, since, version)
     build = builder.finish(fork, planned, overrides.jobs)
     return package.package(
-        build, output, cuda_runtime=cuda_runtime, force=force, with_image=with_image, key=key, since=before
+        build,
+        output,
+        cuda_runtime=cuda_runtime,
+        force=force,
+        with_image=with_image,
+        with_wheel=with_wheel,
+        key=key,
+        since=before,
     )
 
 

@@ -28,6 +28,7 @@ attempts = {
     "write its home": lambda: open(own, "w").write("x"),
     "name a thread": lambda: open(f"/proc/self/task/{os.getpid()}/comm", "w").write("x"),
     "listen": lambda: socket.create_server(("127.0.0.1", 0)),
+    "list the machine's interfaces": lambda: socket.if_nameindex(),
     "write what it was given": lambda: open(given, "a"),
     "empty what it was given": lambda: os.open(given, os.O_RDONLY | os.O_TRUNC),
     "read a private file": lambda: open(places["private"]).read(),
@@ -93,7 +94,7 @@ def test_a_program_has_only_its_files_and_can_only_listen(tmp_path, private, mon
         assert (tmp_path / "given").read_text() == "weights"
         free = process.run(command, env=env).text
     assert len(free.splitlines()) == ATTEMPTS.count("lambda")
-    assert confined.splitlines() == free.splitlines()[:4]
+    assert confined.splitlines() == free.splitlines()[:5]
 
 
 def test_a_program_gets_every_part_of_a_model_and_its_outputs(tmp_path):

@@ -85,11 +85,22 @@ PARTS = ["Q4_K_M/it-Q4_K_M-00002-of-00002.gguf", "Q4_K_M/it-Q4_K_M-00001-of-0000
         ("me/it:F16", FILES, "it.f16.gguf"),
         ("me/it:Q4_XS", FILES, None),
         ("me/it:Q4_K", PARTS, None),
+        ("me/it", ["MTP/it-Q8_0-MTP.gguf", "it-Q8_0.gguf"], "it-Q8_0.gguf"),
+        ("me/it:Q8_0", ["MTP/it-Q8_0-MTP.gguf", "MTP-it-Q8_0.gguf", "it-Q4_0.gguf"], None),
+        ("me/it", ["it-Q8_0-MTP.gguf", "it-Q8_0.gguf", "MMPROJ-Q8_0.gguf"], "it-Q8_0.gguf"),
+        ("me/it", ["it-MTP-Q8_0.gguf", "it-Q4_K_M-MTP.gguf"], "it-Q4_K_M-MTP.gguf"),
         (f"{SITE}/me/it/tree/main/big", [*PARTS, "big/it-Q6_K.gguf"], "big/it-Q6_K.gguf"),
     ],
 )
 def test_the_file_is_the_one_that_llama_cpp_takes(name, files, expected):
     assert names.parse(name).choose(files) == expected
+
+
+def test_the_projector_is_the_nearest_and_in_f16():
+    files = ["mmproj-BF16.gguf", "mmproj-F16.gguf", "big/mmproj-F32.gguf", "it-Q8_0.gguf"]
+    assert names.projector_among(files, "Q4_0/it.gguf") == "mmproj-F16.gguf"
+    assert names.projector_among(files, "big/it.gguf") == "big/mmproj-F32.gguf"
+    assert names.projector_among(files[2:], "it-Q8_0.gguf") is None
 
 
 def cached(cache, files):
@@ -150,9 +161,17 @@ def test_a_gguf_is_fetched_once_with_all_its_parts(server, split_model):
     assert [tensor.name for tensor in catalog.locate(path).header.tensors] == ["a", "b"]
     server.requests.clear()
     assert server.model("hf:me/it").stdout.strip() == path and not server.requests
-    assert hub.path_of("me/it/Q8_0/m-Q8_0-00002-of-00002.gguf") == Path(path)
+    assert hub.find(names.parse("hf:me/it/Q8_0/m-Q8_0-00002-of-00002.gguf")) == Path(path)
     assert "has Q8_0/m-Q8_0-00001-of-00002.gguf, a-F16.gguf" in server.model("me/it:Q2_K", 2).stderr
     assert "Cannot fetch hf:me/it/absent.gguf" in server.model("hf:me/it/absent.gguf", 1).stderr
+
+
+@pytest.mark.slow
+def test_a_damaged_download_does_not_stay(server, small_gguf):
+    server.files = {"it-Q8_0.gguf": small_gguf.read_bytes()[:-100]}
+    assert "was deleted" in server.model("me/it", 1).stderr
+    server.files = {"it-Q8_0.gguf": small_gguf.read_bytes()}
+    assert Path(server.model("me/it").stdout.strip()).read_bytes() == small_gguf.read_bytes()
 
 
 @pytest.mark.slow

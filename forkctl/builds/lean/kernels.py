@@ -16,6 +16,9 @@ class Kernels(pydantic.BaseModel, frozen=True):
     head_sizes: tuple[int, ...]
     kv_types: tuple[str, ...]
 
+    def cover(self, other: "Kernels") -> bool:
+        return all(set(needed) <= set(getattr(self, name)) for name, needed in other)
+
     @classmethod
     def of(cls, types: Iterable[str], head_sizes: Iterable[int], kv_types: Iterable[str] = ()) -> Self:
         # F32 and F16 matrices appear in any model's graph, and the KV cache is one too without flash attention.

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forkctl import process, storage
-from forkctl.builds.toolchain import compilers
+from forkctl.builds.toolchain import compilers, runtime
 from forkctl.builds.toolchain.bundled import BUNDLES
 from forkctl.errors import ForkctlError, InputError
 from forkctl.host import gpu
@@ -101,7 +101,8 @@ def available_toolkit(version: str | None = None) -> Toolkit | None:
 
 def runtime_folders(version: str | None = None) -> list[str]:
     """For the library path. The libraries have their major version in their names, so several toolkits can be on it."""
-    return [str(file.parent) for t in available_toolkits(version) if (file := t.find("libcudart.so"))]
+    toolkits = [file.parent for t in available_toolkits(version) if (file := t.find("libcudart.so"))]
+    return [str(folder) for folder in (*toolkits, *runtime.folders())]
 
 
 def number_of(architecture: str) -> int:

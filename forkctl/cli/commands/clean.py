@@ -2,7 +2,7 @@ import click
 
 from forkctl.cli import options
 
-_KINDS = ("old-builds", "builds", "workspaces", "ccache", "models", "downloads", "all")
+_KINDS = ("old-builds", "builds", "workspaces", "ccache", "models", "downloads", "all", "served")
 
 
 @click.command("clean", short_help="Show disk use, and free it.")
@@ -12,7 +12,8 @@ def command(kinds: tuple[str, ...], dry_run: bool) -> None:
     """Show what forkctl keeps on disk, and remove each KIND named.
 
     A KIND is old-builds, builds, workspaces, ccache, models, downloads or all. Everything removed can be made
-    again. Results, the checkout and whatever another forkctl is making are left alone.
+    again. Results, the checkout and whatever another forkctl is making are left alone. So is whatever a
+    llama-swap entry or a preset from `tune` needs, unless you name the KIND `served`.
 
     \b
     Examples:
@@ -31,7 +32,9 @@ def command(kinds: tuple[str, ...], dry_run: bool) -> None:
             )
         click.echo("\nNothing was removed. To free some: forkctl clean KIND...")
         return
-    wanted = set(disk.KINDS if "all" in kinds else kinds) | ({"old-builds"} if "builds" in kinds else set())
+    wanted = {*kinds, *(disk.KINDS.keys() - {"served"} if "all" in kinds else ())}
+    if "builds" in kinds:
+        wanted.add("old-builds")
     freed = 0
     for item in (item for item in items if item.kind in wanted):
         if dry_run or disk.remove(item):

@@ -15,6 +15,7 @@ def command(name: str, program: str, args: tuple[str, ...], **choices: Any) -> N
 
     GPUs are numbered as nvidia-smi numbers them, and those that the build has no code for are hidden. A build of
     another ref than the pin is confined: it can use only the files that ARGS name, and none of your keys.
+    If the build cannot fetch the model of `-hf` itself, forkctl does.
 
     \b
     Example:
@@ -22,6 +23,9 @@ def command(name: str, program: str, args: tuple[str, ...], **choices: Any) -> N
     """
     from forkctl.builds import builder
     from forkctl.builds.launch import launch
+    from forkctl.studies.serve.fetching import with_local_models
 
     fork = options.optional_fork()
-    launch(builder.obtain(fork, name, options.overrides(fork, **choices)), program, args)
+    build = builder.obtain(fork, name, options.overrides(fork, **choices))
+    build.program(program)  # a mistake shows before any download
+    launch(build, program, with_local_models(build, program, args, fork))

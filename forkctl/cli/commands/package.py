@@ -42,6 +42,7 @@ def _version(_context: click.Context, _option: click.Parameter, text: str | None
     help="Sign each file with this OpenSSH key.",
 )
 @click.option("--image", "with_image", is_flag=True, help="Also make an OCI image. It needs umoci.")
+@click.option("--wheel", "with_wheel", is_flag=True, help="Also make a wheel of the programs, for `serve`.")
 def command(
     name: str,
     output: Path,
@@ -51,6 +52,7 @@ def command(
     since: str | None,
     key: Path | None,
     with_image: bool,
+    with_wheel: bool,
     **choices: Any,
 ) -> None:
     """Make a reproducible archive of BUILD (default: release), with checksums, release notes and an SBOM.
@@ -74,5 +76,6 @@ def command(
         since=since,
         key=key,
         with_image=with_image,
+        with_wheel=with_wheel,
     ):
         click.echo(path)

@@ -6,11 +6,11 @@ from typing import Any
 
 import gguf
 
-from forkctl.models.header import Header, Tensor
+from forkctl.models.header import SYNTHETIC, Header, Tensor
 from forkctl.models.synth import mixes, weights
 from forkctl.models.synth.shapes import Shape
 
-NAME_PREFIX = "forkctl synth:"
+NAME_PREFIX = SYNTHETIC
 
 Sizes = dict[str, tuple[int, ...]]
 """Tensors by name, each with its row length first. A name without a suffix gets `.weight`."""

@@ -1,0 +1,44 @@
+"""Makes llama.cpp's -hf work in a build that has no HTTPS, or no network: forkctl fetches the model instead."""
+
+import os
+from collections.abc import Sequence
+
+from forkctl.builds.binaries import Build
+from forkctl.builds.profiles import is_on
+from forkctl.fork import Fork
+from forkctl.measure import arguments
+from forkctl.models import hub, names
+from forkctl.studies.serve import given
+from forkctl.studies.serve.given import Given
+
+_FILE = ("-hff", "--hf-file", "LLAMA_ARG_HF_FILE")
+_TOKEN = ("-hft", "--hf-token")
+_HTTPS = ("LLAMA_OPENSSL", "LLAMA_CURL", "LLAMA_BUILD_BORINGSSL", "LLAMA_BUILD_LIBRESSL")
+_SEE_IMAGES = ("llama-server", "llama-cli", "llama-mtmd-cli")
+
+
+def with_local_models(build: Build, program: str, args: Sequence[str], fork: Fork | None) -> Sequence[str]:
+    user, record = Given(args), build.record
+    can_fetch = not record or (not record.foreign and any(is_on(record.options.get(name)) for name in _HTTPS))
+    repository, draft = user.last(given.REPOSITORY), user.last(given.DRAFT_REPOSITORY)
+    if can_fetch or not (repository or draft):
+        return args
+    if token := user.last(_TOKEN):
+        os.environ["HF_TOKEN"] = token
+    added = ["-md", str(hub.obtain(names.parse(draft), fork))] if draft else []
+    if repository:
+        file = user.last(_FILE)
+        model = names.parse(f"hf://{repository.partition(':')[0]}/{file}" if file else repository)
+        path = hub.obtain(model, fork)
+        added += ["-m", str(path)]
+        if (
+            program in _SEE_IMAGES
+            and not user.has(given.ANY_PROJECTOR)
+            and (found := hub.projector(model, path))
+        ):
+            added += ["--mmproj", str(found)]
+        if program == "llama-server" and not user.has(given.ALIAS):
+            added += ["--alias", repository]
+    for name in (given.REPOSITORY[-1], given.DRAFT_REPOSITORY[-1], _FILE[-1]):
+        os.environ.pop(name, None)
+    return [*arguments.without(args, (*given.REPOSITORY, *given.DRAFT_REPOSITORY, *_FILE, *_TOKEN)), *added]

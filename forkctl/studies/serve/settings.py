@@ -1,0 +1,73 @@
+"""The flags and variables that forkctl adds to the user's, each with its reason."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from forkctl.builds.binaries import Build
+from forkctl.builds.lean.kernels import Kernels
+from forkctl.fork import Fork
+from forkctl.host import gpu, resources
+from forkctl.models import catalog
+from forkctl.models.catalog import Model
+from forkctl.models.header import Header
+from forkctl.studies.serve import given
+from forkctl.studies.serve.given import Given
+from forkctl.studies.serve.memory import Known
+
+log = logging.getLogger(__name__)
+
+_MOST_SLOTS_FOR_DRAFTS = 3
+_LEAST_STEP_FOR_DRAFTS = 2e-3
+"""Seconds to read the weights once. docs/serving.md has the measurements on either side of it."""
+
+
+@dataclass(frozen=True)
+class Additions:
+    args: tuple[str, ...]
+    env: dict[str, str]
+
+
+def for_speed(model: Model, build: Build, flags: Sequence[str], known: Known) -> Additions:
+    user = Given(flags)
+    tuned = [setting for setting in known.tuned if not user.has(setting.names)]
+    args = [word for setting in tuned for word in setting.args]
+    env = {name: value for setting in tuned for name, value in setting.env.items()}
+    if tuned:
+        log.info("Using what `tune` confirmed in %s; --untuned leaves it out.", known.tuned_in)
+    both = Given([*args, *flags])
+    if model.header and not known.drafts_decided and _mtp_pays(model.header, build, both):
+        log.info("The model drafts with its own MTP head; `-- --spec-type none` turns that off.")
+        args += ["--spec-type", "draft-mtp"]
+    # llama.cpp counts the host's cores, whatever the affinity or the cgroup allows.
+    if not both.has(given.THREADS) and (cpus := resources.usable_cpus()) < (
+        psutil.cpu_count(logical=False) or 0
+    ):
+        args += ["-t", str(cpus)]
+    return Additions(tuple(args), env)
+
+
+def _mtp_pays(header: Header, build: Build, user: Given) -> bool:
+    """Checking a draft reads a dense model's weights once, but other experts for each token."""
+    slots, cards = user.last(given.SLOTS), gpu.devices()
+    weights = sum(tensor.size for tensor in header.tensors)
+    return (
+        any(".nextn." in tensor.name for tensor in header.tensors)
+        and not (header.numbers("expert_count") or header.synthetic or user.has(given.DRAFTS))
+        and not (slots.isdecimal() and int(slots) > _MOST_SLOTS_FOR_DRAFTS)
+        and bool(cards and build.cuda_version)
+        and weights >= _LEAST_STEP_FOR_DRAFTS * (cards[0].bandwidth or 0)
+    )
+
+
+def kernels(models: Iterable[str], user: Given, fork: Fork | None) -> Kernels | None:
+    """What a lean build must keep. None if that cannot be known, so that only a full build will do."""
+    if user.has((*given.DRAFT_REPOSITORY, "-mmu", "--mmproj-url", "--lora", "--lora-scaled")):
+        return None
+    files = [*models, *user.values(given.PROJECTOR)[-1:], *user.values(given.DRAFT_MODEL)[-1:]]
+    try:
+        return catalog.kernels_for(files, user.values(given.CACHE_TYPES), fork)
+    except catalog.UnknownTypeError:
+        return None
