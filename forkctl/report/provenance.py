@@ -30,6 +30,7 @@ def facts(summary: Summary) -> list[str]:
     ]
     if shared := labels.shared_settings([cell.settings for cell in manifest.cells]):
         items.append(f"Every cell has: {shared}")
+    items += _fast_paths(summary)
     if conditions := _conditions(summary):
         items.append(f"Conditions: {conditions}")
     if summary.run.measurements:
@@ -80,6 +81,16 @@ def command(summary: Summary) -> list[Block]:
         Paragraph(f"Started at {manifest.created} by forkctl {manifest.forkctl}, with seed {manifest.seed}:"),
         Command(shlex.join(manifest.command)),
     ]
+
+
+def _fast_paths(summary: Summary) -> list[str]:
+    """A line for the cells that took the same ones."""
+    cells: dict[str, list[str]] = {}
+    for cell in (cell for cell in summary.cells if cell.fast_paths):
+        on = ", ".join(path.name for path in cell.fast_paths if path.on) or "none"
+        off = [f"not {path.name} ({path.reason})" for path in cell.fast_paths if not path.on]
+        cells.setdefault("; ".join([on, *off]), []).append(cell.cell.id)
+    return [f"Fast paths of {words.some(ids, 8)}: {paths}" for paths, ids in cells.items()]
 
 
 def _machine(facts: Machine) -> str:

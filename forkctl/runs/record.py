@@ -225,6 +225,15 @@ class Window(Record):
     """Generated in between."""
 
 
+class FastPath(Record):
+    """What a server's log says of one."""
+
+    name: str
+    on: bool
+    reason: str | None = None
+    """Why it is off."""
+
+
 class Sample(Record):
     """What a driver measured in one session."""
 
@@ -256,6 +265,7 @@ class Sample(Record):
     """Whether that share is so large that the speed says nothing about real text."""
     caveats: tuple[str, ...] = ()
     """Sentences on why the metrics may mislead."""
+    fast_paths: tuple[FastPath, ...] = ()
 
     @classmethod
     def of(cls, metrics: Mapping[str, float | None], **more: Any) -> Self:

@@ -10,7 +10,7 @@ from forkctl.errors import InputError
 from forkctl.runs import served
 from forkctl.runs.folder import Run
 from forkctl.runs.metrics import METRICS, Metric
-from forkctl.runs.record import FORCED, NO_DRAFTS, Cell, Manifest, Measurement, Profile, Workload
+from forkctl.runs.record import FORCED, NO_DRAFTS, Cell, FastPath, Manifest, Measurement, Profile, Workload
 from forkctl.stats import labels, loops, outputs, stalls, tails
 from forkctl.stats.loops import Loops
 from forkctl.stats.outputs import OutputCheck
@@ -93,6 +93,10 @@ class CellSummary:
         texts = dict.fromkeys(text for m in self.measurements if m.sample for text in m.sample.caveats)
         forced = [FORCED] if self.cell.settings.forces_acceptance else []
         return forced + [text for text in texts if not (text == NO_DRAFTS and self.drafts)]
+
+    @property
+    def fast_paths(self) -> tuple[FastPath, ...]:
+        return next((m.sample.fast_paths for m in reversed(self.measurements) if m.sample), ())
 
     @property
     def drafts(self) -> bool:

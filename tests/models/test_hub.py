@@ -148,6 +148,7 @@ def server(tmp_path, forkctl):
         server.files, server.requests = {}, []
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_DISABLE_TELEMETRY": "1"}
         env["HF_HUB_CACHE"] = str(tmp_path / "hub")
+        server.env = env
         server.model = lambda name, status=0: forkctl("model", name, cwd=tmp_path, env=env, status=status)
         yield server
         server.shutdown()

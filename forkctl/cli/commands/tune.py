@@ -47,6 +47,7 @@ _KEYS = {
 @click.option("--margin", metavar="PERCENT", help="A gain within this counts as none. Default: 1.")
 @click.option("--seed", metavar="N", help="For the search and for sampling. Default: random.")
 @click.option("--check-output/--no-check-output", default=None, help="Of the finalists. Default: on.")
+@click.option("--lean/--no-lean", default=None, help="Compile only the CUDA kernels for this model.")
 @options.toolchain_options
 @click.option("--gpus", metavar="GPU", help="The GPU to use, such as 1.")
 @click.option("--dry-run", is_flag=True, help="Show the need and the space, and measure nothing.")

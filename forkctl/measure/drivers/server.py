@@ -10,7 +10,7 @@ from forkctl.measure import arguments, environment
 from forkctl.measure.child import CellError, Child
 from forkctl.measure.drivers import Problem, _chat, _client, _common, _completion, _requests
 from forkctl.measure.job import Job
-from forkctl.runs.record import NO_DRAFTS, Clock, Sample
+from forkctl.runs.record import NO_DRAFTS, Clock, FastPath, Sample
 
 PROGRAM = "llama-server"
 OWN_FLAGS = (*_common.MODEL_FLAGS, "--host", "--port", "--api-key", "--api-key-file", "--log-disable")
@@ -98,8 +98,19 @@ def measure(job: Job, child: Child) -> Sample:
     log, caveats = child.log, sample.caveats
     if _should_draft(job) and not sample.speculative:
         caveats += (NO_DRAFTS,)
-    found = {"backend": _common.backend_in(log), "pad": job.pad(PROGRAM, log), "caveats": caveats}
+    found = {
+        "backend": _common.backend_in(log),
+        "pad": job.pad(PROGRAM, log),
+        "caveats": caveats,
+        "fast_paths": fast_paths(log),
+    }
     return sample.model_copy(update=found).with_metrics({"load_time": load_time, "peak_ram": child.peak_ram})
+
+
+def fast_paths(log: str) -> tuple[FastPath, ...]:
+    """The last word on each."""
+    lines = re.findall(r"(?m)\bfast path ([\w -]{1,60}): (?:on|off \((.{1,300})\))\r?$", log)
+    return tuple(FastPath(name=name, on=not why, reason=why or None) for name, why in dict(lines).items())
 
 
 def _should_draft(job: Job) -> bool:

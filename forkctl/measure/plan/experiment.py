@@ -43,6 +43,8 @@ class Experiment:
     force: bool = False
     gpus_elsewhere: bool = False
     notes: tuple[str, ...] = ()
+    kv_types: tuple[str, ...] = ()
+    """For a lean build to keep, besides the matrix's own."""
 
     def plan(self) -> tuple[Plan, list[str]]:
         """The checked cells, and notes on them. Compiles and measures nothing."""
@@ -52,7 +54,8 @@ class Experiment:
         if matrix.lean and models:
             kept = [*matrix.model, *files.locate(matrix, self.base)]
             overrides = replace(
-                overrides, lean=catalog.kernels_for(kept, _kv_types(matrix), self.fork, self.base)
+                overrides,
+                lean=catalog.kernels_for(kept, [*_kv_types(matrix), *self.kv_types], self.fork, self.base),
             )
         targets = {
             name: running[name] or self._target(builder.plan(self.fork, name, overrides, self.base))

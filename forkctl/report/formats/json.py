@@ -46,6 +46,7 @@ def _cell(cell: CellSummary) -> dict[str, Any]:
         "metrics": {name: _measure(measure) for name, measure in cell.metrics.items()},
         "loops": asdict(cell.loops) if cell.loops else None,
         "caveats": cell.caveats,
+        "fast_paths": [path.model_dump() for path in cell.fast_paths],
         "latency": _latency(cell.latency) if cell.latency else None,
         "output": asdict(cell.output) | {"flagged": cell.output.flagged},
         "profile": cell.profile.model_dump(mode="json", exclude={"cell"}) if cell.profile else None,

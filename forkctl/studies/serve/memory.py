@@ -28,8 +28,8 @@ class Known(pydantic.BaseModel, frozen=True):
     """The search's folder."""
     drafts_decided: bool = False
     """Whether the search tried drafts."""
-    cure: dict[str, str] = {}
-    """The switches without which `doctor` found the fork wrong or slower."""
+    cures: dict[str, dict[str, str]] = {}
+    """By the flags that `doctor` examined, the switches without which it found the fork wrong or slower."""
 
 
 def recall(model: Path, build: Build) -> Known:

@@ -112,7 +112,9 @@ def prepare(request: Request, *, with_ui: bool, make: bool = True) -> Server:
     speed = settings.for_speed(model, build, request.flags, known if request.tuned else memory.Known())
     if build.is_lean() and arguments.has(speed.args, (*given.CACHE_TYPES, *given.DRAFT_MODEL)):
         build = get([*speed.args, *request.flags])
-    cure = {name: value for name, value in known.cure.items() if name not in os.environ}
+    cure = {
+        name: value for each in known.cures.values() for name, value in each.items() if name not in os.environ
+    }
     if cure:
         log.info("`doctor` found that this model needs %s on this machine.", _assignments(cure))
     return Server(build, model, tuple(own), speed, cure, source)

@@ -21,6 +21,7 @@ from forkctl.studies.tune.record import Choice, Dimension
 Flags = Mapping[str, object]
 """Names without their dashes, and values."""
 
+CACHE_TYPES = ("q8_0", "q4_0")
 _DRAFT_MODEL = ("-md", "--model-draft", "--spec-draft-model")
 _NGRAMS: dict[str, list[Flags]] = {
     "ngram-simple": [{}, {"spec-ngram-simple-size-n": 4, "spec-ngram-simple-size-m": 8}],
@@ -148,7 +149,7 @@ class _Maker:
         yield self._of("batch", [{"b": n} for n in (512, 8192) if min(n, 2048) < waiting])
         automatic = "auto" in (options.find(target, PROGRAM, "fa").value or "auto") or target.is_ik
         yield self._of("attention", [{"fa": "off" if automatic else "on"}])
-        caches: list[Flags] = [{"ctk": kind, "ctv": kind} for kind in ("q8_0", "q4_0")]
+        caches: list[Flags] = [{"ctk": kind, "ctv": kind} for kind in CACHE_TYPES]
         yield _marked(self._of("cache", caches), lossy=True)
         yield _promising(self._of("slots", self._slots()), not s.rate)
         yield _promising(self._of("sampling", [{"backend-sampling": "on"}]), self._job.expects_gpu)

@@ -1,9 +1,11 @@
 """Starts a search or goes on with one, and shows what it found."""
 
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from forkctl.builds import disk
 from forkctl.errors import InputError
 from forkctl.host import gpu
 from forkctl.measure.execute.lanes import Lane, select
@@ -14,7 +16,7 @@ from forkctl.runs.folder import RunFolder, load_run
 from forkctl.stats.summary import summarize
 from forkctl.studies import pages
 from forkctl.studies.answer import Answer
-from forkctl.studies.tune import configs, page, record, session
+from forkctl.studies.tune import configs, confirmed, page, record, session, space
 from forkctl.studies.tune.lab import MachineLab
 from forkctl.studies.tune.need import Need
 from forkctl.studies.tune.outcome import outcome_of
@@ -63,11 +65,13 @@ def tune(
         work=work,
         resume="tune --resume",
     )
+    confirmed.hand_over(outcome_of(summarize(run), _stored(run.path, None)), run)
     return _answer(run.path, format)
 
 
 def _request(order: Order, question: Question) -> Request:
     experiment = order.with_defaults(generate=[512 if gpu.devices() else 128]).experiment()
+    experiment = replace(experiment, kv_types=space.CACHE_TYPES)
     return Request(experiment, question.need, question.context, question.only, question.without)
 
 
@@ -90,7 +94,10 @@ def _answer(path: Path, format: str) -> Answer:
     if format not in configs.FORMATS:
         shown = pages.render(summary, format)
     elif outcome.winner:
-        shown = configs.FORMATS[format](configs.Server.of(outcome.winner.pick, summary.manifest))
+        server = configs.Server.of(outcome.winner.pick, summary.manifest)
+        shown = configs.FORMATS[format](server)
+        words = [*server.command, *server.env.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
+        disk.keep(Path(word) for word in words if word.startswith("/"))
     if outcome.winner or outcome.tuning.stage != "done":
         return Answer(shown)
     fix = (

@@ -1,0 +1,1 @@
+"""Whether the fork is right, and faster, for one model on this machine."""

@@ -1,0 +1,157 @@
+"""What `doctor` says, and the block to share. That block holds no path, host name, model name or free text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forkctl import __version__
+from forkctl.builds.binaries import Build
+from forkctl.builds.profiles import architectures
+from forkctl.measure import arguments
+from forkctl.report.document import Block, Bullets, Heading, Lead, Paragraph, Table
+from forkctl.report.writers import data, markdown, text
+from forkctl.runs.record import FastPath
+from forkctl.stats import words
+from forkctl.stats.quality import show_kl
+from forkctl.studies.doctor.exam import Result, Timing, forks_cells
+
+_REMEDIES = {
+    r"flash attention": "Give `-fa on`.",
+    r"cache in f16": "Give such types to -ctk and -ctv.",
+    r"^(\w+)=\w+$": r"Unset \1.",
+    r"draft": "Give `--spec-type none`, if the drafts gain less.",
+    r"backend.sampling": "Leave --backend-sampling out.",
+    r"sampl|top-k": "Use the default samplers.",
+    r"^it needs ([a-z]+-[a-z]+)$": r"It comes on with \1.",
+    r"Ampere|no GPU|CUDA": "Use a CUDA build, on an NVIDIA GPU from Ampere on.",
+    r"memory": "Give a smaller context with -c.",
+    r"layer|several GPUs|leaves the GPU|experts are|not on the GPU": "Keep the whole model on one GPU.",
+    r"type|weights": "Take a quantisation such as Q4_K_M or Q8_0.",
+}
+_PLAIN_VALUE = re.compile(
+    r"[-\d.,]+|on|off|auto|all|none|layer|row|tensor|b?f\d+|i?q\d\w*|(draft|ngram)-[a-z\d,-]+"
+)
+
+
+@dataclass(frozen=True)
+class Page:
+    result: Result
+    build: Build
+    flags: Sequence[str]
+    cure: Mapping[str, str]
+
+    @property
+    def fast_paths(self) -> tuple[FastPath, ...]:
+        return forks_cells(self.result.summary)[0].fast_paths
+
+    @property
+    def conclusion(self) -> str:
+        result, cure = self.result, " ".join(f"{name}={value}" for name, value in self.cure.items())
+        if result.fault or result.slow:
+            what = f"wrong here: {result.fault}" if result.fault else f"slower here {self._at(result.slow)}"
+            return f"The fork is {what}. {cure} cures that, and `forkctl serve` uses it from now on."
+        right = "is right here" if result.quality and result.quality.verdict else "could not be scored here"
+        if faster := [timing for timing in result.timings if timing.versus.verdict == "faster"]:
+            return f"The fork {right}, and is faster {self._at(faster)}."
+        return f"The fork {right}, and was shown to be neither faster nor slower."
+
+    def render(self, format: str) -> str:
+        if format == "json":
+            return data.write_json(self._as_json())
+        if format == "md":
+            return self._shared()
+        share = "To tell us how the fork does on your card, paste this into a new issue. It holds nothing private."
+        return f"{text.write([*self._findings(), Paragraph(share)])}\n{self._shared()}"
+
+    def _shared(self) -> str:
+        return markdown.write([Heading("forkctl doctor"), Bullets(self._facts()), *self._findings()])
+
+    def _findings(self) -> list[Block]:
+        paths = [
+            [
+                path.name,
+                "on" if path.on else "off",
+                f"{words.capital(path.reason)}. {_remedy(path)}" if path.reason else "",
+            ]
+            for path in self.fast_paths
+        ]
+        speeds = [
+            [
+                t.work.name,
+                f"{t.upstream:.1f}",
+                f"{t.fork:.1f}",
+                words.change(t.versus.ratio),
+                words.interval(t.versus),
+                t.versus.verdict,
+            ]
+            for t in self.result.timings
+        ]
+        header = ["Tokens a second", "upstream", "fork", "change", "95% interval", "verdict"]
+        return [
+            Table(["Fast path", "is", "why not"], paths, ends_in_prose=True)
+            if paths
+            else Paragraph("The server named no fast path."),
+            *([Table(header, speeds)] if speeds else []),
+            Paragraph(self._quality()),
+            Lead(self.conclusion),
+        ]
+
+    def _quality(self) -> str:
+        quality = self.result.quality
+        if not quality or not quality.verdict:
+            return "Its probabilities could not be compared with those of upstream's kernels."
+        return (
+            f"Against upstream's kernels, its probabilities over {quality.found.context:,} tokens of context are "
+            f"{quality.verdict}: the KL divergence is {show_kl(quality.worst.kl)}, "
+            f"and rounding explains up to {show_kl(quality.limit)}."
+        )
+
+    def _facts(self) -> list[str]:
+        manifest, record = self.result.summary.manifest, self.build.record
+        machine, (model,) = manifest.machine, manifest.models.values()
+        cards = [f"{g.name} ({words.size(g.memory_bytes)}, capability {g.capability})" for g in machine.gpus]
+        made = [record.version, *architectures(record.options)] if record else ["made elsewhere"]
+        made += [f"CUDA {self.build.cuda_version}"] if self.build.cuda_version else []
+        flags = [
+            word if (arguments.is_flag(word) and "=" not in word) or _PLAIN_VALUE.fullmatch(word) else "..."
+            for word in self.flags
+        ]
+        weights = "random weights" if model.synthetic else "real weights"
+        return [
+            f"GPU: {', '.join([*cards, f'driver {machine.driver}']) if cards else 'none'}",
+            f"CPU: {machine.cpu} ({words.count(machine.cpus, 'CPU')}, {words.size(machine.memory_bytes)})",
+            f"Build: {', '.join(made)}; forkctl {__version__}",
+            f"Model: {model.description}, {model.parameters / 1e9:.3g}B, {words.size(model.size_bytes)}, {weights}",
+            f"Flags: {' '.join(flags) or 'none'}",
+        ]
+
+    def _as_json(self) -> dict[str, Any]:
+        result = self.result
+        return {
+            "conclusion": self.conclusion,
+            "fault": result.fault,
+            "cure": dict(self.cure),
+            "fast_paths": [path.model_dump() | {"remedy": _remedy(path) or None} for path in self.fast_paths],
+            "quality": result.quality.as_json() if result.quality else None,
+            "metrics": [
+                {"name": t.work.name, "metric": t.work.metric, "concurrency": t.work.streams}
+                | {"upstream": t.upstream, "fork": t.fork}
+                | {name: getattr(t.versus, name) for name in ("ratio", "low", "high", "verdict")}
+                for t in result.timings
+            ],
+            "markdown": self._shared(),
+        }
+
+    @staticmethod
+    def _at(timings: Sequence[Timing]) -> str:
+        return "for " + words.listed([f"{t.work.name} ({words.change(t.versus.ratio)})" for t in timings])
+
+
+def _remedy(path: FastPath) -> str:
+    if not path.reason:
+        return ""
+    found = (
+        match.expand(fix) for cause, fix in _REMEDIES.items() if (match := re.search(cause, path.reason))
+    )
+    return next(found, "No flag changes that.")
