@@ -26,6 +26,8 @@ class Advice:
     """The one to use."""
     steps: list[str] = field(default_factory=list)
     """Sentences on what to do, and on what that costs and saves."""
+    gain: Comparison | None = None
+    """By which it beat the baseline."""
     passed_over: list[str] = field(default_factory=list)
     """Sentences on the cells that look better, and why they are not the one."""
 
@@ -121,7 +123,7 @@ def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, m
     headline = f"{cell.label} {does} {words.times(found.ratio)} as fast as {baseline.cell.label}"
     headline += f" ({words.span(found)})"
     headline += f", but {winner.loss.text}." if winner.loss else "."
-    return Advice(headline, cell, steps + _on_the_choice(winner, margin))
+    return Advice(headline, cell, steps + _on_the_choice(winner, margin), found)
 
 
 def _on_the_choice(choice: Standing, margin: float) -> list[str]:
@@ -134,7 +136,7 @@ def _on_the_choice(choice: Standing, margin: float) -> list[str]:
     if choice.loss:
         sentences.append(f"You allowed a loss, and {choice.loss.text}.")
     elif choice.risk:
-        sentences.append(f"It has {choice.risk.what}, and its quality is {choice.risk.verdict}.")
+        sentences.append(f"With {choice.risk.what}, its quality is {choice.risk.verdict}.")
     return sentences + trade_offs(cell, margin)
 
 

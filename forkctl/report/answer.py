@@ -1,6 +1,6 @@
 """A report's first screen: who won, on what hardware, one table of the cells, and what to beware of."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from forkctl.report.advice import Advice
@@ -10,7 +10,8 @@ from forkctl.stats import words
 from forkctl.stats.rule import Standing
 from forkctl.stats.summary import CellSummary, Group, Summary
 
-_MOST_ROWS, _MOST_HEADLINES, _MOST_REMARKS = 24, 8, 6
+MOST_REMARKS = 6
+_MOST_ROWS, _MOST_HEADLINES, _MOST_WINNERS = 24, 8, 3
 _COLUMNS = {"prompt": "prompt", "ttft": "ttft", "request": "request", "peak_vram": "VRAM", "peak_ram": "RAM"}
 _RULED_OUT = {"failed": "failed", "output": "wrong", "loops": "loops", "forced": "forced"}
 
@@ -23,14 +24,23 @@ def headlines(summary: Summary, advice: Sequence[Advice]) -> list[Block]:
 
 
 def _tally(summary: Summary, advice: Sequence[Advice]) -> str:
-    wins = Counter(each.cell.label if each.cell else None for each in advice)
-    parts = [f"{label} in {number:,}" for label, number in wins.most_common() if label]
     total = words.count(len(advice), "workload")
     if not summary.comparisons:
         return f"Each of the {total} has one cell, so nothing was compared."
-    if not parts:
-        return f"None of the {total} has a winner."
-    return f"Of {total}, the best choice is {words.listed(_first(parts, 4))}."
+    gains: dict[str, list[float]] = defaultdict(list)
+    for each in advice:
+        if each.cell and each.gain:
+            gains[each.cell.label].append(each.gain.ratio)
+    parts = [
+        f"{label} wins {len(own):,} by {' to '.join(dict.fromkeys(map(words.factor, (min(own), max(own)))))} times"
+        for label, own in sorted(gains.items(), key=lambda item: -len(item[1]))
+    ]
+    parts = _first(parts, _MOST_WINNERS)
+    if kept := sum(bool(each.cell and not each.gain) for each in advice):
+        parts.append(f"no gain is shown in {kept:,}")
+    if unknown := sum(not each.cell for each in advice):
+        parts.append(f"there is no answer yet for {unknown:,}")
+    return f"Of {total}, {words.listed(parts)}."
 
 
 def setting(summary: Summary) -> list[Block]:
@@ -71,8 +81,8 @@ def table(summary: Summary, standings: Mapping[str, Standing], advice: Sequence[
         if len(summary.groups) > 1:
             sections[len(rows)] = title
         rows += [_row(standings[cell.cell.id], names) for cell in _shown(group, own, room)]
-    header = ["Cell", "speed", "times", "verdict", *(_COLUMNS[name] for name in names), "quality"]
-    units = ["", "tokens/s", "", "", *(METRICS[name].unit for name in names), ""]
+    header = ["Cell", "speed", "times", "verdict", "quality", *(_COLUMNS[name] for name in names)]
+    units = ["", "tokens/s", "", "", "", *(METRICS[name].unit for name in names)]
     blocks: list[Block] = [Table(header, rows, units=units, sections=sections)]
     if left_out := len(summary.cells) - len(rows):
         blocks.append(Paragraph(f"The tables below have {words.count(left_out, 'more cell')}."))
@@ -91,12 +101,14 @@ def _shown(group: Group, advice: Advice, room: int) -> list[CellSummary]:
 def _row(standing: Standing, names: Sequence[str]) -> list[str]:
     cell, found = standing.cell, standing.cell.speed.versus
     if not cell.speed.samples:
-        return [cell.label, "", "", cell.status, *("" for _ in names), ""]
+        return [cell.label, "", "", cell.status, "", *("" for _ in names)]
     verdict: str = "baseline" if cell.is_baseline else found.verdict if found else "unpaired"
+    if verdict == "faster" and any(each.kind == "slower" for each in standing.found):
+        verdict = "mixed"
     verdict = next((_RULED_OUT[each.kind] for each in standing.found if each.kind in _RULED_OUT), verdict)
     figures = [words.figure(cell.metrics[name].value) if name in cell.metrics else "" for name in names]
     times = words.factor(found.ratio) if found else ""
-    return [cell.label, words.figure(cell.speed.mean, 4), times, verdict, *figures, _quality(standing)]
+    return [cell.label, words.figure(cell.speed.mean, 4), times, verdict, _quality(standing), *figures]
 
 
 def _quality(standing: Standing) -> str:
@@ -129,7 +141,7 @@ def passed_over(summary: Summary, advice: Sequence[Advice]) -> list[str]:
         for title, each in zip(_titles(summary), advice, strict=True)
         for text in each.passed_over
     ]
-    return _first(items, _MOST_REMARKS)
+    return _first(items, MOST_REMARKS)
 
 
 def _first(items: list[str], most: int) -> list[str]:

@@ -1,6 +1,10 @@
 """A report's content, apart from its format. All text in it is plain; each writer escapes it."""
 
+import re
 from dataclasses import dataclass, field
+
+TO_TYPE = re.compile(r"`((?:forkctl |--)[^`|]*)`")
+"""A command or an option within a sentence, which a writer may set as code."""
 
 
 @dataclass(frozen=True)

@@ -52,13 +52,16 @@ class Page:
     def results(self) -> list[Block]:
         return sections.results(self.summary)
 
-    def recommendation(self) -> list[Block]:
+    def recommendation(self, after_answer: bool = False) -> list[Block]:
+        """Right after the answer, it does not repeat which cells were passed over."""
         run, groups = self.summary.run, self.summary.groups
         if not run.measurements:
             return [] if run.profiles or run.divergences else [Paragraph("Nothing has been measured yet.")]
         blocks: list[Block] = [Heading("Recommendation")]
+        brief = after_answer and sum(len(each.passed_over) for each in self.advice) <= answer.MOST_REMARKS
         for group, advice in zip(groups, self.advice, strict=True):
-            blocks.append(Paragraph(f"For {group.title}: {advice.text}" if groups[1:] else advice.text))
+            text = " ".join(advice.steps) if brief else advice.text
+            blocks.append(Paragraph(f"For {group.title}: {text}" if groups[1:] else text))
             blocks += [Command(advice.usage)] if advice.usage else []
         return blocks
 

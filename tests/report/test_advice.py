@@ -127,7 +127,7 @@ def test_slow_prompts_count_where_a_driver_times_no_request():
     [
         (None, "a", "is a trade: it generates 1.50 times as fast as the baseline, but nothing shows"),
         (scored(0.25), "a", "1.50 times as fast as the baseline, but with {} its KL divergence is 0.25"),
-        (scored(0.002), "b", "It has {}, and its quality is equivalent."),
+        (scored(0.002), "b", "With {}, its quality is equivalent."),
     ],
 )
 def test_a_possible_loss_needs_a_verdict_or_consent(what, own, quality, chosen, said):

@@ -43,7 +43,7 @@ def test_the_first_screen_has_the_winner_the_hardware_the_cells_and_the_warning(
 
 def test_many_workloads_still_fit_about_a_screen():
     first = report(pad_run(depths=range(0, 4000, 100), rounds=2, tokens=20)).partition("====")[0]
-    assert first.startswith(("Of 40 workloads", "None of the 40 workloads")) and first.count("\n") < 80
+    assert first.startswith("Of 40 workloads") and first.count("\n") < 80
     assert "Depth 100:" in first and "96 more cells" in first
 
 

@@ -12,7 +12,7 @@ from forkctl.stats.summary import Summary
 
 def render(page: Page) -> str:
     summary = page.summary
-    blocks = page.answer() + page.recommendation() + page.pictures()
+    blocks = page.answer() + page.recommendation(after_answer=True) + page.pictures()
     blocks += _section("Speed against quality", [Picture(*picture) for picture in quality.draw(summary)])
     blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
     blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])

@@ -6,7 +6,7 @@ from importlib import resources
 import jinja2
 
 from forkctl.report import private
-from forkctl.report.document import Block
+from forkctl.report.document import TO_TYPE, Block
 from forkctl.text import printable
 
 
@@ -16,6 +16,7 @@ def write(title: str, blocks: list[Block]) -> str:
     )
     environment.filters |= {
         "printable": printable,
+        "pieces": lambda text: TO_TYPE.split(printable(text)),
         "base64": lambda text: base64.b64encode(text.encode()).decode(),
     }
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))

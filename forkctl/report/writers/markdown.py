@@ -3,7 +3,7 @@
 import re
 
 from forkctl.report import private
-from forkctl.report.document import Block, Bullets, Command, Heading, Lead, Listing, Paragraph, Table
+from forkctl.report.document import TO_TYPE, Block, Bullets, Command, Heading, Lead, Listing, Paragraph, Table
 from forkctl.text import printable
 
 # An underscore within a word is no emphasis, and variables are full of them.
@@ -43,9 +43,12 @@ def _block(block: Block) -> str:
 
 
 def _inline(text: str) -> str:
-    parts = (
-        _LINKED.sub(lambda match: f"\0{match[0]}\0", printable(text).strip()).replace("\0\0", "").split("\0")
-    )
+    parts = TO_TYPE.split(printable(text).strip())
+    return "".join(f"`{part}`" if i % 2 else _plain(part) for i, part in enumerate(parts))
+
+
+def _plain(text: str) -> str:
+    parts = _LINKED.sub(lambda match: f"\0{match[0]}\0", text).replace("\0\0", "").split("\0")
     return "".join(f"`{part}`" if i % 2 else _MARKUP.sub(r"\\\g<0>", part) for i, part in enumerate(parts))
 
 

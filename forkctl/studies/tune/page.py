@@ -48,7 +48,7 @@ class SearchPage(Page):
     def results(self) -> list[Block]:
         return _search(self.outcome.tuning) + (super().results() if self.summary.run.measurements else [])
 
-    def recommendation(self) -> list[Block]:
+    def recommendation(self, after_answer: bool = False) -> list[Block]:
         return _result(self.summary, self.outcome)
 
     def pictures(self) -> list[Block]:
