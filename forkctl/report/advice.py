@@ -217,8 +217,6 @@ def _passed_over(
         ]
     if any(each.cell.speed_misleads for each in compared):
         sentences.append(_against_loops(group))
-    elif choice and choice.drafts and not group.workload.prompts:
-        sentences.append("It drafted from filler, so confirm that with `prompts`.")
     return sentences + _on_trades(summary, trades)
 
 

@@ -4,17 +4,19 @@ A cell is recommended only if it never failed, its whole request is not shown to
 worse. One that may generate something else than its baseline also needs the verdict `equivalent`, or consent.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from forkctl.measure import arguments
 from forkctl.runs.folder import Run
-from forkctl.runs.record import Manifest
-from forkctl.stats import requests, risks, words
+from forkctl.runs.record import Manifest, Settings
+from forkctl.stats import labels, requests, risks, words
 from forkctl.stats.pairing import Comparison
 from forkctl.stats.summary import NO_SPEED, CellSummary, Summary
 
-Kind = Literal["failed", "output", "loops", "forced", "slower", "loss", "unproven"]
+Kind = Literal["failed", "output", "loops", "forced", "filler", "slower", "loss", "unproven"]
 CONSENT_LIFTS: tuple[Kind, ...] = ("loss", "unproven")
 _LEAST_SECONDS = 0.02
 """A request can gain or lose this much by waiting for its turn on a CPU."""
@@ -80,6 +82,7 @@ def standings(
         objections = (
             _failure(summary.run, cell),
             _unsound(cell, risk),
+            _drafts_from_filler(summary, cell),
             _slower(cell, whole.get(name)),
             _loss(cell, risk),
         )
@@ -133,6 +136,20 @@ def _unsound(cell: CellSummary, risk: Risk | None) -> Objection | None:
     if quality and quality.fault and (not risk or quality.worst.kl is None):
         return Objection("output", f"its output is wrong: {quality.fault}")
     return Objection("loops", "its output loops") if cell.speed_misleads else None
+
+
+def _drafts_from_filler(summary: Summary, cell: CellSummary) -> Objection | None:
+    """Two builds that draft alike can be compared on any text. What drafting itself gains depends on the text."""
+    settings = cell.cell.settings
+    base = next((other for other in summary.cells if other.cell.id == cell.cell.baseline), None)
+    if not (base and cell.drafts) or settings.prompts or _drafting(settings) == _drafting(base.cell.settings):
+        return None
+    return Objection("filler", "it drafted from filler, and only `prompts` can show what drafts gain")
+
+
+def _drafting(settings: Settings) -> list[str]:
+    given = [*map(" ".join, arguments.grouped(settings.args)), *labels.assignments(settings.env)]
+    return sorted(text for text in given if re.match(r"--spec|-md |--?[\w-]*draft|LLAMA_ARG_\w*(SPEC|DRAFT)", text))
 
 
 def _slower(cell: CellSummary, whole: Comparison | None) -> Objection | None:

@@ -1,5 +1,6 @@
 """What is really faster, among the cells of a matrix."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def run(order: Order, gates: Sequence[tuple[str, float]], allow_loss: bool = Fal
     if order.run and (order.run / search.FILE).exists():
         raise InputError(f"{order.run} is a search for the best flags.", "Use `forkctl tune --resume`.")
 
+    unsettled = functools.partial(verdicts.unsettled_cells, gates=gates)
+
     def create(path: Path) -> RunFolder:
         if order.cluster:
             slurm.require_usable(path)
@@ -41,9 +44,9 @@ def run(order: Order, gates: Sequence[tuple[str, float]], allow_loss: bool = Fal
                 f"Resume it {'with' if on_slurm else 'without'} --slurm.",
             )
         if order.cluster:
-            slurm.fill(folder, order.cluster, verdicts.unsettled_cells)
+            slurm.fill(folder, order.cluster, unsettled)
         else:
-            schedule.complete(folder, lanes, verdicts.unsettled_cells)
+            schedule.complete(folder, lanes, unsettled)
 
     resume = "run --slurm --resume" if order.cluster else "run --resume"
     filled = fill(order, name=order.name, create=create, work=work, resume=resume)

@@ -153,6 +153,12 @@ def test_a_variable_is_a_risk_if_it_is_declared_so(lossy, chosen):
     assert advice(run)["cell"] == chosen
 
 
+@pytest.mark.parametrize(("prompts", "chosen"), [(None, "a"), ("chat", "b")])
+def test_drafts_win_only_on_real_text(prompts, chosen):
+    cells = [cell("a", prompts=prompts), cell("b", "a", prompts=prompts, args=("--spec-type", "ngram-mod"))]
+    assert advice(run_of(cells, [*timed("a", 100), *timed("b", 150, speculative=True)]))["cell"] == chosen
+
+
 def test_consent_does_not_cover_garbage():
     for run in (pair(Q4, outputs=[Output(cell="b", **GARBAGE)]), pair(Q4, quality=scored(None))):
         assert advice(rule.allowing_loss(run))["cell"] == "a"

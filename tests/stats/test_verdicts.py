@@ -86,6 +86,17 @@ def test_the_gate_fails_only_what_is_shown_to_be_too_slow():
     assert gate(summary, 25) == []
 
 
+def test_a_gate_with_no_interval_does_not_pass():
+    assert "one round" in gate(summarize(run_with({"base": [100], "bad": [50]})), 5)[0]
+    assert "nothing to judge" in gate(summarize(run_with({"base": [100, 100]})), 5)[0]
+
+
+def test_auto_goes_on_until_a_cell_is_clear_of_the_gate():
+    run = run_with({"base": [100] * 4, "slow": [89, 90, 91, 90]}, auto=True, rounds=60)
+    assert unsettled_cells(run) == unsettled_cells(run, [("generation", 30), ("generation", 1)]) == set()
+    assert unsettled_cells(run, [("generation", 9)]) == {"base", "slow"}
+
+
 def run_auto(rates, cap=60, every=1):
     """As the scheduler does: measure what is unsettled, and ask again."""
     run = dataclasses.replace(run_with(rates, auto=True, rounds=cap), measurements=())
