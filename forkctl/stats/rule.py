@@ -149,7 +149,9 @@ def _drafts_from_filler(summary: Summary, cell: CellSummary) -> Objection | None
 
 def _drafting(settings: Settings) -> list[str]:
     given = [*map(" ".join, arguments.grouped(settings.args)), *labels.assignments(settings.env)]
-    return sorted(text for text in given if re.match(r"--spec|-md |--?[\w-]*draft|LLAMA_ARG_\w*(SPEC|DRAFT)", text))
+    return sorted(
+        text for text in given if re.match(r"--spec|-md |--?[\w-]*draft|LLAMA_ARG_\w*(SPEC|DRAFT)", text)
+    )
 
 
 def _slower(cell: CellSummary, whole: Comparison | None) -> Objection | None:

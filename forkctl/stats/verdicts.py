@@ -45,7 +45,9 @@ def _on_the_line(run: Run, metric: str, percent: float) -> Iterator[str]:
     line = 1 + (percent if METRICS[metric].worse == "higher" else -percent) / 100
     pairs = Pairs(run, metric)
     for view in (pairs.compare(at_last_look=True), pairs.compare()):
-        yield from (cell for cell, found in view.items() if (found.low or 0) <= line <= (found.high or math.inf))
+        yield from (
+            cell for cell, found in view.items() if (found.low or 0) <= line <= (found.high or math.inf)
+        )
 
 
 def gate(summary: Summary, percent: float, metric: str = "generation") -> list[str]:
