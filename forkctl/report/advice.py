@@ -52,7 +52,8 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
     if baseline.cell.output.flagged:
         label = baseline.cell.label
         return _none(f"The output of the baseline ({label}) is garbage. Fix that, then measure again.")
-    compared = [standings[cell.cell.id] for cell in group.cells if cell.speed.versus]
+    own = (standings[cell.cell.id] for cell in group.cells)
+    compared = [each for each in own if each.cell.speed.versus or each.whole]
     compared.sort(key=lambda each: -_generation(each).ratio)
     sound = [each for each in compared if not each.objections]
     gaining = [each for each in sound if _gains(each, margin)]
@@ -68,7 +69,8 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
     rivals = [
         (each.cell, _generation(each))
         for each in compared
-        if all(found.kind == "slower" and _generation(each).verdict != "faster" for found in each.objections)
+        if each.cell.speed.versus
+        and all(found.kind == "slower" and _generation(each).verdict != "faster" for found in each.objections)
     ]
     steps = advice.steps
     if choice := advice.cell or (None if baseline.objections else baseline.cell):
@@ -82,8 +84,10 @@ def _none(reason: str) -> Advice:
 
 
 def _generation(standing: Standing) -> Comparison:
-    assert standing.cell.speed.versus
-    return standing.cell.speed.versus
+    """Where a running server hides that, the speed of whole requests stands in."""
+    found = standing.cell.speed.versus or standing.whole
+    assert found
+    return found
 
 
 def _gains(standing: Standing, margin: float) -> bool:
@@ -106,7 +110,7 @@ def _gain(standing: Standing) -> tuple[Comparison, str]:
     """What it is chosen for."""
     if _generation(standing).verdict != "faster" and standing.whole and standing.answers_sooner(0):
         return standing.whole, "answers a request"
-    return _generation(standing), "generates"
+    return _generation(standing), "generates" if standing.cell.speed.versus else "answers a request"
 
 
 def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, margin: float) -> Advice:
@@ -155,9 +159,9 @@ def _without_baseline(group: Group, baseline: Standing, sound: list[Standing], m
 
 
 def _too_few_rounds(summary: Summary, hope: Standing, baseline: Standing) -> Advice:
-    found, rounds = _generation(hope), len({m.round for m in summary.run.measurements})
+    (found, does), rounds = _gain(hope), len({m.round for m in summary.run.measurements})
     headline = (
-        f"Too few rounds to tell: after {rounds:,}, {hope.cell.label} generates {words.times(found.ratio)} "
+        f"Too few rounds to tell: after {rounds:,}, {hope.cell.label} {does} {words.times(found.ratio)} "
         f"as fast as {baseline.cell.label} ({words.span(found)})."
     )
     more = max(2 * rounds, _LEAST_ROUNDS, summary.manifest.rounds if not summary.manifest.auto else 0)
@@ -167,8 +171,13 @@ def _too_few_rounds(summary: Summary, hope: Standing, baseline: Standing) -> Adv
 
 def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float) -> Advice:
     if not compared:
-        headline = f"{baseline.label} generates {words.figure(baseline.speed.mean, 4)} tokens a second."
-        return Advice(headline, baseline, [f"Nothing was compared with the baseline ({baseline.label})."])
+        alone = f"Nothing was compared with the baseline ({baseline.label})."
+        speed = (
+            f" It generates {words.figure(baseline.speed.mean, 4)} tokens a second."
+            if baseline.speed.mean
+            else ""
+        )
+        return Advice(alone + speed, baseline, [alone])
     names = {"slower": "slower", "same": f"the same within {margin * 100:g}%", "undecided": "no faster"}
     verdicts = [
         names[verdict] if verdict == "slower" or not each.objections else "ruled out"

@@ -99,8 +99,8 @@ def _shown(group: Group, advice: Advice, room: int) -> list[CellSummary]:
 
 
 def _row(standing: Standing, names: Sequence[str]) -> list[str]:
-    cell, found = standing.cell, standing.cell.speed.versus
-    if not cell.speed.samples:
+    cell, found = standing.cell, standing.cell.speed.versus or standing.whole
+    if not cell.metrics:
         return [cell.label, "", "", cell.status, "", *("" for _ in names)]
     verdict: str = "baseline" if cell.is_baseline else found.verdict if found else "unpaired"
     if verdict == "faster" and any(each.kind == "slower" for each in standing.found):

@@ -35,7 +35,7 @@ def _speeds(group: Group) -> list[Block]:
 
 def _speed_row(cell: CellSummary, speed: Speed) -> list[str]:
     if not speed.samples:
-        return [cell.label, "0", "", "", "", cell.status]
+        return [cell.label, "0", "", "", "", "hidden" if cell.status == "ok" else cell.status]
     row = [_marked(cell), str(len(speed.samples)), words.figure(speed.mean, 4)]
     if speed.versus is None:
         return [*row, "", "", "baseline" if cell.is_baseline else "unpaired"]

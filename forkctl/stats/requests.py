@@ -4,7 +4,7 @@ import statistics
 
 from forkctl.runs.folder import Run
 from forkctl.runs.record import Measurement, Sample, Settings
-from forkctl.stats.pairing import Comparison, Pairs, by_cell, rate_of
+from forkctl.stats.pairing import Comparison, Pairs, by_cell, is_sound
 
 
 def seconds(sample: Sample, settings: Settings, length: float) -> float | None:
@@ -36,13 +36,21 @@ def speeds(run: Run) -> dict[str, Comparison]:
         counts = [int(stream.counts[-1]) for stream in streams if stream.counts.size]
         lengths[name] = statistics.fmean(counts) if counts else cell.settings.generate
 
+    # A running server may hide its token times or its speed on prompts. All of its workload must then do without.
+    timed = [
+        (cells[m.cell].settings.workload, m.sample) for m in run.measurements if m.sample and m.cell in cells
+    ]
+    untimed = {workload for workload, sample in timed if not sample.streams}
+    unprompted = {workload for workload, sample in timed if "prompt" not in sample.metrics}
+
     def speed(measurement: Measurement) -> float | None:
         cell, sample = cells[measurement.cell], measurement.sample
-        time = (
-            sample
-            and rate_of(measurement)
-            and seconds(sample, cell.settings, lengths[cell.baseline or cell.id])
-        )
+        if not (sample and is_sound(measurement)):
+            return None
+        workload = cell.settings.workload
+        sample = sample.model_copy(update={"streams": ()}) if workload in untimed else sample
+        settings = cell.settings.model_copy(update={"prompt": 0}) if workload in unprompted else cell.settings
+        time = seconds(sample, settings, lengths[cell.baseline or cell.id])
         return 1 / time if time else None
 
     return Pairs(run, value_of=speed).compare()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from forkctl.declaration import Variable
-from forkctl.runs.record import Output
+from forkctl.runs.record import Output, Sample
 from forkctl.runs.served import Served
 from forkctl.stats import rule
 from forkctl.studies.review.page import evidence
@@ -105,6 +105,16 @@ def test_the_cell_that_answers_soonest_wins_wherever_it_stands():
             advice(run_of([cell(name, None if name == base else base) for name in cells], measured))["cell"]
             == "quick"
         )
+
+
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.51, "b"), (2.04, "a")])
+def test_a_server_that_hides_its_speed_is_judged_by_its_requests(seconds, chosen):
+    hidden = [m.model_copy(update={"sample": Sample.of({"request": seconds})}) for m in timed("b", 1)]
+    run = pair(measured=[*timed("a", 100), *hidden])
+    assert advice(run)["cell"] == chosen
+    assert ("answers a request 2.00 times as fast" if chosen == "b" else "at 0.500 times its speed") in prose(
+        run
+    )
 
 
 def test_shorter_answers_are_no_gain():
