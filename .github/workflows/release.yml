@@ -53,12 +53,10 @@ jobs:
         if: hashFiles('forkctl/__init__.py') != ''
         run: make test
 
-  # A tag can restore the default branch's caches, and never another tag's. So the default branch builds the
-  # release profiles too and saves the cache, and a tag only restores it.
+  # A tag can restore the default branch's caches, and never another tag's. So the schedule, which runs on that
+  # branch, builds the release profiles too and saves the cache, and a tag only restores it.
   package:
-    if: >-
-      startsWith(github.ref, 'refs/tags/v') || github.event_name == 'schedule'
-      || github.ref == format('refs/heads/{0}', github.event.repository.default_branch)
+    if: startsWith(github.ref, 'refs/tags/v') || github.event_name == 'schedule'
     needs: test
     # Its glibc, 2.39, is the most that the binaries can need.
     runs-on: ubuntu-24.04

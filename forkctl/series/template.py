@@ -24,8 +24,7 @@ _FIRST_RELEASE = Path(__file__).with_name("release-0.1.0.json")  # whose `init` 
 _COPIED = (
     "builds/*.yaml",
     "matrices/**/*",
-    ".github/workflows/upstream.yml",
-    ".github/workflows/release.yml",
+    *(f".github/workflows/{name}.yml" for name in ("upstream", "kernels", "release")),
 )
 NO_PATCHES = """default_matrices: {gpu: stock-cuda, cpu: stock-cpu}
 variables:  # those that your patches read, each as `NAME: switch`, `NAME: count` or `NAME: text`
