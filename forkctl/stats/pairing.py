@@ -15,10 +15,9 @@ from forkctl.stats import intervals
 from forkctl.stats.intervals import Verdict
 
 Metric = str
-"""A name in the table of metrics, or a speed's field in `Sample`."""
+"""A name in the table of metrics."""
 MetricVerdict = Literal["better", "worse", "same", "undecided"]
 
-_FIELDS = {"generation": "tokens_per_second", "prompt": "prompt_tokens_per_second"}
 _LEAST_SHARE = 0.005  # a share of 0 has no logarithm
 
 
@@ -50,12 +49,8 @@ class Comparison:
         return self.low > 1 + share if side == "higher" else self.high < 1 - share
 
 
-def rate_of(measurement: Measurement, metric: Metric = "tokens_per_second") -> float | None:
+def rate_of(measurement: Measurement, metric: Metric = "generation") -> float | None:
     """None if the measurement has no usable value for it."""
-    field = _FIELDS.get(metric, metric)
-    if field in _FIELDS.values():
-        rate: float | None = getattr(measurement.sample, field, None)
-        return rate if rate is not None and 0 < rate < math.inf else None
     value = measurement.metrics.get(metric)
     usable = value is not None and metrics.METRICS[metric].accepts(value) and is_sound(measurement)
     return value if usable else None
@@ -64,7 +59,7 @@ def rate_of(measurement: Measurement, metric: Metric = "tokens_per_second") -> f
 def is_sound(measurement: Measurement) -> bool:
     """Whether it measured anything. A running server may hide its speed, and still show how long it takes."""
     sample = measurement.sample
-    return bool(sample and (sample.tokens_per_second is None or rate_of(measurement)))
+    return bool(sample and (sample.tokens_per_second is None or 0 < sample.tokens_per_second < math.inf))
 
 
 def by_cell(run: Run) -> dict[str, list[Measurement]]:
@@ -91,7 +86,7 @@ class Pairs:
     def __init__(
         self,
         run: Run,
-        metric: Metric = "tokens_per_second",
+        metric: Metric = "generation",
         value_of: Callable[[Measurement], float | None] | None = None,
     ) -> None:
         """`value_of` gives a figure that is no metric of the table."""
@@ -109,7 +104,7 @@ class Pairs:
         self._groups: dict[str, dict[str, list[float]]] = defaultdict(dict)
         for cell, baseline in planned(manifest):
             own, base = logs[cell.id], logs[baseline]
-            if base or metric in ("generation", "tokens_per_second"):  # not every workload has the others
+            if base or metric == "generation":  # not every workload has the others
                 self._groups[baseline][cell.id] = [own[key] - base[key] for key in own if key in base]
         self.size = sum(map(len, self._groups.values()))
         self._looks = intervals.looks(manifest.rounds) if manifest.auto else [manifest.rounds]

@@ -15,6 +15,7 @@ from forkctl.report import private
 from forkctl.text import printable
 
 WIDTH_INCHES = 7.0
+_BOTTOM_INCHES = 0.5
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 SERIES = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
@@ -36,14 +37,14 @@ _STYLE: dict[Any, Any] = {
 
 
 @contextlib.contextmanager
-def canvas(height: float, *, left: float = 0.65, top: float = 0.3, bottom: float = 0.5) -> Iterator[Figure]:
+def canvas(height: float, *, left: float = 0.65, top: float = 0.3) -> Iterator[Figure]:
     """In inches. Fixed margins cost a third of what a layout engine does. Call `svg_of` within it."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         figure = Figure(figsize=(WIDTH_INCHES, height))
-        figure.subplots_adjust(left / WIDTH_INCHES, bottom / height, 0.97, 1 - top / height)
+        figure.subplots_adjust(left / WIDTH_INCHES, _BOTTOM_INCHES / height, 0.97, 1 - top / height)
         yield figure
 
 

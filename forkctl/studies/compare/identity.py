@@ -14,7 +14,7 @@ _GUESSED = "(guessed)"
 _TYPE = re.compile(r"\b(?:[IT]?Q\d\w*|B?F\d+\w*|(?:MX|NV)FP\d)(?: - (?:Small|Medium|Large))?")
 
 
-def aligned(old: Side, new: Side, same_model: bool = False) -> tuple[Side, Side]:
+def aligned(old: Side, new: Side, same_model: bool) -> tuple[Side, Side]:
     """Renames the tests, so that two have one name only if they have one model.
 
     `same_model` is the user's word that the sides' only models, or else those of one label, are the same.

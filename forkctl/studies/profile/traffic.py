@@ -24,13 +24,9 @@ _BYTES_A_VALUE = {kind.name: size / block for kind, (block, size) in GGML_QUANT_
 }
 
 
-def bytes_a_step(header: Header, settings: Settings, start: int | None = None) -> float:
-    """The active weights, and each stream's cache and recurrent state, on average over a generation.
-
-    `start` is the length of the context before it. The default is that of the settings' last turn.
-    """
-    if start is None:
-        start = settings.depth + (settings.turns - 1) * (settings.prompt + settings.generate)
+def bytes_a_step(header: Header, settings: Settings) -> float:
+    """The active weights, and each stream's cache and recurrent state, on average over the last turn."""
+    start = settings.depth + (settings.turns - 1) * (settings.prompt + settings.generate)
     # The layers that predict further tokens come last, and run only to draft.
     layers = _setting(header, "block_count") - _setting(header, "nextn_predict_layers")
     names = {tensor.name for tensor in header.tensors}

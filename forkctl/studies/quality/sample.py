@@ -52,7 +52,7 @@ class TextSample:
             )
         return cls(file.name, text, context, chunks)
 
-    def cut(self, needed: int = CONTEXT) -> Chunks:
+    def cut(self, needed: int) -> Chunks:
         context = self.context or needed
         text = self.text or _bundled(2 * context * _USUAL_LETTERS_A_TOKEN)
         return Chunks(self.name, text, context, self.chunks or (_CHUNKS if context <= 2 * CONTEXT else 1))

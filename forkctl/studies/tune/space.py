@@ -33,7 +33,7 @@ _IK_SWITCHES = ("mqkv", "muge", "rtr")
 
 
 def derive(
-    job: Job, need: Need, own: Sequence[Dimension] = (), only: Sequence[str] = (), without: Sequence[str] = ()
+    job: Job, need: Need, own: Sequence[Dimension], only: Sequence[str], without: Sequence[str]
 ) -> tuple[list[Dimension], list[str]]:
     """The dimensions, and notes on what was left out.
 
