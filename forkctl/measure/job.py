@@ -19,6 +19,7 @@ from forkctl.measure import arguments, child, environment, variables
 from forkctl.measure.target import Target
 from forkctl.measure.traffic import Conversation, Traffic
 from forkctl.models.header import Header, split_files
+from forkctl.runs.metrics import METRICS
 from forkctl.runs.record import RECORDED, Settings
 from forkctl.runs.served import LEAST_FOR_TAIL
 
@@ -60,14 +61,22 @@ class Job:
             return min(s.requests or available, available)
         if s.requests:
             return max(s.requests, s.concurrency)
-        each = len(traffic.requests) / available if traffic and s.turns == 1 else s.turns
-        least = max(s.concurrency, math.ceil(LEAST_FOR_TAIL / each) if s.rate or s.limits else 1)
+        each, has_tail = (
+            self.requests_a_conversation,
+            any(METRICS[limit.metric].tail_of for limit in s.limits),
+        )
+        least = max(s.concurrency, math.ceil(LEAST_FOR_TAIL / each) if s.rate or has_tail else 1)
         if s.rate:
             return max(min(math.ceil(_ARRIVAL_SECONDS * s.rate), _MOST_ARRIVALS), least)
         wanted = max(_CONVERSATIONS // s.turns, 2 * s.concurrency if s.concurrency > 1 else 1)
         if traffic and traffic.is_log:
             wanted = max(wanted, math.ceil(_LOGGED_REQUESTS / each))
         return max(min(wanted, available // self._chained), least)
+
+    @property
+    def requests_a_conversation(self) -> float:
+        traffic, turns = self.traffic, self.settings.turns
+        return len(traffic.requests) / len(traffic.conversations) if traffic and turns == 1 else turns
 
     @property
     def _chained(self) -> int:

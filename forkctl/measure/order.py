@@ -44,6 +44,8 @@ class Order:
     """A new total for the run that goes on."""
     gpus: Sequence[str] = ()
     cluster: slurm.Cluster | None = None
+    finds_capacity: bool = False
+    """Whether the study can take a load of `auto`."""
 
     @property
     def name(self) -> str:
@@ -56,6 +58,10 @@ class Order:
         base = self._file.parent if self._file else Path.cwd()
         keys = self.keys if base == Path.cwd() else self._anchored_keys()
         loaded = matrix.load(self._file, keys, self._on_gpu, self.fork.variables if self.fork else UNDECLARED)
+        if loaded.finds_capacity and (self.cluster or not self.finds_capacity):
+            raise InputError(
+                "Only `run` and `tune` search for a load, and not on Slurm.", "Give a number for `auto`."
+            )
         notes = [_LEFT_OUT.format(self._defaults)] if self._default not in (None, self._defaults.gpu) else []
         if self.cluster:
             notes.append(slurm.NOTE)

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from forkctl import userfile
-from forkctl.report import answer, provenance, sections
+from forkctl.report import answer, loads, provenance, sections
 from forkctl.report.advice import Advice, advise
 from forkctl.report.document import Block, Bullets, Command, Heading, Listing, Paragraph
 from forkctl.stats import rule
@@ -50,7 +50,10 @@ class Page:
         return [Heading("Machine and method"), Bullets(provenance.facts(self.summary))]
 
     def results(self) -> list[Block]:
-        return sections.results(self.summary)
+        return self.by_load() + sections.results(self.summary)
+
+    def by_load(self) -> list[Block]:
+        return loads.tables(self.summary)
 
     def recommendation(self, after_answer: bool = False) -> list[Block]:
         """Right after the answer, it does not repeat which cells were passed over."""

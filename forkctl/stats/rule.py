@@ -12,11 +12,11 @@ from typing import Literal
 from forkctl.measure import arguments
 from forkctl.runs.folder import Run
 from forkctl.runs.record import Manifest, Settings
-from forkctl.stats import labels, requests, risks, words
+from forkctl.stats import labels, levels, requests, risks, words
 from forkctl.stats.pairing import Comparison
 from forkctl.stats.summary import NO_SPEED, CellSummary, Summary
 
-Kind = Literal["failed", "output", "loops", "forced", "filler", "slower", "loss", "unproven"]
+Kind = Literal["failed", "output", "loops", "forced", "filler", "limit", "slower", "loss", "unproven"]
 CONSENT_LIFTS: tuple[Kind, ...] = ("loss", "unproven")
 _LEAST_SECONDS = 0.02
 """A request can gain or lose this much by waiting for its turn on a CPU."""
@@ -83,6 +83,7 @@ def standings(
             _failure(summary.run, cell),
             _unsound(cell, risk),
             _drafts_from_filler(summary, cell),
+            Objection("limit", breach) if (breach := levels.breach(cell)) else None,
             _slower(cell, whole.get(name)),
             _loss(cell, risk),
         )

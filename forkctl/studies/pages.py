@@ -8,11 +8,15 @@ from forkctl.report.page import Page
 from forkctl.runs.folder import MANIFEST, load_run
 from forkctl.stats import rule
 from forkctl.stats.summary import Summary, against, narrowed, summarize
+from forkctl.studies.capacity.page import CapacityPage
+from forkctl.studies.capacity.record import axis_of
 from forkctl.studies.tune import record
 from forkctl.studies.tune.page import SearchPage
 
 
 def page_of(summary: Summary) -> Page:
+    if axis_of(summary.manifest):
+        return CapacityPage(summary)
     tuning = record.load(summary.run.path)
     return SearchPage(summary, tuning) if tuning else Page(summary)
 

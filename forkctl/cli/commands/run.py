@@ -27,6 +27,9 @@ def _gate(text: str) -> tuple[str, float]:
 @click.option(
     "--rounds", metavar="N|auto", help="Measurements of each cell; auto goes on until verdicts settle."
 )
+@click.option(
+    "--limit", "limits", multiple=True, metavar="METRIC=VALUE", help="A service level, such as ttft_p95=1s."
+)
 @click.option("--budget", metavar="TIME", help="Start no round after this much measuring. With auto: 30m.")
 @click.option("--margin", metavar="PERCENT", help="Differences within this count as the same. Default: 1.")
 @click.option("--check-output/--no-check-output", default=None, help="Compare greedy output. Default: on.")
@@ -72,6 +75,7 @@ def command(
     Examples:
       forkctl run
       forkctl run --model synth:small --build cuda:stock,cuda --rounds auto
+      forkctl run --model my.gguf --prompts agent --concurrency auto --limit ttft_p95=1s
       forkctl run --resume results/20270104-093000-pad-graphs --rounds 12
     """
     from forkctl.studies import run

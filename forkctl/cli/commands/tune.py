@@ -12,9 +12,9 @@ _KEYS = {
     "depth": "Tokens in the context before a request.",
     "prompt": "Tokens of filler in a request. Default: 512, or 0 with --prompts.",
     "generate": "Tokens in an answer. Default: 128, or 512 with a GPU.",
-    "concurrency": "Streams at once.",
+    "concurrency": "Streams at once, or auto for the flags that hold the most within the limits.",
     "turns": "Turns on one growing context.",
-    "rate": "Requests a second, arriving at random. Default: back to back.",
+    "rate": "Requests a second, arriving at random; auto; or recorded. Default: back to back.",
     "request": "FIELD=VALUE: a field of each request, such as temperature=0.",
     "args": "Flags to fix, such as --args='-t 4'.",
     "flag": "NAME=A fixes a flag, and NAME=A,B searches it.",
@@ -98,6 +98,15 @@ def command(
         options.listed(*only),
         options.listed(*without),
     )
+    if "auto" in (*choices["concurrency"], *choices["rate"]):
+        from forkctl.studies.capacity import tuning
+
+        if objective:
+            raise click.UsageError(
+                "With a load of auto, it is the load that is optimised. Leave out --optimize."
+            )
+        results.show(tuning.tune(order, question, limit, format, dry_run))
+        return
     if dry_run:
         results.show(workflow.dry_run(order, question, format))
         return

@@ -8,6 +8,7 @@ from forkctl.errors import suggest
 from forkctl.measure import arguments
 from forkctl.measure.drivers import Problem
 from forkctl.measure.job import Job
+from forkctl.runs.metrics import METRICS
 
 MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-hft", "--hf-token", "-h", "--help")
 
@@ -39,6 +40,8 @@ def single_stream_only(job: Job) -> str | None:
     s = job.settings
     if s.concurrency > 1 or s.turns > 1:
         return f"`concurrency` and `turns` need the server driver, not {s.driver}."
+    if any(METRICS[limit.metric].tail_of or limit.metric == "goodput" for limit in s.limits):
+        return f"A limit on many requests needs the server driver, not {s.driver}."
     for key, value in {"prompts": s.prompts, "rate": s.rate, "request": job.request}.items():
         if value:
             return f"`{key}` needs the server driver, not {s.driver}."

@@ -119,7 +119,7 @@ def _of_all_streams(job: Job, load: Load, notes: list[str]) -> float | None:
         return None
     if not s.rate:
         untimed = sum(turn.generation.total for turn in turns if isinstance(turn.pace, str))
-        if job.target.driver and untimed > 0.02 * sum(turn.generation.total for turn in turns):
+        if job.target.driver and untimed > 0.25 * sum(turn.generation.total for turn in turns):
             notes.append(f"It has no speed of all streams together, since {_untimed(turns)}.")
             return None
         if speed := _while_all_run(load):
@@ -133,15 +133,18 @@ def _of_all_streams(job: Job, load: Load, notes: list[str]) -> float | None:
 
 def _while_all_run(load: Load) -> float:
     """Tokens a second over the time in which every stream was running; 0 if there was no such time."""
-    paces = [
-        [t.pace for t in own if isinstance(t, Turn) and isinstance(t.pace, Pace)] for own in load.streams
-    ]
-    start = max((own[0].times_ns[0] for own in paces if own), default=0)
-    end = min((own[-1].times_ns[-1] for own in paces if own), default=0)
+    curves = [[c for t in own if isinstance(t, Turn) and (c := _curve(t)).counts] for own in load.streams]
+    start = max((own[0].times_ns[0] for own in curves if own), default=0)
+    end = min((own[-1].times_ns[-1] for own in curves if own), default=0)
     if end <= start:
         return 0
-    made = (np.interp([start, end], pace.times_ns, pace.counts, left=0) for own in paces for pace in own)
+    made = (np.interp([start, end], c.times_ns, c.counts, left=0) for own in curves for c in own)
     return float(1e9 * sum(after - before for before, after in made) / (end - start))
+
+
+def _curve(turn: Turn) -> Pace | _stream.Generation:
+    """The tokens of an answer that could not be timed still count, at about their time."""
+    return turn.pace if isinstance(turn.pace, Pace) else turn.generation
 
 
 def _stream_of(turn: Turn) -> Stream | None:

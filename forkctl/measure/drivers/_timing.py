@@ -5,6 +5,7 @@ what is certain, and it counts only if the bounds are close.
 """
 
 import itertools
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from forkctl.measure.drivers._stream import Generation
 _WIDEST = 1.04  # between the bounds, whose middle is taken
 _CLOSE = 0.02
 _BURST_SHARE, _BURST_NS = 0.15, 2e6
+_JITTER_NS = 25e6  # how long a busy machine may keep a process waiting
 _LEAST_IN_BURSTS = 50  # a burst may end a token early or late
 
 HELD = "a proxy or a parser held its tokens back, and passed them on at once"
@@ -24,6 +26,7 @@ UNCOUNTED = "it does not say how many tokens it made"
 SHORT = "its answers were too short, or came in one piece"
 
 Floats = NDArray[np.float64]
+Places = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ def pace(generation: Generation, sent_ns: int, holds_back: bool) -> Pace | str:
     # The last group is cut short by the end of the answer, or swollen by what was held back.
     if len(sizes) > 1 and (sizes[-1] > 1 or np.median(sizes) > 1):
         ends = ends[:-1]
+    ends, rushed_ns = _without_rush(ends, counts, times)
     first, last = ends[0], ends[-1]
     tokens, ns = counts[last] - counts[first], times[last] - times[first]
     # An answer that waited for longer than it then took may have been whole before any of it was passed on.
@@ -72,7 +76,7 @@ def pace(generation: Generation, sent_ns: int, holds_back: bool) -> Pace | str:
         return HELD
     if not ns:
         return SHORT
-    if _rushes(np.diff(counts[ends]), np.diff(times[ends])):
+    if rushed_ns > _JITTER_NS:
         return HELD
     if hidden or unplaced:
         # All of the tokens were made between the request and the end, wherever they are.
@@ -131,7 +135,7 @@ def _usual(values: Floats, gaps: Floats) -> float:
     return float(values[order][np.searchsorted(elapsed, elapsed[-1] / 2)])
 
 
-def _burst_ends(times: Floats) -> NDArray[np.intp]:
+def _burst_ends(times: Floats) -> Places:
     """When a buffer is passed on, its last token has just been made."""
     gaps = np.diff(times)
     within = min(_BURST_SHARE * _usual(gaps, gaps), _BURST_NS) if gaps.size else 0
@@ -144,10 +148,16 @@ def _is_straight(counts: Floats, times: Floats) -> bool:
     return len(counts) > 3 and bool(np.ptp(counts - line) <= _CLOSE * (counts[-1] - counts[0]))
 
 
-def _rushes(sizes: Floats, gaps: Floats) -> bool:
-    """Whether the start or the end comes much faster than the rest, as tokens do that had been waiting."""
+def _without_rush(ends: Places, counts: Floats, times: Floats) -> tuple[Places, float]:
+    """Tokens that had been waiting come much faster than the rest. This cuts them off the start and the end, and
+    gives the time for which they had waited."""
+    sizes, gaps = np.diff(counts[ends]), np.diff(times[ends])
+    if not gaps.size:
+        return ends, 0
     usual = _usual(sizes / gaps, gaps)
-    ahead = sizes - usual * gaps
-    is_fast = sizes > 1.25 * usual * gaps
-    rushed = sum(ahead[::way][: np.argmin(is_fast[::way])].sum() for way in (1, -1))
-    return bool(rushed > max(1.5, _CLOSE * sizes.sum()))
+    ahead, is_fast = sizes - usual * gaps, sizes > 1.25 * usual * gaps
+    start, stop = int(np.argmin(is_fast)), len(gaps) - int(np.argmin(is_fast[::-1]))
+    rushed = ahead[:start].sum() + ahead[stop:].sum()
+    if rushed <= max(1, _CLOSE * sizes.sum()):
+        return ends, 0
+    return ends[start : stop + 1], rushed / usual if 2 * (stop - start) > len(gaps) else math.inf

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 import pydantic
 
@@ -18,6 +18,9 @@ from forkctl.typed import as_list, parse_count, parse_switch
 
 WORKLOAD_AXES = Workload._fields
 PLAIN_AXES = (*WORKLOAD_AXES, "build")
+AUTO: Final = "auto"
+"""As a load: the highest within the limits."""
+Auto = Literal["auto"]
 
 
 def _axis(split: Callable[[object], list[Any]], parse: Callable[[Any], Any]) -> pydantic.BeforeValidator:
@@ -89,6 +92,10 @@ def _rate(value: object) -> Rate:
     return float(match[1])
 
 
+def _or_auto(parse: Callable[[object], Any]) -> Callable[[object], Any]:
+    return lambda value: AUTO if str(value).strip().lower() == AUTO else parse(value)
+
+
 def _prompts(value: object) -> str | None:
     return None if value is None else _name(value)
 
@@ -119,10 +126,10 @@ class Axes(userfile.Section):
     depth: Tokens = []
     generate: Annotated[list[int], _axis(variables.split_numbers, within(2, 1 << 24))] = []
     prompt: Tokens = []
-    concurrency: Repeats = []
+    concurrency: Annotated[list[int | Auto], _axis(variables.split_numbers, _or_auto(within(1, 1024)))] = []
     turns: Repeats = []
     prompts: Annotated[list[str | None], _axis(as_list, _prompts)] = []
-    rate: Annotated[list[Rate], _axis(_rates, _rate)] = []
+    rate: Annotated[list[Rate | Auto], _axis(_rates, _or_auto(_rate))] = []
     build: Names = []
     env: dict[str, list[str | None]] = {}
     request: dict[str, list[pydantic.JsonValue]] = {}

@@ -14,7 +14,7 @@ from forkctl.declaration import UNDECLARED, Declared
 from forkctl.errors import InputError
 from forkctl.measure import drivers, privacy
 from forkctl.measure.plan import limits, naming
-from forkctl.measure.plan.axes import WORKLOAD_AXES, Axes, within
+from forkctl.measure.plan.axes import AUTO, WORKLOAD_AXES, Axes, within
 from forkctl.runs.limits import Limit
 from forkctl.runs.record import Settings
 from forkctl.typed import Count, Switch, as_list, parse_seconds
@@ -90,6 +90,10 @@ class Matrix(Axes):
         return [*self.args, *((dashes + name, value) for name, value in given for dashes in ("-", "--"))]
 
     @property
+    def finds_capacity(self) -> bool:
+        return AUTO in self.concurrency or AUTO in self.rate
+
+    @property
     def _workload_axes(self) -> list[str]:
         return [key for key in WORKLOAD_AXES if key != "model" or not self.compare_models]
 
@@ -97,6 +101,8 @@ class Matrix(Axes):
     def _axes(self) -> dict[str, list[Any]]:
         """The workload's come first."""
         axes = {key: getattr(self, key) or [None] for key in (*self._workload_axes, "model", "build")}
+        # A search for the highest load begins with one user.
+        axes |= {key: [alone] for key, alone in (("concurrency", 1), ("rate", None)) if AUTO in axes[key]}
         for mark, named in ((ENV, self.environment), (REQUEST, self.request), (FLAGS, self.flags)):
             axes |= {mark + name: values for name, values in named.items()}
         return axes | {"args": self.args}
@@ -196,6 +202,8 @@ def load(
     changes |= {"env": own.environment | given.environment, "graphs": []}
     changes |= {"request": own.request | given.request, "flags": own.flags | given.flags}
     matrix = own.model_copy(update=changes | {"names": names})
+    if matrix.finds_capacity:
+        _check_search(matrix)
     limits.enforce(document.name, matrix._axes, matrix.size, len(matrix.exclude), MAX_CELLS)
     for index, rule in enumerate(own.exclude if not overrides.keys() & Axes.model_fields.keys() else ()):
         if not any(rule.matches(settings) for settings, _ in matrix.combinations()):
@@ -204,3 +212,15 @@ def load(
                 "Use the names and values of the matrix's axes.",
             )
     return matrix
+
+
+def _check_search(matrix: Matrix) -> None:
+    loads = [*matrix.concurrency, *matrix.rate]
+    if loads not in ([AUTO], [1, AUTO]):
+        raise InputError("A load of `auto` stands alone.", "Give no other value for `concurrency` or `rate`.")
+    limited = {Limit.read(text).metric for text in matrix.limits}
+    if not limited or limited & {"generation", "goodput"}:
+        raise InputError(
+            "A load of `auto` needs limits that a higher load breaks.",
+            "Give some, such as --limit ttft_p95=1s or --limit stream_speed=20, and none on a total.",
+        )

@@ -1,4 +1,4 @@
-"""Throughput against latency, as the load on a server grows."""
+"""Each user's speed and wait against the total throughput, as the load on a server grows."""
 
 import math
 from collections import defaultdict
@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from forkctl.report.charts.canvas import MARKERS, SERIES, canvas, fit, svg_of
 from forkctl.runs.metrics import METRICS
+from forkctl.runs.record import RECORDED
 from forkctl.stats import labels
 from forkctl.stats.summary import CellSummary, Summary
 
 _MOST_PICTURES = 4
-_LATENCIES = ("ttft", "token_p99")
+_LATENCIES = ("stream_speed", "ttft", "token_p99")
 _AXES = {"rate": (None, "requests a second"), "concurrency": (1, "streams at once")}
 """The value that a workload's title leaves out, and what the figures count."""
 
@@ -28,7 +29,7 @@ def draw(summary: Summary) -> Iterator[tuple[str, str]]:
     ]
     for axis, title, lines in swept[:_MOST_PICTURES]:
         shown = dict(list(lines.items())[: len(SERIES)])
-        caption = f"{title}. The figures at the dots are {_AXES[axis][1]}. Lower and further right is better."
+        caption = f"{title}. The figures at the dots are {_AXES[axis][1]}. Further right is more in total."
         if len(shown) < len(lines):
             caption += f" The first {len(shown)} of {len(lines)} settings."
         if len(swept) > _MOST_PICTURES:
@@ -42,7 +43,7 @@ def _families(summary: Summary, axis: str) -> dict[str, Lines]:
     for group in summary.groups:
         rest = group.workload._replace(**{axis: _AXES[axis][0]})  # type: ignore[arg-type]
         title = labels.workload_title(rest, models[rest.model])
-        for cell in group.cells:
+        for cell in group.cells if group.workload.rate != RECORDED else ():
             if cell.speed.samples and not cell.metrics.keys().isdisjoint(_LATENCIES):
                 families[title][cell.marked_label][getattr(group.workload, axis) or math.inf] = cell
     return families
@@ -50,7 +51,7 @@ def _families(summary: Summary, axis: str) -> dict[str, Lines]:
 
 def _picture(lines: Lines) -> str:
     cells = [cell for line in lines.values() for cell in line.values()]
-    names = [name for name in _LATENCIES if any(name in cell.metrics for cell in cells)]
+    names = [name for name in _LATENCIES if any(name in cell.metrics for cell in cells)][:2]
     legend_inches = 0.19 * len(lines) + 0.45
     with canvas(2.9 + legend_inches, top=legend_inches) as figure:
         row = figure.subplots(1, len(names), squeeze=False, gridspec_kw={"wspace": 0.22})[0]

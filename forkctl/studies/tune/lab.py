@@ -53,7 +53,7 @@ class MachineLab:
     def trial(self, point: Point, round: int, timeout: float) -> Trial:
         began = self.clock()
         found = self._measure(self._trial_cell(point, self._tuning.need.context), round, timeout)
-        sample, failure = found.sample, found.failure
+        sample, failure = None if found.failure else found.sample, found.failure
         if sample and sample.loops and sample.speculative:
             sample, failure = None, "its output loops, and its drafts profit from that"
         too_slow = not found.sample and found.seconds >= timeout

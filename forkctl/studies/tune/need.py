@@ -33,7 +33,7 @@ class Need(Record):
 
     def merit(self, values: Mapping[str, float]) -> float:
         """The objective, turned so that more is better."""
-        value = values[self.objective]
+        value = max(values[self.objective], 1e-9)
         return value if metric_of(self.objective).better == "higher" else 1 / value
 
 

@@ -38,7 +38,7 @@ class Request:
                 f"`{several[0]}` has several values, and a search is for one model, build and workload.",
                 "Give one. To search a flag's values, write them as `--flag ub=256,512`.",
             )
-        plan, _ = self._fixed().plan()
+        plan, _ = self.fixed().plan()
         job = plan.jobs[0]
         if job.target.driver:
             raise InputError(
@@ -72,11 +72,11 @@ class Request:
     def create(self, path: Path, command: Sequence[str]) -> RunFolder:
         """Makes whichever model or build is missing. The binaries then say which flags they take."""
         self.plan()
-        folder = self._fixed().create(path, command)
+        folder = self.fixed().create(path, command)
         self.plan().save(path)
         return folder
 
-    def _fixed(self, **axes: dict[str, list[str | None]]) -> Experiment:
+    def fixed(self, **axes: dict[str, list[str | None]]) -> Experiment:
         """With each of the user's dimensions left out, but for those in `axes`."""
         matrix = self.experiment.matrix
         changes = {
@@ -92,7 +92,7 @@ class Request:
         for key in ("flags", "env"):
             for name, values in getattr(self.experiment.matrix, key).items():
                 if len(values) > 1:
-                    plan, _ = self._fixed(**{key: {name: list(dict.fromkeys([None, *values]))}}).plan()
+                    plan, _ = self.fixed(**{key: {name: list(dict.fromkeys([None, *values]))}}).plan()
                     baseline, *others = (job.settings for job in plan.jobs)
                     found.append(space.of_cells(name, baseline, others))
         return found

@@ -29,6 +29,8 @@ _NGRAMS: dict[str, list[Flags]] = {
     "ngram-mod": [{}, {"spec-ngram-mod-n-match": 8, "spec-ngram-mod-n-min": 2, "spec-ngram-mod-n-max": 16}],
 }
 _DRAFT_LENGTHS = (2, 4, 8)
+_STATES = ("ssm.conv_kernel", "shortconv.l_cache", "wkv.head_size")
+_CACHE_MIB = 8192  # upstream's default
 _IK_SWITCHES = ("mqkv", "muge", "rtr")
 
 
@@ -152,6 +154,7 @@ class _Maker:
         caches: list[Flags] = [{"ctk": kind, "ctv": kind} for kind in CACHE_TYPES]
         yield _marked(self._of("cache", caches), lossy=True)
         yield _promising(self._of("slots", self._slots()), not s.rate)
+        yield from self._prompt_cache()
         yield _promising(self._of("sampling", [{"backend-sampling": "on"}]), self._job.expects_gpu)
         yield self._of("speculation", self._speculation())
         for name in _IK_SWITCHES if target.is_ik else ():
@@ -218,6 +221,20 @@ class _Maker:
             {"np": s.concurrency},
             *([{"np": s.concurrency, "kvu": "on"}] if 1 < s.concurrency < 4 else []),
         ]
+
+    def _prompt_cache(self) -> Iterator[Dimension]:
+        """What keeps a conversation from being read again. A state or a window cannot be wound back to an edit."""
+        traffic, header = self._job.traffic, self._job.header
+        if not traffic or not (traffic.is_log or traffic.most_turns > 1 or self._job.settings.turns > 1):
+            return
+        has_window = not header or bool(header.numbers("attention.sliding_window"))
+        if has_window or (header and any(map(header.numbers, _STATES))):
+            spacings: list[Flags] = [{"cms": 0}, {"cms": 1024}, {"cms": 0, "ctxcp": 128}]
+            yield _promising(self._of("checkpoints", spacings), True)
+        yield self._of("window", [{"swa-full": "on"}] if has_window else [])
+        half = psutil.virtual_memory().total >> 21  # in MiB
+        yield self._of("prompt-cache", [{"cram": 0}, *([{"cram": half}] if half > _CACHE_MIB else [])])
+        yield _marked(self._of("reuse", [{"cache-reuse": 256}]), lossy=True)
 
     def _speculation(self) -> list[Flags]:
         if arguments.has(self._job.settings.args, _DRAFT_MODEL):

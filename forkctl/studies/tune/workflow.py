@@ -13,6 +13,8 @@ from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
 from forkctl.report.writers import text
 from forkctl.runs.folder import RunFolder, load_run
+from forkctl.runs.metrics import METRICS
+from forkctl.runs.served import LEAST_FOR_TAIL
 from forkctl.stats.summary import summarize
 from forkctl.studies import pages
 from forkctl.studies.answer import Answer
@@ -33,7 +35,7 @@ class Question:
 
 
 def dry_run(order: Order, question: Question, format: str) -> Answer:
-    planned = _request(order, question).plan()
+    planned = request(order, question).plan()
     if format == "json":
         return Answer(
             planned.model_dump_json(indent=2, include={"need", "space", "notes", "budget_seconds"}) + "\n"
@@ -61,7 +63,7 @@ def tune(
     run = fill(
         order,
         name="tune",
-        create=lambda path: _request(order, question).create(path, order.command),
+        create=lambda path: request(order, question).create(path, order.command),
         work=work,
         resume="tune --resume",
     )
@@ -69,8 +71,12 @@ def tune(
     return _answer(run.path, format)
 
 
-def _request(order: Order, question: Question) -> Request:
-    experiment = order.with_defaults(generate=[512 if gpu.devices() else 128]).experiment()
+def request(order: Order, question: Question) -> Request:
+    need, keys = question.need, dict[str, object](generate=[512 if gpu.devices() else 128])
+    keys["limits"] = [f"{limit.metric}={limit.bound:f}{METRICS[limit.metric].unit}" for limit in need.limits]
+    if METRICS[need.objective].tail_of and not order.keys.keys() & {"rate", "limits"}:
+        keys["requests"] = LEAST_FOR_TAIL
+    experiment = order.with_defaults(**keys).experiment()
     experiment = replace(experiment, kv_types=space.CACHE_TYPES)
     return Request(experiment, question.need, question.context, question.only, question.without)
 

@@ -1,0 +1,1 @@
+"""The highest load that each cell holds within its limits."""
