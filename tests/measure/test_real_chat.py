@@ -64,3 +64,24 @@ def test_a_prompt_that_overflows_only_as_tokens_fails_its_own_cell(run, tiny_mod
         status=1,
     )
     assert "context" in short.failure and roomy.sample
+
+
+def test_the_agent_set_is_read_once_but_for_its_edit(run, tiny_model):
+    (found,) = run("--model", tiny_model, "--prompts", "agent", "--generate", 4, "--requests", 1)
+    lengths = [stream.start for stream in found.sample.streams]
+    assert len(lengths) == 8 and 0.65 < found.metrics["cached"] < 1 - lengths[-1] / sum(lengths)
+
+
+def test_a_talkative_server_leaves_no_prompt_in_the_run(run, tiny_model, tmp_path):
+    (tmp_path / "p.txt").write_text("Xylophone lessons are my secret.")
+    run("--model", tiny_model, "--prompts", tmp_path / "p.txt", "--generate", 8, "--flag", "lv=5")
+    stored = "".join(file.read_text() for file in (tmp_path / "run").rglob("*.*"))
+    assert "ylophone" not in stored and "prompt eval time" in stored
+
+
+def test_a_round_of_forced_drafts_yields_what_was_forced(run, tiny_model):
+    drafting = (f"md={tiny_model}", "spec-draft-n-max=3", "spec-draft-p-min=0", "spec-synth-len=3.0")
+    (found,) = run(
+        "--model", tiny_model, "--generate", 400, "--prompt", 0, *(f"--flag={each}" for each in drafting)
+    )
+    assert found.metrics["tokens_per_round"] == pytest.approx(3, abs=0.35)

@@ -50,7 +50,7 @@ class CapacityPage(Page):
     def by_load(self) -> list[Block]:
         return []
 
-    def recommendation(self) -> list[Block]:
+    def recommendation(self, after_answer: bool = False) -> list[Block]:
         blocks: list[Block] = [Heading("Recommendation")]
         for advice in self._choices:
             blocks += [Paragraph(advice.text), *([Command(advice.usage)] if advice.usage else [])]

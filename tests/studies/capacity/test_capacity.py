@@ -46,7 +46,7 @@ def test_each_server_gets_its_number_of_users_and_a_resumed_search_measures_noth
     assert not answer.problems and len(wide.requests) == sent
     assert "holds 3 users, 3.00 times the load of" in " ".join(answer.text.split())
     assert report["recommendations"][0]["cell"] == "c2-at-3"
-    assert "speed of one stream" in reported(tmp_path / "r", "html")
+    assert "dots are streams at once" in reported(tmp_path / "r", "html")
 
 
 def test_a_limit_that_one_user_breaks_gives_no_capacity(server, tmp_path):

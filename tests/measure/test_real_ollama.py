@@ -1,0 +1,62 @@
+"""A running server that is not llama-server: conda-forge's Ollama, with a context of 1,024 tokens."""
+
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+
+from forkctl import storage
+from forkctl.measure import child
+from forkctl.runs.folder import load_run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ollama(tiny_model, tmp_path_factory):
+    prefix, home = storage.cache_dir() / "conda-ollama", tmp_path_factory.mktemp("ollama")
+    with storage.locked(prefix, "conda-forge's Ollama"):
+        if not (prefix / "bin/ollama").exists():
+            if not shutil.which("micromamba"):
+                pytest.skip("conda-forge's Ollama needs micromamba")
+            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "ollama=0.24=cpu*"]
+            subprocess.run(create, check=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+    program = str(prefix / "bin/ollama")
+    with child.start(
+        [program, "serve"], env | {"OLLAMA_CONTEXT_LENGTH": "1024"}, home / "log", 900
+    ) as process:
+        process.wait_for("inference compute")
+        (home / "Modelfile").write_text(f"FROM {tiny_model}\nPARAMETER num_thread 1\n")
+        subprocess.run([program, "create", "tiny"], cwd=home, env=env, check=True, capture_output=True)
+        yield f"http://{address}"
+
+
+@pytest.fixture
+def run(forkctl, ollama, tmp_path):
+    def run_(*words, status=0):
+        result = forkctl(
+            "run", "--build", ollama, "--rounds", 1, *words, "-o", tmp_path / "run", status=status
+        )
+        return result if status == 2 else load_run(tmp_path / "run").measurements[0]
+
+    return run_
+
+
+def test_it_is_measured_at_the_depth_that_was_asked(run):
+    found = run("--depth", 600, "--prompt", 200, "--generate", 200)
+    assert {"generation", "prompt", "ttft"} <= found.metrics.keys(), found.sample.caveats
+    assert found.sample.streams[0].start == pytest.approx(600, rel=0.15)
+
+
+@pytest.mark.parametrize("depth", [1100, 3000])
+def test_a_prompt_that_it_cuts_fails_the_cell(run, depth):
+    assert "cut the prompt" in run("--depth", depth, "--prompt", 0, "--generate", 16, status=1).failure
+
+
+def test_a_field_that_it_ignores_is_refused(run):
+    assert "Ollama ignores `top_k`" in run("--request", "top_k=1,40", status=2).stderr
