@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common.cuh"
+#include "overlap.h"
 
 // Lets a kernel index its argument where it lies, without a copy for each thread.
 #if CUDART_VERSION >= 11070 && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= GGML_CUDA_CC_VOLTA)
@@ -54,6 +55,9 @@ static inline ggml_cuda_card ggml_cuda_card_of(const int device) {
 }
 
 // Launch a kernel that does part of its work before ggml_cuda_pdl_sync. Without overlap it starts after all earlier work.
+//
+// Any number of earlier kernels may still be running until that wait. So before it, a kernel writes no global memory,
+// and reads only what no launch of this graph writes. That rules out pool memory, which the launch ahead may own too.
 template <auto kernel, typename Args>
 static void ggml_cuda_launch_early(
         ggml_backend_cuda_context & ctx, const dim3 grid, const dim3 block, const size_t shmem, const bool overlap, const Args & args) {
@@ -75,9 +79,11 @@ static void ggml_cuda_launch_early(
     }
 
     if (overlap && card.overlaps) {
+        ggml_cuda_overlap_barred = false;
         ggml_cuda_kernel_launch(kernel, ggml_cuda_kernel_launch_params(grid, block, shmem, ctx.stream()), args);
     } else {
         kernel<<<grid, block, shmem, ctx.stream()>>>(args);
         CUDA_CHECK(cudaGetLastError());
     }
+    ggml_cuda_overlap_barred = true;
 }

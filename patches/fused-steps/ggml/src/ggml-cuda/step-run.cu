@@ -1,6 +1,7 @@
 #include "step-run.cuh"
 
 #include "mmv-stream.h"
+#include "overlap.h"
 #include "step-cache.h"
 
 // Why no graph is planned, or null.
@@ -91,6 +92,10 @@ bool ggml_cuda_steps::run_before(const int i) {
             CUDA_CHECK(cudaMemsetAsync(action.dst, 0, action.size, ctx.stream()));
         }
     }
+
+    // upstream's next kernel no longer follows the launch that it follows upstream
+    ggml_cuda_overlap_barred |= plan->replaced(i) || !plan->before(i).empty();
+
     return plan->replaced(i);
 }
 
