@@ -136,9 +136,10 @@ class _Planner:
     def _removal(self, key: str, order: Collection[str]) -> Original | None:
         """The reverse of a patch that the user took out, in the files where the new series has its code."""
         commit = self._lineage.old[key]
-        paths = set(self.git.changes(commit.parents[0], commit.tree))
-        if key not in order and self._folded.get(key) not in order:
-            paths = {path for heir, some in self._heirs(key, paths).items() if heir in order for path in some}
+        changed = self.git.changes(commit.parents[0], commit.tree).keys()
+        paths = {path for heir, some in self._heirs(key, changed).items() if heir in order for path in some}
+        if (home := self._folded.get(key, key)) in order:
+            paths |= changed & self.git.changes(f"{self._lineage.new[home].id}^", self._lineage.new[home].id)
         files = patching.listing(self.git, commit.parents[0])
         without = self.git.edit_tree(commit.tree, {path: files.get(path) for path in paths})
         return Original(commit.tree, without) if paths else None
