@@ -25,6 +25,7 @@ quick: lint
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	git ls-files "*.c" "*.cpp" "*.h" "*.cu" "*.cuh" | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

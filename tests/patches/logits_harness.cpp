@@ -29,12 +29,12 @@ struct scenario {
 static const scenario SCENARIOS[] = {
     { "one", { 30, 1, 1, 1, 1, 1 } },
     { "drafts", { 2, 1, 4, 4, 4, 3 } },
-    { "quantised", { 5, 1, 1, 1, 2, 4 }, 1, true, GGML_TYPE_Q8_0 },
     { "slots", { 5, 1, 1, 1, 2 }, 2 },
     { "streams", { 5, 1, 1, 1 }, 3, false },
     { "rollback", { 5, 4, -2, 1, 4, -3, 4, -1, 1 }, 1, true, GGML_TYPE_F16, 3 },
     { "batches", { 8, 8, 8, 17, 64, 130 } },
     { "crowd", { 2, 1, 1, 1 }, 12 },
+    { "quantised", { 5, 1, 1, 1, 2, 4 }, 1, true, GGML_TYPE_Q8_0 },  // last, since upstream aborts on it for some
 };
 
 // Empty if the model cannot do it.

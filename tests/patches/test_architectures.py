@@ -38,40 +38,47 @@ def models(compile_harness, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def decoded(builds, compile_harness, models, tmp_path_factory):
-    """The logits of all the models, from the fork or from stock."""
+    """The logits of the models whose names match, from the fork or from stock."""
     harness = compile_harness("logits_harness")
 
     @functools.cache
-    def run(placement="gpu", stock=False, again=False, **env):
-        libraries = builds[stock].program("llama-server").parent
-        return logits.collect(harness, libraries, models, tmp_path_factory.mktemp("logits"), placement, env)
+    def run(names="*", placement="gpu", stock=False, again=False, **env):
+        chosen = [model for model in models if model.match(f"{names}.gguf")]
+        libraries, folder = builds[stock].program("llama-server").parent, tmp_path_factory.mktemp("logits")
+        found = logits.collect(harness, libraries, chosen, folder, placement, env)
+        assert len(found) >= 4 * len(chosen)
+        return found
 
     return run
 
 
+# Every architecture has a .q8 model, and those take the most fused steps.
 @on_gpu
 @pytest.mark.parametrize(
-    ("placement", "env"),
-    [("gpu", {}), ("half", {}), ("host-experts", {}), ("gpu", {"GGML_CUDA_DEVICES": "2"})],
-    ids=["one device", "partial offload", "experts on the host", "two devices"],
+    ("names", "placement", "env"),
+    [
+        pytest.param("*", "gpu", {}, id="one device"),
+        pytest.param("*.q8", "half", {}, id="partial offload"),
+        pytest.param("*+experts.q8", "host-experts", {}, id="experts on the host"),
+        pytest.param("*.q8", "gpu", {"GGML_CUDA_DEVICES": "2"}, id="two devices"),
+    ],
 )
-def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, models, placement, env):
-    stock = decoded(placement, stock=True, **env)
-    assert len(stock) > 4 * len(models)
-    assert logits.faults(decoded(placement, **env), stock, decoded("cpu", stock=True)) == {}
+def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, names, placement, env):
+    fork, stock = decoded(names, placement, **env), decoded(names, placement, stock=True, **env)
+    assert logits.faults(fork, stock, decoded("*", "cpu", stock=True)) == {}
 
 
 @on_gpu
 @pytest.mark.parametrize("card", CARDS)
 def test_also_as_the_cards_that_users_have(decoded, card):
-    stock = decoded("gpu", stock=True)
-    assert logits.faults(decoded("gpu", **CARDS[card]), stock, decoded("cpu", stock=True)) == {}
+    stock = {case: rows for case, rows in decoded("*", "gpu", stock=True).items() if ".q8." in case}
+    assert logits.faults(decoded("*.q8", **CARDS[card]), stock, decoded("*", "cpu", stock=True)) == {}
 
 
 @on_gpu
 @pytest.mark.parametrize("change", [{"again": True}, {"GGML_CUDA_PDL": "0"}], ids=["again", "no overlap"])
 def test_the_logits_are_the_same_bit_for_bit(decoded, change):
-    assert logits.differing(decoded("gpu"), decoded("gpu", **change)) == []
+    assert logits.differing(decoded("*", "gpu"), decoded("*", "gpu", **change)) == []
 
 
 def test_the_judge_tells_rounding_from_a_fault():
