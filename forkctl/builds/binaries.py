@@ -65,6 +65,8 @@ class Build:
     name: str
     bin_dir: Path
     record: BuildRecord | None
+    unsigned: bool = False
+    """For an archive that anyone may have made, whose programs are then confined as a ref's are."""
 
     BACKENDS: ClassVar = ("cuda", "hip", "musa", "sycl", "metal", "vulkan", "opencl")
 
@@ -96,7 +98,7 @@ class Build:
 
     @property
     def foreign(self) -> bool:
-        return bool(self.record and self.record.foreign)
+        return self.unsigned or bool(self.record and self.record.foreign)
 
     @property
     def cuda_version(self) -> str | None:

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forkctl import process, storage
@@ -14,7 +15,7 @@ from forkctl.builds import archive, installed
 from forkctl.builds.binaries import Build
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
-from forkctl.host import gpu
+from forkctl.host import confinement, gpu
 from forkctl.release import naming, package, signing
 
 
@@ -30,7 +31,8 @@ class Unpacked:
 def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
     """Unpacks the archive, and its companion if that lies beside it, into a temporary folder.
 
-    With a public `key`, nothing is unpacked or run unless that key signed it.
+    With a public `key`, nothing is unpacked or run unless that key signed it. Without one, what runs is confined
+    if the system can do that.
     """
     if not path.is_file():
         raise InputError(f"There is no archive at {path}.", "Name a .tar.gz made by `forkctl package`.")
@@ -57,7 +59,7 @@ def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
         findings += [f"Its manifest warns: {reason}." for reason in manifest["not_fit_for_release"]]
         if companion.is_file():
             findings.append(_unpack_checked(companion, Path(scratch)))
-        build = Build.open(tops[0], path.name)
+        build = replace(Build.open(tops[0], path.name), unsigned=not key and not confinement.obstacle())
         package.check_relocatable(build)
         environment, finding = _resolve_libraries(build)
         yield Unpacked(build, environment, (*findings, finding))
@@ -144,7 +146,9 @@ def _unresolved(build: Build, environment: dict[str, str]) -> dict[str, str]:
         raise ForkctlError("Checking an archive's libraries needs `ldd`.", "Run it on Linux.")
     missing = {}
     for file in package.binaries(build):
-        output = process.run([ldd, file], env=environment, check=False).output
+        # The loader runs code that a file names as its auditor, even when it only lists.
+        confine = build.confinement([ldd], environment | {"HOME": os.devnull})
+        output = process.run([ldd, file], env=environment, check=False, before=confine).output
         for library, version in re.findall(r"(\S+) => not found|version `(\S+)' not found", output):
             missing[library or version] = file.name
         for name, location in re.findall(r"(lib(?:llama|ggml|mtmd)\S*) => (/.+) \(", output):

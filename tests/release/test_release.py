@@ -17,6 +17,8 @@ from forkctl import storage
 from forkctl.builds import archive, builder, web_ui
 from forkctl.builds.recipe import Overrides
 from forkctl.errors import ForkctlError, InputError
+from forkctl.host import confinement
+from forkctl.measure import child
 from forkctl.release import naming, notes, package, previous, signing, verify
 from forkctl.series.source import source_tree
 from forkctl.series.upstream import store
@@ -185,6 +187,15 @@ def test_only_the_given_key_and_untouched_files_verify(make_fork, tmp_path):
     signing.signature_of(path).write_bytes(signature)
     with pytest.raises(ForkctlError, match="was altered, or another key"):
         check(path, public)
+
+
+@pytest.mark.skipif(bool(confinement.obstacle()), reason="this system cannot confine")
+def test_the_programs_of_an_archive_are_confined_unless_a_key_vouches_for_it(make_fork, tmp_path):
+    key, public = new_key(tmp_path / "key")
+    path = package.package(builder.obtain(make_fork(), "cpu"), tmp_path / "dist", key=key)[0]
+    for given, expected in ((None, "Permission denied"), (public, "PRIVATE KEY")):
+        with verify.verified(path, given) as unpacked:
+            assert expected in child.answer(["/bin/sh", "-c", f"cat {key}"], {}, 60, unpacked.build)
 
 
 @pytest.mark.parametrize("name", ["{}.oci.tar", "{}.notes.md", "forkctl_programs_cpu-1-py3-none-any.whl"])

@@ -16,7 +16,7 @@ import click
 def command(archive: Path, model: str, key: Path | None) -> None:
     """Check every hash and library of ARCHIVE, then run its llama-server in an empty environment.
 
-    This runs the archive's programs. Its hashes show damage; only --key shows who made it.
+    Its hashes show damage; only --key shows who made it. Without that, its programs run confined if the system can.
 
     \b
     Example:

@@ -23,7 +23,7 @@ _REMEDIES = {
     r"draft": "Give `--spec-type none`, if the drafts gain less.",
     r"backend.sampling": "Leave --backend-sampling out.",
     r"sampl|top-k": "Use the default samplers.",
-    r"^it needs ([a-z]+-[a-z]+)$": r"It comes on with \1.",
+    r"^it needs [a-z]+-[a-z]+$": "Turn that on first.",
     r"Ampere|no GPU|CUDA": "Use a CUDA build, on an NVIDIA GPU from Ampere on.",
     r"memory": "Give a smaller context with -c.",
     r"layer|several GPUs|leaves the GPU|experts are|not on the GPU": "Keep the whole model on one GPU.",
@@ -54,7 +54,7 @@ class Page:
         right = "is right here" if result.quality and result.quality.verdict else "could not be scored here"
         if faster := [timing for timing in result.timings if timing.versus.verdict == "faster"]:
             return f"The fork {right}, and is faster {self._at(faster)}."
-        return f"The fork {right}, and was shown to be neither faster nor slower."
+        return f"The fork {right}, and was not shown to be faster or slower."
 
     def render(self, format: str) -> str:
         if format == "json":

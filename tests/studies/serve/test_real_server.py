@@ -93,11 +93,20 @@ def test_the_openai_client(cpu_build, real_model, tmp_path):
         assert json.loads(shaped.choices[0].message.content) in ({"city": "Paris"}, {"city": "Rome"})
 
         tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
-        call = (
-            ask(tools=tools, tool_choice="required", parallel_tool_calls=False)
-            .choices[0]
-            .message.tool_calls[0]
-        )
+        made = {
+            "id": "1",
+            "type": "function",
+            "function": {"name": "weather", "arguments": '{"city": "Rome"}'},
+        }
+        turns = [
+            {"role": "user", "content": "What is the weather in Rome?"},
+            {"role": "assistant", "tool_calls": [made]},
+            {"role": "tool", "tool_call_id": "1", "content": "Sunny."},
+            {"role": "user", "content": "What is the weather in Paris?"},
+        ]
+        answer = ask(turns, tools=tools, tool_choice="required", parallel_tool_calls=False).choices[0].message
+        assert answer.tool_calls, answer
+        call = answer.tool_calls[0]
         assert call.function.name == "weather" and json.loads(call.function.arguments)["city"] in (
             "Paris",
             "Rome",
