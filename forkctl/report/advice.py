@@ -178,6 +178,15 @@ def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float
             else ""
         )
         return Advice(alone + speed, baseline, [alone])
+    for each in compared:
+        only_a_loss = each.objections and all(one.kind in rule.CONSENT_LIFTS for one in each.objections)
+        if only_a_loss and (_gains(each, margin) or _could_gain(each, margin)) and _gain(each)[0].ratio > 1:
+            (found, does), text = (
+                _gain(each),
+                f"Keep {baseline.label}, unless you accept a possible loss of quality.",
+            )
+            trade = f"{each.cell.label} {does} {words.times(found.ratio)} as fast ({words.span(found)})."
+            return Advice(f"{text} {trade}", baseline, [text])
     names = {"slower": "slower", "same": f"the same within {margin * 100:g}%", "undecided": "no faster"}
     verdicts = [
         names[verdict] if verdict == "slower" or not each.objections else "ruled out"

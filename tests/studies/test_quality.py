@@ -23,7 +23,12 @@ TEXT = "Un café, s'il vous plaît.\n" * 8
 
 @pytest.mark.parametrize(
     "saved",
-    [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n").encode()],
+    [
+        TEXT.encode(),
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        *(TEXT.replace("\n", end).encode() for end in ("\r\n", "\r")),
+    ],
 )
 def test_a_text_reads_the_same_however_it_was_saved(saved, tmp_path):
     (tmp_path / "a").write_bytes(saved)

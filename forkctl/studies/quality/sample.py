@@ -70,7 +70,7 @@ def _bundled(letters: int) -> str:
 def _beginning(file: Path, letters: int) -> str:
     with file.open("rb") as stream:
         content = stream.read(4 * letters + 8)
-    text = userfile.decode(content)[0].replace("\r\n", "\n")[:letters]
+    text = re.sub("\r\n?", "\n", userfile.decode(content)[0])[:letters]
     if re.search("[\0\ud800-\udfff]", text):
         raise InputError(f"{file} is not UTF-8 or UTF-16 text.", "Save it as plain text in UTF-8.")
     return text
