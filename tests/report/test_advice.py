@@ -149,10 +149,7 @@ def test_a_possible_loss_needs_a_verdict_or_consent(what, own, quality, chosen, 
 def test_the_quick_check_gives_a_trade_its_second_figure():
     run = pair(Q4, outputs=checked(0.2))
     assert "its KL divergence is about 0.08" in advice(run)["text"]
-    assert (
-        "unless you accept a possible loss of quality. new (lean) -ctk q4_0 generates 1.50"
-        in prose(run)[:150]
-    )
+    assert "possible loss of quality. synth:small new (lean) -ctk q4_0 generates 1.50" in prose(run)[:150]
 
 
 @pytest.mark.parametrize("own", SAMPLERS)

@@ -83,10 +83,10 @@ class CapacityPage(Page):
             ]
             if each.held and not against:
                 step = f"{start}Use {each.alone.label}, for up to {loads.name(each.held.cell.settings.workload)}."
-                return Advice(headline, each.held, [step], passed_over)
+                return Advice(headline, each.held, [step], passed_over=passed_over)
             if each.held:
                 passed_over.append(f"{each.alone.label} is ruled out: {against[0].text}.")
-        return Advice(headline, None, [f"{start}Nothing is recommended."], passed_over)
+        return Advice(headline, None, [f"{start}Nothing is recommended."], passed_over=passed_over)
 
     def _holds(self, capacity: Capacity, base: Capacity) -> str:
         label = capacity.alone.label

@@ -17,6 +17,7 @@ from forkctl.studies.tune.record import Dimension, Tuning
 
 BUDGET_SECONDS = 600
 CONTEXT = 4096
+_CACHE_RAM = ("--cache-ram", "-cram")
 _ONLY_WITH_CUDA = ("peak_vram", "energy")
 
 
@@ -51,7 +52,17 @@ class Request:
                     f"`{name}` is measured only for a CUDA build on a GPU.", "Use one, or leave it out."
                 )
         need = self.need.model_copy(update={"context": self._context(job)})
-        dimensions, notes = space.derive(job, need, self._own_dimensions(), self.only, self.without)
+        own = self._own_dimensions()
+        if bounded := self._must_bound_prompt_cache(job, own):
+            job = replace(
+                job,
+                settings=job.settings.model_copy(update={"args": (*job.settings.args, "--cache-ram", "0")}),
+            )
+        dimensions, notes = space.derive(job, need, own, self.only, self.without)
+        if bounded:
+            notes.append(
+                "The prompt cache is off, since it would outgrow the limit on RAM. --cache-ram gives it a size."
+            )
         if job.header is None:
             notes.append("The model is not here yet. Once it is, the search may gain dimensions.")
         elif not dimensions:
@@ -85,6 +96,16 @@ class Request:
             for key in ("flags", "env")
         }
         return replace(self.experiment, matrix=matrix.model_copy(update=changes | {"budget": None}))
+
+    def _must_bound_prompt_cache(self, job: Job, own: Sequence[Dimension]) -> bool:
+        """It fills over many more conversations than a measurement has. Filler is measured without it anyway."""
+        searched = any(arguments.has(choice.args, _CACHE_RAM) for each in own for choice in each.choices)
+        return bool(
+            job.settings.prompts
+            and any(limit.metric == "peak_ram" for limit in self.need.limits)
+            and job.target.takes(server.PROGRAM, "--cache-ram")
+            and not (searched or job.sets(_CACHE_RAM, "LLAMA_ARG_CACHE_RAM"))
+        )
 
     def _own_dimensions(self) -> list[Dimension]:
         """Each goes through the checks of a matrix, against a baseline that lacks it."""

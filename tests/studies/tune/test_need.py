@@ -4,9 +4,12 @@ import pytest
 import yaml
 
 from forkctl.errors import InputError
+from forkctl.measure.plan import matrix
+from forkctl.measure.plan.experiment import Experiment
 from forkctl.runs.record import BuildFacts
 from forkctl.studies.tune import need
 from forkctl.studies.tune.configs import Server, llama_swap, preset
+from forkctl.studies.tune.plan import Request
 from forkctl.studies.tune.record import Pick
 from tests.stats.runs import cell, manifest
 
@@ -86,3 +89,13 @@ def test_an_entry_finds_the_libraries_of_its_build(faulty_build, tmp_path):
         str(tmp_path / "src")
         in Server.of(pick, manifest([cell("a")], builds={"ik": facts})).env["LD_LIBRARY_PATH"]
     )
+
+
+@pytest.mark.parametrize(
+    ("limits", "args", "served"),
+    [(["ram=1GiB"], "", ("--cache-ram", "0")), (["ram=1GiB"], "-cram 64", ("-cram", "64")), ([], "", ())],
+)
+def test_the_prompt_cache_cannot_outgrow_a_limit_on_ram(faulty_build, small_gguf, limits, args, served):
+    keys = {"build": str(faulty_build), "model": str(small_gguf), "prompts": "chat", "args": args}
+    experiment = Experiment(matrix.load(None, keys, on_gpu=False), None)
+    assert Request(experiment, need.read("request", limits, False)).plan().base.args == served
