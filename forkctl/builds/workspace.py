@@ -102,7 +102,7 @@ class Workspace:
             options["CMAKE_PROJECT_llama.cpp_INCLUDE"] = str(script)
         # CMake's cache would keep the defaults of other CMake files, or the state of a killed run.
         scripts = sorted([*self.source.rglob("CMakeLists.txt"), *self.source.rglob("*.cmake")])
-        state = storage.digest([storage.sha256_of(script) for script in scripts], options)
+        state = storage.digest([storage.sha256_of(script) for script in scripts], options, _COMPILED.pattern)
         marker = self.root / "configured"
         fresh = not marker.exists() or marker.read_text() != state
         marker.unlink(missing_ok=True)

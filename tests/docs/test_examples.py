@@ -21,6 +21,7 @@ TESTED_ELSEWHERE = {
     r"forkctl attribute": "tests/studies/variants/test_attribute.py",
     r"forkctl compare": "tests/studies/compare/test_llama_bench.py",
     r"forkctl profile": "tests/studies/profile, as far as that needs no GPU",
+    r"forkctl doctor \S": "tests/studies/serve/test_doctor.py",
     r"forkctl tune": "tests/studies/tune",
     r"forkctl (package|verify)": "tests/release/test_real_releases.py, with the cpu profile",
 }
@@ -73,6 +74,7 @@ def test_the_tutorial(cpu_build, stock_build, real_model, tmp_path):
     reader, page = Reader(tmp_path, [cpu_build, stock_build]), ROOT / "docs/tutorial.md"
     cheaper = {
         "forkctl run": " --rounds 2 --requests 1 --generate 4 --args='-t 1' --no-check-output",
+        "forkctl serve": " --dry-run",
         "forkctl quality": " --context 32 --chunks 1",
     }
     printed = ""
@@ -96,6 +98,7 @@ def cheap(line, model):
         r"my\.gguf|synth:[\w-]+": str(model),
         r"\bcuda\b": "cpu",
         r" --lean| --rounds auto": "",
+        r"(forkctl serve \S+)": r"\1 --dry-run",
         r"llama-server .*": "llama-server --version",
         r"(forkctl run .*)": r"\1 --rounds 2 --generate 8 --requests 1 --args='-t 1' --no-check-output",
         r"(forkctl quality .*)": r"\1 --context 32 --chunks 1 | grep -E 'equivalent|worse'",

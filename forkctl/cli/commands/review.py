@@ -30,8 +30,8 @@ def command(
     the options give the workload, as in `run`. --build is the profile to compile with, or else two finished
     builds, BEFORE,AFTER, which need no compiler or network.
 
-    This runs the code of REF on this machine, with your rights, though without the tokens and keys in your
-    environment. The exit status is 0 if no harm was found, 1 if some was, and 3 if a part could not run.
+    The code of REF is confined: it gets none of your files, keys or network.
+    The exit status is 0 if no harm was found, 1 if some was, and 3 if a part could not run.
 
     \b
     Examples:
