@@ -143,6 +143,13 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
         cases.emplace_back(new test_step_products("residual", type, 256, 11, 1));
         cases.emplace_back(new test_step_products("residual", type, 14592, 1399, 1));
     }
+    // these are slow to quantize
+    for (ggml_type type : {GGML_TYPE_Q2_K, GGML_TYPE_Q3_K, GGML_TYPE_IQ1_S, GGML_TYPE_IQ1_M, GGML_TYPE_IQ2_XXS, GGML_TYPE_IQ2_XS,
+            GGML_TYPE_IQ2_S, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S}) {
+        cases.emplace_back(new test_step_products("qkv",      type, 1280, 149, 1));
+        cases.emplace_back(new test_step_products("glu",      type, 1280, 149, 3));
+        cases.emplace_back(new test_step_products("residual", type, 2816, 277, 1));
+    }
     cases.emplace_back(new test_step_products("gated",    GGML_TYPE_Q8_0, 2880, 131, 1));
     cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 8256, 277, 3));
     for (int64_t n_tokens : {1, 2, 4, 5}) {
@@ -408,6 +415,7 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
     cases.emplace_back(new test_step_experts("biases",   GGML_TYPE_MXFP4,  960, 2880,  7, 4));
     cases.emplace_back(new test_step_experts("halves",   GGML_TYPE_Q4_0,   576, 704,  21, 8));
     cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q8_0,   192, 192,  40, 10));
+    cases.emplace_back(new test_step_experts("shared",   GGML_TYPE_IQ3_XXS, 512, 256,  9, 3));
 }
 
 struct test_step_norms : public test_step {

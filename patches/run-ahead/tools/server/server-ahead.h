@@ -9,6 +9,8 @@
 // are being launched, so the answer follows the load. Times are in microseconds.
 class server_ahead_balance {
 public:
+    static bool can_pay(int64_t t_cost) { return t_cost < T_SAVED; }
+
     bool pays() const { return t_balance >= 0 && t_step <= T_STEP_MAX; }
 
     // a step has ended, after which one more could have been launched at a cost of `t_cost` to the device

@@ -33,9 +33,14 @@ class server_run_ahead {
                                                                                   llama_prepare_obstacle(ctx));
 
         mode = paths::setting("LLAMA_SERVER_RUN_AHEAD");
-        if (!paths::log("run-ahead", mode == 0 ? "LLAMA_SERVER_RUN_AHEAD=0" :
-                                     !prepares ? "it needs prepare-ahead" :
-                                                 llama_guess_init(ctx, mode > 0))) {
+
+        const char * obstacle = mode == 0 ? "LLAMA_SERVER_RUN_AHEAD=0" :
+                                !prepares ? "it needs prepare-ahead" :
+                                            llama_guess_init(ctx, mode > 0);
+        if (!obstacle && mode < 0 && !server_ahead_balance::can_pay(llama_guess_cost_us(ctx))) {
+            obstacle = "copying the recurrent state would cost more than it saves";
+        }
+        if (!paths::log("run-ahead", obstacle)) {
             mode = 0;
         }
 

@@ -57,7 +57,8 @@ static inline ggml_cuda_card ggml_cuda_card_of(const int device) {
 // Launch a kernel that does part of its work before ggml_cuda_pdl_sync. Without overlap it starts after all earlier work.
 //
 // Any number of earlier kernels may still be running until that wait. So before it, a kernel writes no global memory,
-// and reads only what no launch of this graph writes. That rules out pool memory, which the launch ahead may own too.
+// and reads only what no unfinished launch writes: constants, what only this launch changes in the graph, or what an
+// earlier launch waited for before it let the next one start. Pool memory may still belong to the launch ahead.
 template <auto kernel, typename Args>
 static void ggml_cuda_launch_early(
         ggml_backend_cuda_context & ctx, const dim3 grid, const dim3 block, const size_t shmem, const bool overlap, const Args & args) {

@@ -15,6 +15,9 @@ struct mmv_stream_x {
 struct mmv_stream_w {
     int   q[16];
     float s[4];
+
+    uint32_t minima; // with quarter_minima, a byte for each quarter: m = minimum_factor*byte
+    float    minimum_factor;
 };
 
 // N words from an address that is aligned to 2 bytes. Reads one word more.
@@ -49,6 +52,10 @@ struct mmv_stream_defaults {
     static constexpr bool minima      = has_minima;
     static constexpr bool quarters    = false;
     static constexpr bool interleaved = false; // the weights of a half come in the order of their nibbles: 0, 16, 1, 17, ...
+
+    static constexpr bool four_scales    = false; // adjacent columns, with a scale for each 16
+    static constexpr bool quarter_minima = false;
+    static constexpr int  table_size     = 0;     // bytes
 
     // a bit for each quarter whose nibbles stay at the top of their bytes, unsigned
     static constexpr int raised = 0;
@@ -300,7 +307,19 @@ static __device__ __forceinline__ float mmv_stream_dot(const mmv_stream_w & w, c
     for (int i = 0; i < (unit::quarters ? 4 : 2); ++i) {
         const auto quarter = [&](const int k) { return dots[k] >> 4*(unit::raised >> k & 1); };
 
-        sum += w.s[i]*x.s[i]*(unit::quarters ? quarter(i) : quarter(2*i) + quarter(2*i + 1));
+        if constexpr (unit::quarter_minima) {
+            // keeping the sums of the input would take more registers than there are
+            int minima = 0;
+#pragma unroll
+            for (int j = 0; j < 4; ++j) {
+                minima = ggml_cuda_dp4a(__byte_perm(w.minima, 0, 0x1111*i), x.q[4*i + j], minima);
+            }
+            sum += x.s[i]*(w.s[i]*quarter(i) + w.minimum_factor*minima);
+        } else if constexpr (unit::four_scales) {
+            sum += x.s[i]*(w.s[2*i]*quarter(2*i) + w.s[2*i + 1]*quarter(2*i + 1));
+        } else {
+            sum += w.s[i]*x.s[i]*(unit::quarters ? quarter(i) : quarter(2*i) + quarter(2*i + 1));
+        }
     }
     return sum;
 }

@@ -8,6 +8,7 @@
 #include "mmv-stream-input.cuh"
 #include "mmv-stream-ring.cuh"
 #include "mmv-stream-routing.cuh"
+#include "mmv-stream-small-types.cuh"
 #include "unary.cuh"
 
 // A block owns a run of whole rows of one job, and streams them through a ring of stages in shared memory. It starts
@@ -40,6 +41,7 @@ struct mmv_stream_layout {
     int   block_log;  // of the units that share them
     int   n_groups;   // of a row
     int   sums_pitch; // bytes of a row's partial sums
+    int   table_size; // bytes
     bool  quarters;
 };
 
@@ -50,7 +52,8 @@ struct mmv_stream_launch : mmv_stream_args {
     const char * quantized; // the input, if a launch of its own has done that
 
     int staged_cols;
-    int ring_offset; // before the ring lies the quantized input, which the partial sums replace
+    int front_offset; // before the front lies the type's table, if it has one
+    int ring_offset;  // from the front, which is the quantized input until the partial sums replace it
     int size;
 };
 
@@ -116,7 +119,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const int   row     = place.x; // in a stage
     const bool  active  = row < layout.rows;
 
-    const uint32_t front    = __cvta_generic_to_shared(mmv_stream_shared);
+    const uint32_t front    = __cvta_generic_to_shared(mmv_stream_shared) + a.front_offset;
     const uint32_t barriers = ggml_cuda_pin<uint32_t>(__cvta_generic_to_shared(fixed.barriers));
     const uint32_t emptied  = barriers + sizeof(fixed.barriers[0]);
     const uint32_t squares  = barriers + sizeof(fixed.barriers);
@@ -170,6 +173,10 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
 
     const int n_early = experts_in || !bulk ? 0 : overlapped ? layout.n_stages : 1;
     fill(0, n_early);
+
+    if (layout.table_size > 0) {
+        mmv_stream_copy_table(job.type, layout.table_size);
+    }
 
     // A thread beyond the end of the row repeats the first unit, times zero.
     const bool     inside = lane < a.input.ncols/64;
@@ -310,6 +317,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     switch (job.type) {
 #define MMV_STREAM_CASE(type) case type: multiply(mmv_stream_unit<type>()); break;
         MMV_STREAM_TYPES(MMV_STREAM_CASE)
+        MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
 #undef MMV_STREAM_CASE
         default: break;
     }
@@ -368,8 +376,9 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
 // False for a type that has no unit.
 static bool mmv_stream_describe_type(const ggml_type type, mmv_stream_layout & layout) {
     switch (type) {
-#define MMV_STREAM_CASE(type) case type: layout.quarters = mmv_stream_unit<type>::quarters; break;
+#define MMV_STREAM_CASE(type) case type: layout.quarters = mmv_stream_unit<type>::quarters; layout.table_size = mmv_stream_unit<type>::table_size; break;
         MMV_STREAM_TYPES(MMV_STREAM_CASE)
+        MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
 #undef MMV_STREAM_CASE
         default:
             return false;
@@ -395,7 +404,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         return false;
     }
 
-    const int budget = !card.bulk ? std::min(card.shared, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : card.shared - 512;
+    const int shared = !card.bulk ? std::min(card.shared, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : card.shared - 512;
 
     double bytes[MMV_STREAM_MAX_JOBS];
     double total = 0.0;
@@ -434,7 +443,11 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
 
         bytes[i] = double(job.nrows)*layout.row_size*segments*(job.kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1);
         total   += bytes[i];
+
+        a.front_offset = std::max(a.front_offset, layout.table_size);
     }
+
+    const int budget = shared - a.front_offset;
 
     // One block for each SM, or several if the partial sums of one would crowd out its ring.
     const int staged = mmv_stream_staged::size(a.staged_cols);
@@ -479,7 +492,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         if (layout.n_stages < std::min(needed, 2)) {
             return false;
         }
-        a.size = std::max(a.size, a.ring_offset + layout.n_stages*layout.stage_size);
+        a.size = std::max(a.size, a.front_offset + a.ring_offset + layout.n_stages*layout.stage_size);
     }
     return true;
 }

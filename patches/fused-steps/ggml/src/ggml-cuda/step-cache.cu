@@ -58,7 +58,7 @@ step_cache::entry & step_cache::find(const ggml_cgraph * cgraph, const int devic
     }
     slots.splice(slots.begin(), slots, found);
 
-    while (n_nodes > MAX_NODES && slots.size() > 1) {
+    while ((n_nodes > MAX_NODES || slots.size() > MAX_SLOTS) && slots.size() > 1) {
         n_nodes -= slots.back().n_nodes;
         slots.pop_back();
     }

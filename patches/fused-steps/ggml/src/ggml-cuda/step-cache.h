@@ -25,6 +25,8 @@ class step_cache {
     // of all the graphs together, for which the plans take about 15 MB
     static constexpr int MAX_NODES = 1 << 16;
 
+    static constexpr size_t MAX_SLOTS = 1024;
+
     struct slot {
         const ggml_cgraph * cgraph;
         int                 device;

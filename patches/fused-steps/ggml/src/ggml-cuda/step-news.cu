@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <string_view>
 
 struct step_path {
     std::string obstacle;  // empty if it is on
@@ -18,16 +19,6 @@ struct step_path {
 static std::map<std::string, step_path> step_paths;
 static std::mutex                       step_paths_mutex;
 static std::atomic<bool>                step_has_news = false;
-
-// Only being taken overrides what is known.
-template <typename Why>
-static void step_news_set(const char * name, const bool taken, const Why & why) {
-    const auto [path, is_new] = step_paths.try_emplace(name);
-    if (is_new || (taken && !path->second.obstacle.empty())) {
-        path->second  = { taken ? "" : std::string(why()) };
-        step_has_news = true;
-    }
-}
 
 static std::string step_attention_obstacle(const ggml_tensor * node, const int device) {
     const ggml_tensor * K = node->src[1];
@@ -48,35 +39,77 @@ static std::string step_attention_obstacle(const ggml_tensor * node, const int d
     return "it has no kernel for this kind of attention";
 }
 
-void step_news_note(const ggml_cgraph * cgraph, const int device, const step_plan * plan, const char * obstacle) {
-    const std::lock_guard<std::mutex> lock(step_paths_mutex);
+// The path that would serve a node of a single token, or null.
+static const char * step_path_of(const ggml_tensor * node) {
+    const ggml_tensor * first = node->src[0];
 
+    switch (node->op) {
+        case GGML_OP_MUL_MAT:
+            return ggml_nrows(node) == 1 && strncmp(first->name, "blk.", 4) == 0 && !strstr(first->name, "gate_inp") ?
+                       "fused-steps" :
+                       nullptr;
+        case GGML_OP_MUL_MAT_ID:
+            return node->ne[2] == 1 ? "fused-experts" : nullptr;
+        case GGML_OP_GATED_DELTA_NET:
+            return first->ne[2] * first->ne[3] == 1 ? "fused-delta-net" : nullptr;
+        case GGML_OP_FLASH_ATTN_EXT:
+            return first->ne[1] == 1 ? "decode-attention" : nullptr;
+        case GGML_OP_SOFT_MAX:
+            return node->src[1] && node->ne[1] == 1 ? "decode-attention" : nullptr;
+        default:
+            return nullptr;
+    }
+}
+
+static std::string step_obstacle(const ggml_tensor * node, const int device, const char * unplanned) {
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        return step_attention_obstacle(node, device);
+    }
+    if (node->op == GGML_OP_SOFT_MAX) {
+        return "flash attention is off";
+    }
+    if (unplanned) {
+        return unplanned;
+    }
+    if (node->op == GGML_OP_GATED_DELTA_NET) {
+        return "no step takes this kind of delta net";
+    }
+    return std::string("no step takes this model's ") +
+           (node->op == GGML_OP_MUL_MAT ? "matrices" : "router, or its experts") + " in " +
+           ggml_type_name(node->src[0]->type);
+}
+
+void step_news_note(const ggml_cgraph * cgraph, const int device, const step_plan * plan, const char * obstacle) {
+    struct tally {
+        int                 lead   = 0;  // of the nodes that take the path over those that do not
+        const ggml_tensor * missed = nullptr;
+    };
+
+    std::map<std::string_view, tally> tallies;
     for (int i = 0; i < cgraph->n_nodes; ++i) {
         const ggml_tensor * node = cgraph->nodes[i];
-        if (!step_graph::computes(node)) {
-            continue;
+
+        if (const char * name = step_graph::computes(node) ? step_path_of(node) : nullptr) {
+            const bool taken = node->op == GGML_OP_FLASH_ATTN_EXT ?
+                                   ggml_cuda_flash_attn_ext_decode_applies(device, node) :
+                                   plan && plan->replaced(i);
+
+            tallies[name].lead += taken ? 1 : -1;
+            if (!taken) {
+                tallies[name].missed = node;
+            }
         }
+    }
 
-        const auto fused = [&](const char * name, const char * what) {
-            step_news_set(name, plan && plan->replaced(i), [&] {
-                return obstacle ? obstacle :
-                                  std::string("no step takes this model's ") + what + " in " +
-                                      ggml_type_name(node->src[0]->type);
-            });
-        };
+    const std::lock_guard<std::mutex> lock(step_paths_mutex);
 
-        if (node->op == GGML_OP_MUL_MAT && ggml_nrows(node) == 1 && strncmp(node->src[0]->name, "blk.", 4) == 0 &&
-            !strstr(node->src[0]->name, "gate_inp")) {
-            fused("fused-steps", "matrices");
-        } else if (node->op == GGML_OP_MUL_MAT_ID && node->ne[2] == 1) {
-            fused("fused-experts", "router, or its experts");
-        } else if (node->op == GGML_OP_GATED_DELTA_NET && node->src[0]->ne[2] * node->src[0]->ne[3] == 1) {
-            fused("fused-delta-net", "delta net");
-        } else if (node->op == GGML_OP_FLASH_ATTN_EXT && node->src[0]->ne[1] == 1) {
-            step_news_set("decode-attention", ggml_cuda_flash_attn_ext_decode_applies(device, node),
-                          [&] { return step_attention_obstacle(node, device); });
-        } else if (node->op == GGML_OP_SOFT_MAX && node->src[1] && node->ne[1] == 1) {
-            step_news_set("decode-attention", false, [] { return "flash attention is off"; });
+    for (const auto & [name, found] : tallies) {
+        const bool on = found.lead >= 0;
+
+        const auto [path, is_new] = step_paths.try_emplace(std::string(name));
+        if (is_new || (on && !path->second.obstacle.empty())) {
+            path->second  = { on ? "" : step_obstacle(found.missed, device, obstacle) };
+            step_has_news = true;
         }
     }
 }

@@ -36,12 +36,17 @@ static bool steps_may_apply(const ggml_cgraph * cgraph) {
 ggml_cuda_steps::ggml_cuda_steps(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const bool enabled) :
         ctx(ctx), part(std::make_unique<ggml_cgraph>(*cgraph)) {
     static thread_local step_cache cache;
+    static thread_local uint64_t   noted_uid = 0;
+
+    ggml_cuda_overlap_barred = true;
 
     if (cgraph->n_nodes == 0 || !steps_may_apply(cgraph)) {
         return;
     }
     if (const char * obstacle = steps_obstacle(ctx.device, enabled)) {
-        step_news_note(cgraph, ctx.device, nullptr, obstacle);
+        if (std::exchange(noted_uid, cgraph->uid) != cgraph->uid) {
+            step_news_note(cgraph, ctx.device, nullptr, obstacle);
+        }
         return;
     }
 
@@ -102,6 +107,9 @@ bool ggml_cuda_steps::run_before(const int i) {
 ggml_cgraph * ggml_cuda_steps::fusable_from(const int i) {
     if (plan && part->n_nodes <= i) {
         part->n_nodes = plan->fusable_end(i);
+
+        // upstream may have fused this node with the one before it
+        ggml_cuda_overlap_barred = true;
     }
     return part.get();
 }

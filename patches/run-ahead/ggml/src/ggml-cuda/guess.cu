@@ -1,5 +1,6 @@
 #include "getrows.cuh"
 #include "guess.cuh"
+#include "overlap.h"
 
 #include "ggml-backend-impl.h"
 
@@ -406,8 +407,10 @@ void ggml_backend_cuda_guess(ggml_backend_t backend, const ggml_tensor * logits,
     ggml_cuda_kernel_launch(guess_token, ggml_cuda_kernel_launch_params(dim3(n_rows), dim3(GUESS_THREADS), 0, ctx.stream()),
         src, n_vocab, maxima.ptr, rows, races.ptr, ids_dev.ptr, ids);
 
+    ggml_cuda_overlap_barred = true;
     get_rows_cuda(table->data, table->type, ids_dev.ptr, embd->data, embd->type, table->ne[0], table->nb[1], table->nb[2], table->nb[3],
         n_rows, 1, 1, sizeof(int32_t), 0, 0, embd->nb[1], embd->nb[2], embd->nb[3], ctx.stream());
+    ggml_cuda_overlap_barred = false; // what follows is a copy of our own, or a graph
 }
 
 static constexpr int COPY_THREADS = 256;
