@@ -359,17 +359,19 @@ struct test_step_experts : public test_step {
         const bool biases = pattern == "biases"; // as in gpt-oss
         const bool halves = pattern == "halves"; // as in Gemma 4
 
+        const bool sigmoid = pattern == "sigmoid" || pattern == "sigmoid-bias"; // the second as in GLM
+
         ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, 1}));
         ggml_tensor * logits = product(ctx, GGML_TYPE_F32, x, n_experts);
-        ggml_tensor * scores = biases ? bias(ctx, logits) : ggml_soft_max(ctx, logits);
-        ggml_tensor * ids    = ggml_argsort_top_k(ctx, scores, n_used);
+        ggml_tensor * scores = biases ? bias(ctx, logits) : sigmoid ? ggml_sigmoid(ctx, logits) : ggml_soft_max(ctx, logits);
+        ggml_tensor * ids    = ggml_argsort_top_k(ctx, pattern == "sigmoid-bias" ? bias(ctx, scores) : scores, n_used);
 
         const auto chosen = [&](ggml_tensor * t) { return ggml_get_rows(ctx, t, ids); };
 
         ggml_tensor * weights = ggml_reshape_1d(ctx, chosen(ggml_reshape_2d(ctx, scores, 1, n_experts)), n_used);
         if (biases) {
             weights = ggml_soft_max(ctx, weights);
-        } else if (pattern == "unnormed") {
+        } else if (pattern == "unnormed" || pattern == "sigmoid") {
             weights = ggml_scale(ctx, weights, 2.5f);
         } else {
             weights = ggml_div(ctx, weights, ggml_clamp(ctx, ggml_sum_rows(ctx, weights), 6.103515625e-5f, INFINITY));
@@ -416,6 +418,9 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
     cases.emplace_back(new test_step_experts("halves",   GGML_TYPE_Q4_0,   576, 704,  21, 8));
     cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q8_0,   192, 192,  40, 10));
     cases.emplace_back(new test_step_experts("shared",   GGML_TYPE_IQ3_XXS, 512, 256,  9, 3));
+    cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0, 192, 192,  40, 5));
+    cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q4_K, 512, 256,  67, 4));
+    cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0, 192, 192, 290, 8));
 }
 
 struct test_step_norms : public test_step {

@@ -55,6 +55,10 @@ uint32_t llama_kv_pad_step(bool is_free) {
     return step;
 }
 
+bool llama_kv_pad_hints(uint32_t step, bool is_free) {
+    return step > LLAMA_KV_PAD_BASE || (is_free && !llama_kv_pad_requested());
+}
+
 uint32_t llama_kv_pad_step_for(const llama_ubatch & ubatch, uint32_t step) {
     return llama_kv_pad_requested() || ubatch.n_tokens <= ubatch.n_seqs_unq ? step : LLAMA_KV_PAD_BASE;
 }

@@ -11,6 +11,9 @@ constexpr uint32_t LLAMA_KV_PAD_BASE = 256;
 // the step to which a cache pads its attended length - env: LLAMA_KV_PAD_MIN
 uint32_t llama_kv_pad_step(bool is_free);
 
+// whether the backend is told to skip the masked tail of a layer: always with a wide step, and by default wherever it can
+bool llama_kv_pad_hints(uint32_t step, bool is_free);
+
 struct llama_ubatch;
 
 // the step for one ubatch: the default of a cache holds only where each sequence has a single token

@@ -28,7 +28,7 @@ static llm_graph_input_embd * token_input_of(const llm_graph_result & res) {
 
         if (type == typeid(llm_graph_input_embd) && !found) {
             found = static_cast<llm_graph_input_embd *>(&input);
-        } else if (!is_one_of<llm_graph_input_pos, llm_graph_input_out_ids, llm_graph_input_rs,
+        } else if (!is_one_of<llm_graph_input_pos, llm_graph_input_attn_temp, llm_graph_input_out_ids, llm_graph_input_rs,
                 llm_graph_input_attn_kv,    llm_graph_input_attn_k,       llm_graph_input_attn_kv_iswa, llm_graph_input_attn_k_iswa,
                 llm_graph_input_mem_hybrid, llm_graph_input_mem_hybrid_k, llm_graph_input_mem_hybrid_iswa>(type)) {
             return nullptr;

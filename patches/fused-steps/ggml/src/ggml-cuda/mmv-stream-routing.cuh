@@ -24,6 +24,16 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
         const int i = lane + j*WARP_SIZE;
         keys[j] = i < routing.n_experts ? __float_as_int(__ldcg(routing.logits + i)) : 0;
     }
+
+    const auto sigmoid = [](const float logit) { return 1.0f/(1.0f + expf(-logit)); };
+
+    // without a bias the sigmoids have the order of the logits
+    if (routing.score_bias) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            keys[j] = __float_as_int(sigmoid(__int_as_float(keys[j])) + routing.score_bias[min(lane + j*WARP_SIZE, routing.n_experts - 1)]);
+        }
+    }
 #pragma unroll
     for (int j = 0; j < N; ++j) {
         keys[j] = lane + j*WARP_SIZE < routing.n_experts ? max(flip(keys[j]), INT_MIN + 1) : INT_MIN;
@@ -58,15 +68,22 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
         return;
     }
 
-    const float top    = __shfl_sync(0xFFFFFFFF, logit, 0);
-    const float weight = expf(logit - top);
+    float weight;
+    float sum;
+    if (routing.sigmoid) {
+        weight = lane < routing.n_used ? sigmoid(__ldcg(routing.logits + expert)) : 0.0f;
+        sum    = routing.unnormed ? 1.0f : fmaxf(warp_reduce_sum(weight), routing.least_sum);
+    } else {
+        const float top = __shfl_sync(0xFFFFFFFF, logit, 0);
 
-    float sum = weight;
+        weight = expf(logit - top);
+        sum    = weight;
 #pragma unroll
-    for (int j = 0; j < N; ++j) {
-        sum += routing.softmax_of_all && keys[j] != INT_MIN ? expf(__int_as_float(flip(keys[j])) - top) : 0.0f;
+        for (int j = 0; j < N; ++j) {
+            sum += routing.unnormed && keys[j] != INT_MIN ? expf(__int_as_float(flip(keys[j])) - top) : 0.0f;
+        }
+        sum = warp_reduce_sum(sum);
     }
-    sum = warp_reduce_sum(sum);
 
     if (lane < routing.n_used) {
         choice.weight[lane] = weight/sum*routing.scale*(routing.expert_scale ? routing.expert_scale[expert] : 1.0f);

@@ -31,14 +31,17 @@ struct mmv_stream_input {
     int ntokens;
 };
 
-// The experts of one token are those with the largest logits.
+// The experts of one token are those with the largest scores: the logits, or their sigmoids plus a bias.
 struct mmv_stream_routing {
     const float * logits;
+    const float * score_bias;   // optional, with sigmoid; it counts for the choice and not for the weights
     const float * expert_scale; // optional factor for each expert
 
     int   n_experts;
     int   n_used;
-    bool  softmax_of_all; // the weights are a softmax of all the logits, and not only of the chosen ones
+    bool  sigmoid;   // the weights are sigmoids, and not a softmax
+    bool  unnormed;  // the chosen weights are not divided by their sum, so a softmax is one of all the logits
+    float least_sum; // with sigmoid, what they are divided by at least
     float scale;
 };
 

@@ -8,6 +8,12 @@ static const ggml_tensor * step_softmax_of(const step_graph & graph, const ggml_
     return node && node->ne[0] == n && !node->src[1] && !node->src[2] && ggml_get_op_params_f32(node, 0) == 1.0f ? graph.plain(node->src[0]) : nullptr;
 }
 
+static const ggml_tensor * step_sigmoid_of(const step_graph & graph, const ggml_tensor * t) {
+    const ggml_tensor * node = graph.find(t, GGML_OP_UNARY);
+
+    return node && ggml_get_unary_op(node) == GGML_UNARY_OP_SIGMOID ? graph.plain(node->src[0]) : nullptr;
+}
+
 static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids, const ggml_tensor * weights, step_product & product) {
     mmv_stream_routing & routing = product.routing;
 
@@ -31,14 +37,29 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
         weights       = scale->src[0];
     }
 
+    if (!logits && !graph.find(weights, GGML_OP_SOFT_MAX)) {
+        if (const ggml_tensor * add = graph.find(scores, GGML_OP_ADD); add && graph.constant_floats(add->src[1], routing.n_experts)) {
+            product.score_bias = add->src[1];
+            scores             = graph.plain(add->src[0]);
+        }
+        logits          = step_sigmoid_of(graph, scores);
+        routing.sigmoid = true;
+        if (!logits) {
+            return false;
+        }
+    }
+
     if (!logits) {
         logits  = scores;
         weights = step_softmax_of(graph, weights, routing.n_used);
     } else if (const ggml_tensor * div = graph.find(weights, GGML_OP_DIV)) {
-        // the largest probability is at least 1/n_experts, so such a clamp does nothing
         const ggml_tensor * sum = div->src[1];
         if (const ggml_tensor * clamp = graph.find(sum, GGML_OP_CLAMP)) {
-            sum = ggml_get_op_params_f32(clamp, 0) < 1.0f/routing.n_experts && ggml_get_op_params_f32(clamp, 1) > 1.0f ? clamp->src[0] : clamp;
+            routing.least_sum = ggml_get_op_params_f32(clamp, 0);
+
+            // of a softmax, the largest probability is at least 1/n_experts, so such a floor does nothing
+            const bool fits = (routing.sigmoid || routing.least_sum < 1.0f/routing.n_experts) && ggml_get_op_params_f32(clamp, 1) > routing.n_used;
+            sum = fits ? clamp->src[0] : clamp;
         }
         sum = graph.find(sum, GGML_OP_SUM_ROWS);
         if (!sum || ggml_nelements(sum) != 1 || sum->src[0] != div->src[0]) {
@@ -46,7 +67,7 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
         }
         weights = div->src[0];
     } else {
-        routing.softmax_of_all = true;
+        routing.unnormed = true;
     }
 
     const ggml_tensor * chosen = weights ? graph.find(weights, GGML_OP_GET_ROWS) : nullptr;
@@ -114,7 +135,9 @@ bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step
     }
 
     out.job.kind = MMV_STREAM_EXPERTS_OUT;
-    in.routing   = out.routing;
-    in.logits    = out.logits;
+
+    in.routing    = out.routing;
+    in.logits     = out.logits;
+    in.score_bias = out.score_bias;
     return true;
 }

@@ -34,7 +34,7 @@ static std::string step_attention_obstacle(const ggml_tensor * node, const int d
         return "it has no kernel for heads of " + std::to_string(K->ne[0]) + " and " + std::to_string(V->ne[0]);
     }
     if (!ggml_fattn_get_long_tail(node)) {
-        return "it needs every layer's cache on the GPU, no indexer or ALiBi, and LLAMA_KV_PAD_MIN unset or above 256";
+        return "it needs the cache on one GPU, no indexer or ALiBi, and LLAMA_KV_PAD_MIN unset or above 256";
     }
     return "it has no kernel for this kind of attention";
 }

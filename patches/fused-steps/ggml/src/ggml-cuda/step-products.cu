@@ -282,6 +282,7 @@ static void step_add_product(step_plan & plan, const step_product & product) {
         step->routed       = true;
         step->args.routing = product.routing;
         plan.read(*step, step->args.routing.logits,       product.logits);
+        plan.read(*step, step->args.routing.score_bias,   product.score_bias);
         plan.read(*step, step->args.routing.expert_scale, product.expert_scale);
     }
 }

@@ -15,6 +15,7 @@ struct step_product {
     const ggml_tensor * dst    = nullptr;
 
     const ggml_tensor * logits       = nullptr;
+    const ggml_tensor * score_bias   = nullptr;
     const ggml_tensor * expert_bias  = nullptr;
     const ggml_tensor * expert_scale = nullptr;
 
