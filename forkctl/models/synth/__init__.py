@@ -1,5 +1,6 @@
 """Seeded random-weight models. They cost what real ones of their shape cost."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,21 +9,25 @@ from forkctl.errors import InputError, suggest
 from forkctl.host import resources
 from forkctl.models.header import Header
 from forkctl.models.synth.architectures import NAME_PREFIX, describe
+from forkctl.models.synth.mixes import MIXES
 from forkctl.models.synth.shapes import SHAPES, Shape
 from forkctl.models.synth.weights import VERSION
 from forkctl.models.synth.writer import write
 
-__all__ = ["NAME_PREFIX", "SHAPES", "Shape", "describe", "header_of", "make", "path_of", "write"]
+__all__ = ["MIXES", "NAME_PREFIX", "SHAPES", "Shape", "describe", "header_of", "make", "path_of", "write"]
 
 
 def path_of(name: str) -> Path:
     label, shape = _parse(name)
     version = 1 if shape.plain else VERSION
-    return storage.cache_dir() / "models" / f"synth-{label.replace(':', '-')}-v{version}.gguf"
+    stem = re.sub("[@:]", "-", label) + (
+        "-mtp" if shape.mtp else ""
+    )  # a cache may hold one without the block
+    return storage.cache_dir() / "models" / f"synth-{stem}-v{version}.gguf"
 
 
 def header_of(name: str) -> Header:
-    """What the file of `SHAPE` or `SHAPE:LAYERS` holds, without making it."""
+    """What the file of `SHAPE[@TYPES][:LAYERS]` holds, without making it."""
     return describe(*_parse(name))
 
 
@@ -43,16 +48,23 @@ def make(name: str) -> Path:
 
 def _parse(name: str) -> tuple[str, Shape]:
     """The name in its one spelling, and the shape."""
-    base, colon, layers = name.partition(":")
+    label, colon, layers = name.partition(":")
+    base, at, types = label.partition("@")
     if base not in SHAPES:
         raise InputError(f"There is no synthetic model `{base}`.", suggest(base, SHAPES))
-    shape = SHAPES[base]
+    label, shape = base, SHAPES[base]
+    if at and types.upper() != shape.type:
+        if types.upper() not in MIXES:
+            raise InputError(
+                f"synth:{base} cannot have the types `{types}`.", f"Choose from {', '.join(MIXES)}."
+            )
+        label, shape = f"{base}@{types.upper()}", replace(shape, type=types.upper(), plain=False)
     if not colon or layers == str(shape.layers):
-        return base, shape
+        return label, shape
     fewest = 2 if shape.period > 1 else 1
     if layers not in map(str, range(fewest, shape.layers)):
         raise InputError(
             f"synth:{base} cannot have `{layers}` layers.",
-            f"Write synth:{base}:N, with N from {fewest} to {shape.layers}.",
+            f"Write synth:{base}:N or synth:{base}@TYPES:N, with N from {fewest} to {shape.layers}.",
         )
-    return name, replace(shape, layers=int(layers))
+    return f"{label}:{layers}", replace(shape, layers=int(layers))

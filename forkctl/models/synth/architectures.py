@@ -23,26 +23,36 @@ def describe(name: str, shape: Shape) -> Header:
         "tokenizer.ggml.model": "llama",
     }
     if not shape.plain:
-        general |= {"general.file_type": int(mixes.MIXES[shape.type]), weights.VERSION_KEY: weights.VERSION}
+        general |= {
+            "general.file_type": int(mixes.MIXES[shape.type].file_type),
+            weights.VERSION_KEY: weights.VERSION,
+        }
     settings = {f"{shape.architecture}.{key}": value for key, value in _settings(shape).items()}
-    tensors = [_tensor(shape, None, *item) for item in _outside_layers(shape).items()]
+    slots = _slots(None, _outside_layers(shape))
     for layer, full in enumerate(shape.full_attention):
-        tensors += [_tensor(shape, layer, *item) for item in _LAYERS[shape.architecture](shape, full).items()]
-    return Header(general | settings, tuple(tensors))
+        slots += _slots(layer, _LAYERS[shape.architecture](shape, full))
+    if shape.mtp:
+        slots += _slots(shape.layers, _LAYERS[shape.architecture](shape, True) | _mtp(shape))
+    return Header(general | settings, tuple(map(_tensor, slots, mixes.types_of(shape, slots))))
 
 
-def _tensor(shape: Shape, layer: int | None, name: str, size: tuple[int, ...]) -> Tensor:
-    name = name if "." in name or name == "ssm_a" else f"{name}.weight"
-    kind = mixes.type_of(shape, layer or 0, name, size)
+def _slots(layer: int | None, sizes: Sizes) -> list[mixes.Slot]:
+    return [
+        mixes.Slot(layer, name if name.endswith((".bias", ".scale", "ssm_a")) else f"{name}.weight", size)
+        for name, size in sizes.items()
+    ]
+
+
+def _tensor(slot: mixes.Slot, kind: str) -> Tensor:
     block, block_size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    prefix = "" if layer is None else f"blk.{layer}."
-    return Tensor(prefix + name, size, kind, math.prod(size) // block * block_size)
+    prefix = "" if slot.layer is None else f"blk.{slot.layer}."
+    return Tensor(prefix + slot.name, slot.size, kind, math.prod(slot.size) // block * block_size)
 
 
 def _settings(shape: Shape) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "context_length": 131_072,
-        "block_count": shape.layers,
+        "block_count": shape.blocks,
         "embedding_length": shape.width,
         "feed_forward_length": shape.feed_forward,
         "vocab_size": shape.vocabulary,
@@ -55,6 +65,8 @@ def _settings(shape: Shape) -> dict[str, Any]:
         "rope.freq_base": 500_000.0,
         **shape.settings,
     }
+    if shape.mtp:
+        settings["nextn_predict_layers"] = 1
     if shape.experts:
         settings["expert_count"] = shape.experts
         settings["expert_used_count"] = shape.experts_used
@@ -147,6 +159,12 @@ def _qwen35(shape: Shape, full: bool) -> Sizes:
         sizes["ffn_gate_inp_shexp"] = (shape.width,)
         sizes |= _feed_forward(shape.width, shape.feed_forward, "_shexp")
     return sizes
+
+
+def _mtp(shape: Shape) -> Sizes:
+    """What joins a token's embedding to the last hidden state, before a layer of full attention."""
+    norms = _norms(shape.width, "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
+    return {"nextn.eh_proj": (2 * shape.width, shape.width), **norms}
 
 
 def _delta_net(shape: Shape) -> Sizes:

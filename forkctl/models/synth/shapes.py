@@ -25,10 +25,16 @@ class Shape:
     expert_width: int = 0
     period: int = 1
     """One layer in so many attends to the whole context. The others have a window, or are recurrent."""
+    mtp: bool = False
+    """Whether a block for multi-token prediction follows the layers. llama.cpp loads it only to draft."""
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """More metadata, without the architecture's prefix."""
     plain: bool = True
     """Whether every matrix has the one type, and every norm weight is 1."""
+
+    @property
+    def blocks(self) -> int:
+        return self.layers + self.mtp
 
     @property
     def full_attention(self) -> list[bool]:
@@ -85,7 +91,7 @@ SHAPES = {
     "llama-1b": _real(
         "llama", 131_072, 5e5, 16, 2048, 32, 8, 8192, 128_256, "Q4_K_M", head_size=64, tied=True
     ),
-    "qwen2-1.5b": _real("qwen2", 32_768, 1e6, 28, 1536, 12, 2, 8960, 151_936, "rotating", tied=True),
+    "qwen2-1.5b": _real("qwen2", 32_768, 1e6, 28, 1536, 12, 2, 8960, 151_936, "ROTATING", tied=True),
     "qwen3-8b": _real("qwen3", 40_960, 1e6, 36, 4096, 32, 8, 12_288, 151_936, "Q4_K_M"),
     "gemma3-4b": _real(
         "gemma3", 131_072, 1e6, 34, 2560, 8, 4, 10_240, 262_144, "Q4_K_M",
@@ -93,7 +99,11 @@ SHAPES = {
     ),
     "qwen35-9b": _real(
         "qwen35", 262_144, 1e7, 32, 4096, 16, 4, 12_288, 248_320, "Q4_K_M",
-        head_size=256, period=4, settings=_DELTA_NET,
+        head_size=256, period=4, mtp=True, settings=_DELTA_NET,
+    ),
+    "qwen36-27b": _real(
+        "qwen35", 262_144, 1e7, 64, 5120, 24, 4, 17_408, 248_320, "Q4_K_M", head_size=256, period=4, mtp=True,
+        settings=_DELTA_NET | {"ssm.time_step_rank": 48, "ssm.inner_size": 6144},
     ),
     "qwen3-30b-a3b": _real(
         "qwen3moe", 40_960, 1e6, 48, 2048, 32, 4, 6144, 151_936, "Q4_K_M",
@@ -101,7 +111,7 @@ SHAPES = {
     ),
     "qwen36-35b-a3b": _real(
         "qwen35moe", 262_144, 1e7, 40, 2048, 16, 2, 512, 248_320, "Q4_K_M",
-        head_size=256, experts=256, experts_used=8, expert_width=512, period=4, settings=_DELTA_NET,
+        head_size=256, experts=256, experts_used=8, expert_width=512, period=4, mtp=True, settings=_DELTA_NET,
     ),
     "gpt-oss-20b": _real(
         "gpt-oss", 131_072, 1.5e5, 24, 2880, 64, 8, 2880, 201_088, "MXFP4_MOE",
