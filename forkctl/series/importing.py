@@ -65,7 +65,7 @@ def start(
                 earlier = reimport.of_file(git, series, content, source)
                 tree = commits.read(git, series[earlier[0]].parents[0] if earlier else state.head).tree
                 found = picks.of_file(fork, git, tree, content, source, squash=squash, strip=strip)
-            place = [*series].index(earlier[0]) if earlier else len(series)
+            place, alone = [*series].index(earlier[0]) if earlier else len(series), len(earlier) == 1
             while earlier and found and reimport.is_unchanged(git, series[earlier[0]], found[0]):
                 log.info("%s is as it was imported before.", earlier[0])
                 place, found = [*series].index(earlier.pop(0)) + 1, found[1:]
@@ -78,15 +78,26 @@ def start(
                 Entry(n, _commit(git, pick, tip(state.base, done)))
                 for n, pick in zip(names, found, strict=True)
             ]
+            folds = {}
+            for old, commit in replaced.items() if content is None else ():
+                if change := reimport.edits(git, commit, own.base, alone=alone):
+                    about = replace(commit.description, subject=f"Edits to {Path(old).stem}", body="")
+                    label = naming.new_name(about.subject, [*taken, *dict(todo)])
+                    todo.append(
+                        Entry(label, _commit(git, Pick(about, change.before, change.after), state.base))
+                    )
+                    folds[label] = names[-1] if names else ""
+                    log.info("Your edits to %s are merged into the new version.", old)
             made = [revision for _, commit in todo for revision in (commit, f"{commit}^")]
             commits.copy(git, ready.checkout.git, state.base, made)
         if replaced:
-            log.info("This replaces the earlier import: %s.", ", ".join(replaced))
-            ready.checkout.keep(series[earlier[-1]].id)  # with any edits of the user's
+            ready.checkout.keep(series[earlier[-1]].id, f"the earlier import, {', '.join(replaced)},")
         todo += [entry for entry in rest if entry.name not in replaced]
         texts = {n: commits.decode(pick.text) for n, pick in zip(names, found, strict=True) if pick.text}
         pin, shown = fork.upstream.model_dump(), remote.public(source)
-        return ready.run(Rebase(shown, pin, done, tuple(todo), resolved=False, command="import", texts=texts))
+        return ready.run(
+            Rebase(shown, pin, done, tuple(todo), resolved=False, command="import", texts=texts, folds=folds)
+        )
 
 
 def _whole(fork: Fork, path: Path) -> bytes:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from forkctl.fork import Fork
+from forkctl.series import three_way
 from forkctl.series.commits import Commit
 from forkctl.series.git import Git
 from forkctl.series.patches import diffs, headers, mail
 from forkctl.series.patches.mail import Mail
+from forkctl.series.patches.origins import Original
 from forkctl.series.patches.picks import Pick
 from forkctl.series.upstream import remote, store
 from forkctl.series.upstream.ranges import Range
@@ -93,3 +95,20 @@ def is_unchanged(git: Git, old: Commit, new: Pick) -> bool:
     return not new.text or (
         diffs.changed_lines(git, old.parents[0], old.tree) == diffs.changed_lines(git, new.before, new.after)
     )
+
+
+def edits(git: Git, old: Commit, base: str, *, alone: bool) -> Original | None:
+    """What the user has changed in an imported patch, if its commit is still to be had.
+
+    The patch is that commit, or all from where the branch left `base`, as it is taken to be if it is `alone`.
+    """
+    commit = old.description.origin[-40:]
+    starts = [
+        store.repository().run("merge-base", commit, base, check=False).text,
+        store.repository().resolve(f"{commit}^"),
+    ]
+    merges = [three_way.merge(git, start, old.parents[0], commit, "patch") for start in starts if start]
+    if len(merges) < 2 or three_way.Merge(old.tree) in merges:
+        return None
+    merge = merges[0 if alone else 1]
+    return None if merge.conflicts else Original(merge.tree, old.tree)

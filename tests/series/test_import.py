@@ -90,9 +90,7 @@ def test_a_branch_of_another_repository(world, monkeypatch, reachable):
     git(world.folder, "clone", "-q", "upstream", "clone")
     world.advance("other", l1="later")
     git(world.folder / "clone", "fetch", "-q")  # its master stays behind
-    branch(
-        world.folder / "clone", ("Mine", {"mine": "x\n"}), start="origin/master" if reachable else "master"
-    )
+    branch(world.folder / "clone", ("Mine", {"mine": "x\n"}), start="origin/master")
     if not reachable:
         shutil.rmtree(world.upstream)
     monkeypatch.chdir(world.folder)
@@ -245,7 +243,7 @@ def test_what_cannot_be_imported_leaves_the_fork_as_it_was(world, topic, monkeyp
     assert (world.definition(), world.git("rev-parse", "HEAD")) == before
 
 
-def test_a_new_version_takes_the_place_and_the_name_of_the_old_one(world):
+def test_a_new_version_takes_the_place_the_name_and_the_edits_of_the_old_one(world):
     branch(world.upstream, ("Speed up", other(l10="fast", l20="unsafe")))
     importing.start(world.fork, "topic", name="theirs")
     commit(world.checkout, world.git("log", "-1", "--format=%B"), {"fix": "my fix\n"}, "--amend")
@@ -256,7 +254,8 @@ def test_a_new_version_takes_the_place_and_the_name_of_the_old_one(world):
     result = importing.start(world.fork, f"{world.upstream}/#refs/heads/topic")
     assert result.patches[2:] == ("theirs.patch", "mine.patch")
     assert read(world) == source("other", l10="fast", l28="mine")
-    assert world.git("show", f"{world.saved()[0]}:fix") == "my fix"
+    assert world.git("show", "patches/theirs:fix") == "my fix"
+    assert "unsafe" in world.git("show", f"{world.saved()[0]}:src/other.cpp")
     assert not world.export_and_reapply().changes
 
 

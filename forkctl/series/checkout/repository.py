@@ -203,10 +203,10 @@ class Checkout:
                 head = commits.write(self.git, tree, head, about)
         self.keep(head)
 
-    def keep(self, commit: str) -> None:
+    def keep(self, commit: str, what: str = "your work") -> None:
         ref = f"refs/forkctl/saved/{commit[:9]}"
         self.git.run("update-ref", ref, commit)
-        log.warning("Saved your work in llama.cpp/ as %s; see it with `git log -p %s`.", ref, ref)
+        log.warning("Saved %s in llama.cpp/ as %s; see it with `git log -p %s`.", what, ref, ref)
 
     def rescue(self, commit: str, branch: str = "") -> None:
         """Keep a commit that no ref would lead to once `branch` has moved."""

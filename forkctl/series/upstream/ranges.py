@@ -13,6 +13,9 @@ from forkctl.series.upstream import fetching, remote, store
 log = logging.getLogger(__name__)
 
 _MAIN = ("refs/heads/master", "refs/heads/main", "HEAD")
+_FETCHED = [
+    f"refs/remotes/{name}/{branch}" for name in ("origin", "upstream") for branch in ("master", "main")
+]
 _STEPS_BACK = re.compile(r"(?:[~^][0-9]{0,6})+\Z")
 
 
@@ -92,7 +95,15 @@ def _main_branches(fork: Fork, url: str, ref: str, tip: str, sources: dict[str, 
         for name in [*remote.listed(upstream, *_MAIN)][:1] if url != upstream else ():
             found.append(_fetch(fork, upstream, name, sources))
     except ForkctlError:
-        log.warning("Upstream cannot be reached, so some of its commits may count as the branch's own.")
+        # A clone remembers what it has fetched from there.
+        known = [_fetch(fork, url, name, sources) for name in remote.listed(url, *_FETCHED)]
+        for commit in known:
+            _deepen(tip, [commit], sources)
+        if not (known := [commit for commit in known if not _has(commit, tip)]):
+            log.warning(
+                "Upstream cannot be reached, so only the pin and the repository's own main branch are left out."
+            )
+        found += known
         if sources[fork.upstream.commit] == upstream:
             del sources[fork.upstream.commit]
     head = heads.get("HEAD")

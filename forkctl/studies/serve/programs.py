@@ -14,7 +14,7 @@ from forkctl.builds.toolchain import cuda, runtime
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import FILE_NAME, Fork
 from forkctl.host import gpu
-from forkctl.series import init
+from forkctl.series import init, template
 from forkctl.series.template import Template
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def choose(fork: Fork | None, name: str | None, overrides: Overrides) -> Source:
             log.warning("The installed programs are for the CPU. `--build cuda` compiles some for your GPU.")
         return _finished(fork, best)
     name = name or ("cuda" if gpu.devices() or overrides.cuda_architectures else "cpu")
-    if not fork and name.partition(":")[0].partition("@")[0] in profile_files(init.bundled_fork()):
+    if not fork and name.partition(":")[0].partition("@")[0] in profile_files(template.bundled_fork()):
         fork = bundled_copy()
     if fork and builder.is_profile(fork, name):
         return Source(fork, name, None, overrides)
