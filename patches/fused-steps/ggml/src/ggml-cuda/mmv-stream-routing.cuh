@@ -11,7 +11,7 @@ struct mmv_stream_choice {
 };
 
 // One warp chooses the experts, N to a thread. Of equal logits the first wins.
-template <int N>
+template <int N, bool general>
 static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routing & routing, mmv_stream_choice & choice, const bool weigh) {
     const int lane = threadIdx.x % WARP_SIZE;
 
@@ -28,7 +28,7 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
     const auto sigmoid = [](const float logit) { return 1.0f/(1.0f + expf(-logit)); };
 
     // without a bias the sigmoids have the order of the logits
-    if (routing.score_bias) {
+    if (general && routing.score_bias) {
 #pragma unroll
         for (int j = 0; j < N; ++j) {
             keys[j] = __float_as_int(sigmoid(__int_as_float(keys[j])) + routing.score_bias[min(lane + j*WARP_SIZE, routing.n_experts - 1)]);
@@ -70,7 +70,7 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
 
     float weight;
     float sum;
-    if (routing.sigmoid) {
+    if (general && routing.sigmoid) {
         weight = lane < routing.n_used ? sigmoid(__ldcg(routing.logits + expert)) : 0.0f;
         sum    = routing.unnormed ? 1.0f : fmaxf(warp_reduce_sum(weight), routing.least_sum);
     } else {
@@ -90,13 +90,14 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
     }
 }
 
+template <bool general>
 static __device__ __forceinline__ void mmv_stream_route(const mmv_stream_routing & routing, mmv_stream_choice & choice, const bool weigh) {
     if (routing.n_experts <= 4*WARP_SIZE) {
-        mmv_stream_route_n<4>(routing, choice, weigh);
+        mmv_stream_route_n<4, general>(routing, choice, weigh);
     } else if (routing.n_experts <= 8*WARP_SIZE) {
-        mmv_stream_route_n<8>(routing, choice, weigh);
+        mmv_stream_route_n<8, general>(routing, choice, weigh);
     } else {
-        mmv_stream_route_n<MMV_STREAM_MAX_EXPERTS/WARP_SIZE>(routing, choice, weigh);
+        mmv_stream_route_n<MMV_STREAM_MAX_EXPERTS/WARP_SIZE, general>(routing, choice, weigh);
     }
 }
 

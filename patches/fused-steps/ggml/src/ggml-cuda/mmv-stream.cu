@@ -74,8 +74,9 @@ static __device__ __forceinline__ float mmv_stream_reduce(const float (&v)[NT]) 
 
 #endif // AMPERE_MMA_AVAILABLE
 
-// experts is the kind of the job that has experts, if there is one.
-template <int NT, bool bulk, mmv_stream_kind experts = MMV_STREAM_PLAIN>
+// experts is the kind of the job that has experts, if there is one. The kernels of which two blocks share an SM are
+// short of registers, so they also come without general, which adds the small types and sigmoid routers.
+template <int NT, bool bulk, bool general, mmv_stream_kind experts = MMV_STREAM_PLAIN>
 __launch_bounds__(MMV_STREAM_THREADS, NT == 1 && bulk ? 2 : 1)
 static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stream_launch a) {
 #ifdef AMPERE_MMA_AVAILABLE
@@ -119,7 +120,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const int   row     = place.x; // in a stage
     const bool  active  = row < layout.rows;
 
-    const uint32_t front    = __cvta_generic_to_shared(mmv_stream_shared) + a.front_offset;
+    const uint32_t front    = __cvta_generic_to_shared(mmv_stream_shared) + (general ? a.front_offset : 0);
     const uint32_t barriers = ggml_cuda_pin<uint32_t>(__cvta_generic_to_shared(fixed.barriers));
     const uint32_t emptied  = barriers + sizeof(fixed.barriers[0]);
     const uint32_t squares  = barriers + sizeof(fixed.barriers);
@@ -132,7 +133,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         mmv_stream_barrier_init(emptied  + 8*threadIdx.x, (n_active + WARP_SIZE - 1)/WARP_SIZE);
     }
     if (experts_out && threadIdx.x < WARP_SIZE) {
-        mmv_stream_route(a.routing, choice, true);
+        mmv_stream_route<general>(a.routing, choice, true);
     }
     __syncthreads();
 
@@ -174,7 +175,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const int n_early = experts_in || !bulk ? 0 : overlapped ? layout.n_stages : 1;
     fill(0, n_early);
 
-    if (layout.table_size > 0) {
+    if (general && layout.table_size > 0) {
         mmv_stream_copy_table(job.type, layout.table_size);
     }
 
@@ -239,7 +240,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const auto asked = [&] {
         if (experts_in) {
             if (threadIdx.x < WARP_SIZE) {
-                mmv_stream_route(a.routing, choice, false);
+                mmv_stream_route<general>(a.routing, choice, false);
             }
             __syncthreads();
             unasked += choice.expert[slot]*job.expert_stride;
@@ -317,6 +318,8 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     switch (job.type) {
 #define MMV_STREAM_CASE(type) case type: multiply(mmv_stream_unit<type>()); break;
         MMV_STREAM_TYPES(MMV_STREAM_CASE)
+#undef MMV_STREAM_CASE
+#define MMV_STREAM_CASE(type) case type: if constexpr (general) { multiply(mmv_stream_unit<type>()); } break;
         MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
 #undef MMV_STREAM_CASE
         default: break;
@@ -511,20 +514,28 @@ bool ggml_cuda_mmv_stream_supported(const int device, const mmv_stream_args & ar
     return mmv_stream_lay_out(device, a);
 }
 
-template <bool bulk>
+static bool mmv_stream_needs_general(const mmv_stream_args & args) {
+    return args.routing.sigmoid || std::any_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
+#define MMV_STREAM_CASE(name) job.type == name ||
+        return MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE) false;
+#undef MMV_STREAM_CASE
+    });
+}
+
+template <bool bulk, bool general>
 static auto mmv_stream_launcher(const mmv_stream_args & args) {
     if (args.input.ntokens > 1) {
-        return ggml_cuda_launch_early<mul_mat_vec_stream<MMV_STREAM_MAX_TOKENS, bulk>, mmv_stream_launch>;
+        return ggml_cuda_launch_early<mul_mat_vec_stream<MMV_STREAM_MAX_TOKENS, bulk, true>, mmv_stream_launch>;
     }
     for (int i = 0; i < args.n_jobs; ++i) {
         if (args.jobs[i].kind == MMV_STREAM_EXPERTS_IN) {
-            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, MMV_STREAM_EXPERTS_IN>, mmv_stream_launch>;
+            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_EXPERTS_IN>, mmv_stream_launch>;
         }
         if (args.jobs[i].kind == MMV_STREAM_EXPERTS_OUT) {
-            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, MMV_STREAM_EXPERTS_OUT>, mmv_stream_launch>;
+            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_EXPERTS_OUT>, mmv_stream_launch>;
         }
     }
-    return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk>, mmv_stream_launch>;
+    return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general>, mmv_stream_launch>;
 }
 
 void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
@@ -553,7 +564,9 @@ void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args
         a.size = std::max(a.size, mmv_stream_larger_half(ctx.device));
     }
 
-    (card.bulk ? mmv_stream_launcher<true>(args) : mmv_stream_launcher<false>(args))(ctx, n_blocks, MMV_STREAM_THREADS, a.size, overlap, a);
+    const auto launch = !card.bulk                    ? mmv_stream_launcher<false, true>(args) :
+                        mmv_stream_needs_general(args) ? mmv_stream_launcher<true,  true>(args) : mmv_stream_launcher<true, false>(args);
+    launch(ctx, n_blocks, MMV_STREAM_THREADS, a.size, overlap, a);
 }
 
 #else
