@@ -1,9 +1,9 @@
 """What to use for a workload, in plain words. `stats.rule` says what may be recommended at all."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from forkctl.report import private
 from forkctl.runs.metrics import METRICS, SPEEDS
 from forkctl.stats import risks, rule, words
 from forkctl.stats.pairing import Comparison
@@ -54,7 +54,7 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
         return _none(f"The output of the baseline ({label}) is garbage. Fix that, then measure again.")
     own = (standings[cell.cell.id] for cell in group.cells)
     compared = [each for each in own if each.cell.speed.versus or each.whole]
-    compared.sort(key=lambda each: -_generation(each).ratio)
+    compared.sort(key=lambda each: -_speed(each).ratio)
     sound = [each for each in compared if not each.objections]
     gaining = [each for each in sound if _gains(each, margin)]
     if gaining:
@@ -67,10 +67,10 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
         advice = _for_baseline(baseline.cell, compared, margin)
     # One that is plainly slower may still suit someone who needs something else than speed.
     rivals = [
-        (each.cell, _generation(each))
+        (each.cell, each.cell.speed.versus)
         for each in compared
         if each.cell.speed.versus
-        and all(found.kind == "slower" and _generation(each).verdict != "faster" for found in each.objections)
+        and all(found.kind == "slower" and _speed(each).verdict != "faster" for found in each.objections)
     ]
     steps = advice.steps
     if choice := advice.cell or (None if baseline.objections else baseline.cell):
@@ -83,19 +83,20 @@ def _none(reason: str) -> Advice:
     return Advice(reason, None, [reason])
 
 
-def _generation(standing: Standing) -> Comparison:
-    """Where a running server hides that, the speed of whole requests stands in."""
-    found = standing.cell.speed.versus or standing.whole
+def _speed(standing: Standing) -> Comparison:
+    """Of generation, or of whole requests where arrivals set the pace or a running server hides it."""
+    generation, whole = standing.cell.speed.versus, standing.whole
+    found = whole or generation if standing.cell.cell.settings.rate else generation or whole
     assert found
     return found
 
 
 def _gains(standing: Standing, margin: float) -> bool:
-    return _generation(standing).verdict == "faster" or standing.answers_sooner(margin)
+    return _speed(standing).verdict == "faster" or standing.answers_sooner(margin)
 
 
 def _could_gain(standing: Standing, margin: float) -> bool:
-    found = _generation(standing)
+    found = _speed(standing)
     return found.verdict == "undecided" and (found.high is None or found.high > 1 + margin)
 
 
@@ -108,9 +109,10 @@ def _best(candidates: list[Standing]) -> Standing:
 
 def _gain(standing: Standing) -> tuple[Comparison, str]:
     """What it is chosen for."""
-    if _generation(standing).verdict != "faster" and standing.whole and standing.answers_sooner(0):
+    if _speed(standing).verdict != "faster" and standing.whole and standing.answers_sooner(0):
         return standing.whole, "answers a request"
-    return _generation(standing), "generates" if standing.cell.speed.versus else "answers a request"
+    found = _speed(standing)
+    return found, "generates" if found is standing.cell.speed.versus else "answers a request"
 
 
 def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, margin: float) -> Advice:
@@ -119,8 +121,8 @@ def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, m
     steps = [
         f"Use {cell.label}: {found.ratio - 1:.1%} faster than the baseline{kind} ({words.interval(found)})."
     ]
-    if kind and _generation(winner).verdict == "slower":
-        steps.append(f"It generates {1 - _generation(winner).ratio:.1%} more slowly.")
+    if kind and _speed(winner).verdict == "slower":
+        steps.append(f"It generates {1 - _speed(winner).ratio:.1%} more slowly.")
     others = [each for each in gaining if each is not winner and _best([each, winner]) is each]
     if close := [each.cell.label for each in others if (_gain(each)[0].high or 0) >= found.ratio]:
         steps.append(f"About as fast: {words.some(close)}.")
@@ -165,7 +167,7 @@ def _too_few_rounds(summary: Summary, hope: Standing, baseline: Standing) -> Adv
         f"as fast as {baseline.cell.label} ({words.span(found)})."
     )
     more = max(2 * rounds, _LEAST_ROUNDS, summary.manifest.rounds if not summary.manifest.auto else 0)
-    command = f"forkctl run --resume {shlex.quote(str(summary.run.path))} --rounds {more}"
+    command = f"forkctl run --resume {private.as_argument(summary.run.path)} --rounds {more}"
     return Advice(f"{headline} `{command}` adds rounds.", None, [headline, f"`{command}` adds rounds."])
 
 
@@ -191,13 +193,13 @@ def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float
     verdicts = [
         names[verdict] if verdict == "slower" or not each.objections else "ruled out"
         for each in compared
-        for verdict in [_generation(each).verdict]
+        for verdict in [_speed(each).verdict]
     ]
     tally = ", ".join(
         f"{verdicts.count(name)} {name}" for name in (*names.values(), "ruled out") if name in verdicts
     )
     text = f"Nothing beat the baseline ({tally}). Keep {baseline.label}."
-    label, found = compared[0].cell.label, _generation(compared[0])
+    label, found = compared[0].cell.label, _speed(compared[0])
     nearest = f" The nearest is {label}, at {words.times(found.ratio)} its speed ({words.span(found)})."
     ruled_out = compared[0].objections and found.verdict != "slower"
     return Advice(text if ruled_out else text + nearest, baseline, [text])
@@ -206,17 +208,12 @@ def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float
 def _passed_over(
     summary: Summary, group: Group, compared: list[Standing], choice: CellSummary | None
 ) -> list[str]:
-    bar = choice.speed.versus.ratio if choice and choice.speed.versus else 1
+    bar = next((_speed(each).ratio for each in compared if each.cell is choice), 1)
     margin, sentences, trades = summary.manifest.margin, [], []
     for each in compared:
         found, does = _gain(each)
         if not each.objections:
-            if (
-                choice
-                and each.cell is not choice
-                and found.verdict == "faster"
-                and _generation(each).ratio > bar
-            ):
+            if choice and each.cell is not choice and found.verdict == "faster" and _speed(each).ratio > bar:
                 sentences.append(f"{each.cell.label} generates faster, but its whole requests take longer.")
             continue
         objection = each.objections[0]
@@ -245,7 +242,9 @@ def _on_trades(summary: Summary, trades: list[Standing]) -> list[str]:
         each.risk and not each.risk.verdict and risks.SAMPLER not in each.risk.what for each in trades
     )
     check = (
-        f"`forkctl quality {shlex.quote(str(summary.run.path))}` measures the loss, and " if unscored else ""
+        f"`forkctl quality {private.as_argument(summary.run.path)}` measures the loss, and "
+        if unscored
+        else ""
     )
     return [f"{check}`--allow-loss` accepts {'it' if check else 'a trade'}."]
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,6 +47,16 @@ def in_command(command: str) -> str:
         return _with_home_as(found[0], {"'": "'\"$HOME\"'", '"': "${HOME}"}.get(found[0][0], '"$HOME"'))
 
     return re.sub(r"""(?<!\S)(?:'')?"\$HOME"(?=/)""", "~", _SHELL_PIECE.sub(piece, command))
+
+
+def near(path: Path) -> Path:
+    """From the working directory, if it is below that."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def as_argument(path: Path) -> str:
+    """For a command within a sentence."""
+    return in_command(shlex.quote(str(near(path))))
 
 
 def in_block(block: Block) -> Block:

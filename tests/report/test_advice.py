@@ -117,6 +117,17 @@ def test_a_server_that_hides_its_speed_is_judged_by_its_requests(seconds, chosen
     )
 
 
+def test_under_arrivals_it_is_the_requests_that_need_more_rounds():
+    seconds = {"a": [2, 2, 2], "b": [1, 2.2, 1.4]}
+    measured = [
+        measurement(name, i, 100, sample={"metrics": {"request": time}})
+        for name in seconds
+        for i, time in enumerate(seconds[name])
+    ]
+    text = prose(run_of([cell("a", rate=2), cell("b", "a", rate=2)], measured, rounds=3))
+    assert text.startswith("Too few rounds to tell: after 3, CELL=b answers a request 1.37 times as fast")
+
+
 def test_shorter_answers_are_no_gain():
     assert advice(pair(measured=[*timed("a", 100), *timed("b", 100, tokens=21)]))["cell"] == "a"
 

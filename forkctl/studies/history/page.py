@@ -3,8 +3,8 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
+from forkctl.report import private
 from forkctl.report.document import Block, Bullets, Heading, Paragraph, Picture, Table
 from forkctl.report.writers import data, markdown, text
 from forkctl.stats import words
@@ -59,9 +59,7 @@ def _html(history: History) -> str:
 
 def _facts(entry: Entry) -> dict[str, object]:
     return {
-        "run": str(
-            entry.path.relative_to(Path.cwd()) if entry.path.is_relative_to(Path.cwd()) else entry.path
-        ),
+        "run": str(private.near(entry.path)),
         "created": entry.created.isoformat(),
         "pin": " ".join(entry.pins) or None,
         "machine": entry.machine,

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -164,7 +163,7 @@ def headline(outcome: Outcome) -> str:
 
 def conclusion(summary: Summary, outcome: Outcome) -> str:
     tuning, winner = outcome.tuning, outcome.winner
-    resume = f"`forkctl tune --resume {shlex.quote(str(summary.run.path))}` goes on with it."
+    resume = f"`forkctl tune --resume {private.as_argument(summary.run.path)}` goes on with it."
     if winner is None and tuning.stage != "done":
         best = (
             " Below is the best so far. It is not confirmed, so no gain is claimed." if tuning.leader else ""
