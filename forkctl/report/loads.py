@@ -50,7 +50,7 @@ def _table(groups: list[Group]) -> Table:
     sections = {}
     for group in groups:
         sections[len(rows)] = name(group.workload)
-        for cell in group.cells:
+        for cell in sorted(group.cells, key=lambda each: each.cell.id):
             figures = [words.figure(cell.metrics[m].value) if m in cell.metrics else "" for m in names]
             rows.append([cell.label, *figures, *([_standing(cell)] if limited else [])])
     last = ["limits"] if limited else []

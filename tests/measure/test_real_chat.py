@@ -85,3 +85,11 @@ def test_a_round_of_forced_drafts_yields_what_was_forced(run, tiny_model):
         "--model", tiny_model, "--generate", 400, "--prompt", 0, *(f"--flag={each}" for each in drafting)
     )
     assert found.metrics["tokens_per_round"] == pytest.approx(3, abs=0.35)
+
+
+def test_a_running_server_that_learns_its_drafts_is_not_measured(forkctl, cpu_build, tiny_model, tmp_path):
+    with serve(cpu_build, tiny_model, tmp_path, "-c", "4096", "--spec-type", "ngram-mod") as (_, process):
+        url = f"http://127.0.0.1:{process.wait_for(_client.LISTENING)[1]}"
+        words = ("--generate", 300, "--prompt", 0, "--request", "temperature=0", "--rounds", 3)
+        result = forkctl("run", "--build", url, *words, "-o", tmp_path / "run", status=1)
+    assert "drafts from its earlier answers" in result.stderr

@@ -22,6 +22,7 @@ _SHORT_WORDS, _PROBE_WORDS = 40, 400
 _LEAST_CUT_BYTES = 2000  # no server's context is smaller
 _MORE = " and so on" * 4
 _TRIALS = 3
+_LEARNT_TOKENS = 128  # ngram-mod makes no short drafts
 
 
 @dataclass(frozen=True)
@@ -64,27 +65,33 @@ class _Chat:
 
         load = _load.run(job, converse)
         self._refuse_cut_prompt()
+        self._refuse_learnt_drafts(load)
         alone = s.concurrency == 1 and not s.rate
         reading = prompt_test or (load.turns if job.traffic and (alone or s.clock == "program") else [])
-        return _figures.sample(job, load, _figures.prompt_speed(reading, s.clock), self._on_drafts(load))
+        return _figures.sample(job, load, _figures.prompt_speed(reading, s.clock))
 
-    def _on_drafts(self, load: _load.Load) -> list[str]:
+    def _refuse_learnt_drafts(self, load: _load.Load) -> None:
         """llama-server's ngram-mod drafts from all that the process has seen, and no request can clear that."""
         job = self._job
         if not any(turn.timings.get("draft_n") for turn in load.turns):
-            return []
+            return
         if self._running:
-            return [
-                "This server drafts. If it learns drafts from earlier answers, its speed may be overstated: "
-                "let forkctl start it, which it does anew for each measurement."
+            request, seed = self._script.untimed(_SHORT_WORDS, "drafts"), secrets.randbelow(1 << 31)
+            twice = [
+                self._ask(request, _LEARNT_TOKENS, fixed=True, seed=seed, temperature=2) for _ in range(2)
             ]
+            first, again = (turn.timings.get("draft_n_accepted", 0) for turn in twice)
+            if again - first > _LEARNT_TOKENS / 3:
+                raise CellError(
+                    "it drafts from its earlier answers, so let forkctl start it anew for each measurement"
+                )
+            return
         learns = any("ngram-mod" in word or word == "--spec-default" for word in job.settings.args)
         if learns and job.traffic and job.conversation(job.conversations - 1)[1]:
             raise CellError(
                 "prompts were used twice, and ngram-mod drafts from their first answers; "
                 "give more prompts, or fewer `requests`"
             )
-        return []
 
     def _warm_up(self) -> None:
         """It also learns what the server takes, whether it streams, and how long its tokens are."""
@@ -142,7 +149,7 @@ class _Chat:
             fresh = self._starts.isdisjoint(starts)
             self._starts |= starts
             try:
-                turn = self._ask(request, most, fixed=not job.traffic or bool(request.blocks), **own)
+                turn = self._ask(request, most, fixed=not job.traffic or bool(request.trace), **own)
             except (CellError, httpx.RemoteProtocolError) as error:
                 if not (self._running or (job.traffic and isinstance(error, CellError))):
                     raise

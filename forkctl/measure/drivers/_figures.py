@@ -18,8 +18,8 @@ _NEVER_TOGETHER = "the streams never ran at the same time"
 _NAMED_FAILURES = 3
 
 
-def sample(job: Job, load: Load, prompt: float | None, caveats: Sequence[str] = ()) -> Sample:
-    s, turns, notes = job.settings, load.turns, list(caveats)
+def sample(job: Job, load: Load, prompt: float | None) -> Sample:
+    s, turns, notes = job.settings, load.turns, list[str]()
     if not turns:
         raise CellError(_failures(load) or "no request was sent")
     timed = [turn for turn in turns if isinstance(turn.pace, Pace)]

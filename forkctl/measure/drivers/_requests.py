@@ -53,5 +53,3 @@ def check(jobs: Sequence[Job], product: Callable[[Job], str] = lambda _: LLAMA) 
             "With `rate`, generation is the throughput of the whole load, which the arrivals set until the server "
             "falls behind. Compare the time to first token and the time between tokens."
         )
-    if any(job.request.get("cache_prompt") and not job.traffic for job in jobs):
-        yield "With `cache_prompt`, a request may profit from the cache of an earlier one in its measurement."

@@ -22,7 +22,7 @@ class Script:
         """`count` gives the tokens of a text, if the server can be asked."""
         self._job, self._count = job, count
         self.tokens_a_word = _TOKENS_A_WORD
-        self.is_trace = bool(job.traffic and job.traffic.longest.blocks)
+        self.is_trace = bool(job.traffic and job.traffic.longest.trace)
         self._text = _background.notes if job.traffic and not self.is_trace else _common.filler
         # A running server may have seen any seed before.
         self._salt = secrets.token_hex() if job.target.driver else f"{job.seed} {job.round}"
@@ -65,10 +65,13 @@ class Script:
         return self._text(words, seed)
 
     def _spelt(self, request: Request) -> Request:
-        if not request.blocks:
+        if not request.trace:
             return request
         return replace(
-            request, messages=_said(" ".join(self._block(*block) for block in request.blocks)).messages
+            request,
+            messages=_said(
+                " ".join(self._block(*block) for block in request.trace.blocks(request.place))
+            ).messages,
         )
 
     def _words_for(self, name: str, tokens: int) -> str:

@@ -156,7 +156,7 @@ def _traffic(plan: Plan) -> Iterator[Problem | str]:
             )
         if not traffic:
             continue
-        if s.turns > 1 and traffic.longest.blocks:
+        if s.turns > 1 and traffic.longest.trace:
             raise InputError(f"{name} is a trace, which has its turns already.", "Leave `turns` out.")
         if traffic.file and job.conversations * (s.turns if traffic.most_turns == 1 else 1) < len(
             traffic.conversations

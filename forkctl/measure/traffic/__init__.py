@@ -1,7 +1,7 @@
 """The requests of a workload: a built-in set, a file of prompts, or a log to replay."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,22 @@ from forkctl.runs.record import PromptFile
 
 Message = dict[str, Any]
 """As in OpenAI's chat requests, with text as its content. Requests share them, so none is ever changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """Stands for a prompt whose text was not recorded. Prompts share a start as far as they share `names`."""
+
+    tokens: int
+    block: int
+    """The tokens that one name stands for."""
+    names: tuple[object, ...]
+
+    def blocks(self, own: str) -> Iterator[tuple[str, int]]:
+        """The name and the tokens of each. `own` goes into the names that the trace lacks."""
+        for index, start in enumerate(range(0, self.tokens, self.block)):
+            name = str(self.names[index]) if index < len(self.names) else f"{own} {index}"
+            yield name, min(self.block, self.tokens - start)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +40,7 @@ class Request:
     """When it was sent, in seconds."""
     follows: bool = False
     """Whether its messages go after the request before it, and after the answer that the server gives to that."""
-    blocks: tuple[tuple[str, int], ...] = ()
-    """A trace has no text, but the name and the tokens of each block of the prompt."""
+    trace: Trace | None = None
     words: int = 0
     """A tokenizer makes at least about this many tokens of it."""
     size: int = 0

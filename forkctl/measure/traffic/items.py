@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from forkctl.measure.traffic import Message, fields, messages
+from forkctl.measure.traffic import Message, Trace, fields, messages
 
 MOST_TOKENS = 1 << 24
 
@@ -30,7 +30,7 @@ class Item:
     length: int | None = None
     at: float | None = None
     session: str | None = None
-    blocks: tuple[tuple[str, int], ...] = ()
+    trace: Trace | None = None
     is_logged: bool = False
 
 
@@ -42,7 +42,6 @@ class Reader:
         self.trimmed = 0
         """Items that lost a message of the model's, before the first question or after the last."""
         self._responses: dict[str, list[Message]] = {}
-        self._traced = 0
 
     def read(self, record: Any) -> Item | None:
         """None if nothing is said to the model."""
@@ -60,7 +59,7 @@ class Reader:
         if response is not None and not isinstance(response, dict):
             self.unsent.add("response")
         self.unsent.update(key for key in record.keys() - _NO_CONTENT if record[key] not in ("", [], {}))
-        return item if item.messages or item.blocks else None
+        return item if item.messages or item.trace else None
 
     def _fields(self, record: dict[str, Any]) -> dict[str, Any]:
         found = {key: record.pop(key) for key in sorted(record.keys() & fields.KNOWN - {"model"})}
@@ -82,17 +81,15 @@ class Reader:
         return {key: value for key, value in found.items() if value is not None}
 
     def _trace(self, record: dict[str, Any], item: Item) -> None:
-        """Mooncake's form. Requests share a prefix as far as they share the names of its blocks."""
-        tokens, self._traced = _count(record.pop("input_length"), "input_length"), self._traced + 1
+        """Mooncake's form. Its blocks have 512 tokens, and those of other traces fewer."""
+        tokens = _count(record.pop("input_length"), "input_length")
         names = record.pop("hash_ids", None) or []
         if not isinstance(names, list):
             raise ValueError("`hash_ids` must be a list")
         size = _TRACE_BLOCK
         while size > 1 and (len(names) - 1) * size >= tokens:
             size //= 2
-        sizes = [min(size, tokens - start) for start in range(0, tokens, size)]
-        own = (f"{self._traced}/{index}" for index in range(len(names), len(sizes)))
-        item.blocks, item.is_logged = tuple(zip([*map(str, names), *own], sizes, strict=False)), True
+        item.trace, item.is_logged = Trace(tokens, size, tuple(names)), True
 
     def _talk(self, record: dict[str, Any], item: Item, response: Any) -> None:
         system = [_take(record, key) for key in ("system", "system_prompt", "instructions")]

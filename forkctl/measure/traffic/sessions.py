@@ -30,7 +30,7 @@ class Store:
             text = json.dumps(item.fields)
             self._last_fields = self._fields.get(text) or _Stored(item.fields, 0, _size(item.fields))
             self._fields[text] = self._last_fields
-        stored, traced = list(map(self._message, item.messages)), sum(tokens for _, tokens in item.blocks)
+        stored, traced = list(map(self._message, item.messages)), item.trace.tokens if item.trace else 0
         found = [
             Request(
                 tuple(message.value for message in stored),
@@ -38,7 +38,7 @@ class Store:
                 place,
                 item.length,
                 item.at,
-                blocks=item.blocks,
+                trace=item.trace,
                 words=sum(message.words for message in stored) + traced,
                 size=sum(m.size for m in stored) + self._last_fields.size + _BYTES_A_TOKEN * traced,
             )

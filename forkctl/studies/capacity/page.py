@@ -100,6 +100,6 @@ class CapacityPage(Page):
         most = search.MOST_RATE if capacity.held.cell.settings.rate else search.MOST_USERS
         text = f"{label} holds {'at least ' if capacity.load >= most else ''}"
         text += loads.name(capacity.held.cell.settings.workload)
-        if base.load and capacity is not base:
+        if base.load and capacity.load != base.load:
             return f"{text}, {words.times(capacity.load / base.load)} the load of {base.alone.label}."
         return f"{text}."

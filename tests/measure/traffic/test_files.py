@@ -183,7 +183,7 @@ def test_a_trace_has_blocks_and_milliseconds(load):
         {"timestamp": at, "input_length": 600, "output_length": 5, "hash_ids": [7, at]} for at in (0, 250)
     ]
     second = load(lines(*trace)).requests[1]
-    assert (second.blocks, second.at, second.length) == ((("7", 512), ("250", 88)), 0.25, 5)
+    assert (list(second.trace.blocks("")), second.at, second.length) == ([("7", 512), ("250", 88)], 0.25, 5)
 
 
 def test_a_log_holds_each_message_once(load):

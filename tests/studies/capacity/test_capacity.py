@@ -6,6 +6,9 @@ import pytest
 from forkctl.errors import InputError
 from forkctl.measure.order import Order
 from forkctl.studies import pages, run
+from forkctl.studies.capacity import search, tuning
+from forkctl.studies.tune import need
+from forkctl.studies.tune.workflow import Question
 from scripts import simulate_capacity as simulation
 from tests.measure.chat_server import ChatServer
 
@@ -85,3 +88,18 @@ def test_a_search_that_cannot_end_is_refused(server, keys, message):
 def test_other_studies_refuse_a_load_of_auto(server):
     with pytest.raises(InputError, match="Only `run` and `tune`"):
         Order(keys={"build": [server.url], "rate": ["auto"], "limits": ["ttft=1s"]}).experiment()
+
+
+@pytest.mark.slow
+def test_tune_finds_the_setting_that_holds_more_and_goes_on_in_its_folder(
+    faulty_build, small_gguf, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(search, "MOST_USERS", 2)
+    keys = {"build": [str(faulty_build)], "model": [str(small_gguf)], "generate": [8], "prompt": [0]}
+    keys |= {"concurrency": ["auto"], "env": {"MS": ["1", "0.25"], "PAUSE": ["0.003"]}, "budget": "12s"}
+    order = Order(keys=keys | {"check_output": False}, output=tmp_path / "r")
+    limits = ["stream_speed=2000"]
+    question = Question(need.read("request", limits, allow_loss=True), None, ["MS"], [])
+    first, again = (json.loads(tuning.tune(order, question, limits, "json", False).text) for _ in range(2))
+    assert [row["concurrency"] for row in first["capacity"]] == [None, 2] and first["cells"] == again["cells"]
+    assert "MS=0.25" in first["recommendations"][0]["usage"]
