@@ -8,7 +8,7 @@ from forkctl import storage
 from forkctl.errors import InputError, suggest
 from forkctl.host import resources
 from forkctl.models.header import Header
-from forkctl.models.synth.architectures import NAME_PREFIX, describe
+from forkctl.models.synth.layout import NAME_PREFIX, describe
 from forkctl.models.synth.mixes import MIXES
 from forkctl.models.synth.shapes import SHAPES, Shape
 from forkctl.models.synth.weights import VERSION
@@ -61,7 +61,7 @@ def _parse(name: str) -> tuple[str, Shape]:
         label, shape = f"{base}@{types.upper()}", replace(shape, type=types.upper(), plain=False)
     if not colon or layers == str(shape.layers):
         return label, shape
-    fewest = 2 if shape.period > 1 else 1
+    fewest = max(shape.fewest_layers, 2 if shape.period > 1 else 1)
     if layers not in map(str, range(fewest, shape.layers)):
         raise InputError(
             f"synth:{base} cannot have `{layers}` layers.",

@@ -47,7 +47,8 @@ class _Place(NamedTuple):
 
     @property
     def few_kv_heads(self) -> bool:
-        return self.shape.heads >= 4 * self.shape.kv_heads
+        """Only the first layer is asked, and Nemotron's has no heads."""
+        return self.shape.heads >= 4 * self.shape.kv_heads and self.shape.architecture != "nemotron_h_moe"
 
 
 _Rule = str | Callable[[_Place], str | None]
@@ -145,21 +146,23 @@ MIXES = dict([
 
 # For rows that are no multiple of 256. The IQ types become IQ4_NL.
 _SMALLER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_NEVER_QUANTIZED = ("ffn_gate_inp", "ssm_conv1d")
+_ALWAYS_F32 = ("ffn_gate_inp", "ssm_conv1d", "ssm_norm")
+_NEVER_QUANTIZED = ("per_layer_model_proj", "indexer.q_proj", "indexer.k_proj")
 
 
 def types_of(shape: Shape, slots: Sequence[Slot]) -> list[str]:
     matrices = [
         slot
         for slot in slots
-        if len(slot.size) > 1 and slot.name.endswith(".weight") and slot.role not in _NEVER_QUANTIZED
+        if len(slot.size) > 1 and slot.name.endswith(".weight") and slot.role not in _ALWAYS_F32
     ]
     chosen = dict.fromkeys(matrices, shape.type) if shape.plain else _choose(shape, matrices)
-    return [_fitted(chosen.get(slot, "F32"), slot.size[0]) for slot in slots]
+    return [_fitted(shape, slot, chosen.get(slot, "F32")) for slot in slots]
 
 
 def _choose(shape: Shape, matrices: Sequence[Slot]) -> dict[Slot, str]:
     mix = MIXES[shape.type]
+    rules = dict.fromkeys(_NEVER_QUANTIZED, "F16" if mix.usual == "F16" else "BF16") | dict(mix.rules)
     kinds: dict[str, list[Slot]] = {}
     for slot in sorted(matrices, key=lambda slot: (slot.layer or 0, slot.name)):
         kinds.setdefault(_kind(shape, slot), []).append(slot)
@@ -167,7 +170,7 @@ def _choose(shape: Shape, matrices: Sequence[Slot]) -> dict[Slot, str]:
     for kind, slots in kinds.items():
         for earlier, slot in enumerate(slots):
             position = (earlier, len(slots)) if kind == "attn_v" else (slot.layer or 0, shape.blocks)
-            rule = mix.rules.get("experts" if slot.role.endswith("_exps") else kind, mix.rules.get(kind))
+            rule = rules.get("experts" if slot.role.endswith("_exps") else kind, rules.get(kind))
             if choice := rule(_Place(shape, earlier, *position)) if callable(rule) else rule:
                 chosen[slot] = choice
     others = [slot for slot in matrices if slot not in chosen]
@@ -175,10 +178,10 @@ def _choose(shape: Shape, matrices: Sequence[Slot]) -> dict[Slot, str]:
 
 
 def _kind(shape: Shape, slot: Slot) -> str:
-    if slot.role.startswith("ffn_down"):
+    if "ffn_down" in slot.role:
         return "ffn_down"
-    if slot.role == "token_embd" and shape.tied:
-        return "output"
+    if slot.role.endswith("token_embd"):
+        return "output" if shape.tied else "token_embd"
     return "attn_v" if slot.role == "attn_qkv" else slot.role
 
 
@@ -196,8 +199,11 @@ def _deal(shape: Shape, slots: Sequence[Slot], shares: Mapping[str, int]) -> dic
     }
 
 
-def _fitted(kind: str, row: int) -> str:
+def _fitted(shape: Shape, slot: Slot, kind: str) -> str:
     """The type, or the one that stands in for it where its blocks do not divide a row."""
+    row = slot.size[0]
     if row % GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0] == 0:
         return kind
-    return "F16" if row % 32 else _SMALLER_BLOCKS.get(kind, "IQ4_NL")
+    if row % 32:
+        return "F16"
+    return "Q8_0" if _kind(shape, slot) == "output" else _SMALLER_BLOCKS.get(kind, "IQ4_NL")

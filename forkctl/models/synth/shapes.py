@@ -25,6 +25,8 @@ class Shape:
     expert_width: int = 0
     period: int = 1
     """One layer in so many attends to the whole context. The others have a window, or are recurrent."""
+    fewest_layers: int = 1
+    """That hold one of each kind, where `period` does not say."""
     mtp: bool = False
     """Whether a block for multi-token prediction follows the layers. llama.cpp loads it only to draft."""
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -38,16 +40,16 @@ class Shape:
 
     @property
     def full_attention(self) -> list[bool]:
-        """For each layer. A model that is cut shorter than its period still ends with such a layer."""
+        """For each block. A model that is cut shorter than its period still ends with such a layer."""
         period = min(self.period, self.layers)
-        return [(layer + 1) % period == 0 for layer in range(self.layers)]
+        return [(layer + 1) % period == 0 or layer == self.layers for layer in range(self.blocks)]
 
 
 def _real(architecture: str, context: int, rope_base: float, *sizes: Any, **more: Any) -> Shape:
     settings = {
         "context_length": context,
         "rope.freq_base": rope_base,
-        "attention.layer_norm_rms_epsilon": 1e-5 if architecture in ("llama", "gpt-oss") else 1e-6,
+        "attention.layer_norm_rms_epsilon": 1e-6 if architecture.startswith(("qwen", "gemma")) else 1e-5,
     }
     more["settings"] = settings | more.get("settings", {})
     return Shape(*sizes, architecture=architecture, plain=False, **more)  # type: ignore[misc]
@@ -60,6 +62,42 @@ _DELTA_NET = {
     "ssm.state_size": 128,
     "ssm.group_count": 16,
     "ssm.time_step_rank": 32,
+    "ssm.inner_size": 4096,
+}
+_WIDE_DELTA_NET = _DELTA_NET | {"ssm.time_step_rank": 48, "ssm.inner_size": 6144}
+_FLASH_NEXT = _WIDE_DELTA_NET | {
+    "hyper_connection.count": 4,
+    "hyper_connection.low_rank": 320,
+    "attention.indexer.head_count": 4,
+    "attention.indexer.key_length": 128,
+    "attention.indexer.top_k": 2048,
+    "ple.ngram_size": 3,
+    "ple.heads_per_ngram": 8,
+    "ple.conv_kernel": 4,
+    "ple.eos_token_id": 2,
+    "ple.layer_multipliers": [3**27, 5**19, 7**16],  # any large odd numbers make a hash
+}
+_BIASED_ROUTER = {
+    "expert_shared_count": 1,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_weights_norm": True,
+}
+_GLM = _BIASED_ROUTER | {
+    "expert_gating_func": 2,  # a sigmoid
+    "expert_weights_scale": 1.8,
+    "leading_dense_block_count": 1,
+    "attention.q_lora_rank": 768,
+    "attention.kv_lora_rank": 512,
+    "rope.dimension_count": 64,
+}
+_NEMOTRON = _BIASED_ROUTER | {
+    "expert_weights_scale": 2.5,
+    "attention.layer_norm_epsilon": 1e-5,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 128,
+    "ssm.group_count": 8,
+    "ssm.time_step_rank": 64,
     "ssm.inner_size": 4096,
 }
 _GEMMA3 = {
@@ -102,8 +140,8 @@ SHAPES = {
         head_size=256, period=4, mtp=True, settings=_DELTA_NET,
     ),
     "qwen36-27b": _real(
-        "qwen35", 262_144, 1e7, 64, 5120, 24, 4, 17_408, 248_320, "Q4_K_M", head_size=256, period=4, mtp=True,
-        settings=_DELTA_NET | {"ssm.time_step_rank": 48, "ssm.inner_size": 6144},
+        "qwen35", 262_144, 1e7, 64, 5120, 24, 4, 17_408, 248_320, "Q4_K_M",
+        head_size=256, period=4, mtp=True, settings=_WIDE_DELTA_NET,
     ),
     "qwen3-30b-a3b": _real(
         "qwen3moe", 40_960, 1e6, 48, 2048, 32, 4, 6144, 151_936, "Q4_K_M",
@@ -120,6 +158,22 @@ SHAPES = {
     "gemma4-26b-a4b": _real(
         "gemma4", 262_144, 1e6, 30, 2816, 16, 8, 2112, 262_144, "Q4_0",
         head_size=256, tied=True, experts=128, experts_used=8, expert_width=704, period=6, settings=_GEMMA4,
+    ),
+    "gemma4-e4b": _real(
+        "gemma4", 131_072, 1e6, 42, 2560, 8, 2, 10_240, 262_144, "Q4_K_M", head_size=256, tied=True, period=6,
+        settings=_GEMMA4 | {"attention.sliding_window": 512, "embedding_length_per_layer_input": 256},
+    ),
+    "glm47-flash": _real(
+        "deepseek2", 202_752, 1e6, 47, 2048, 20, 1, 10_240, 154_880, "Q4_K_M",
+        head_size=256, experts=64, experts_used=4, expert_width=1536, fewest_layers=2, settings=_GLM,
+    ),
+    "nemotron-30b-a3b": _real(
+        "nemotron_h_moe", 262_144, 1e4, 52, 2688, 32, 2, 3712, 131_072, "Q4_K_M",
+        experts=128, experts_used=6, expert_width=1856, fewest_layers=3, settings=_NEMOTRON,
+    ),
+    "qwen38-flash-next": _real(
+        "qwen4exp", 262_144, 1e7, 48, 2560, 24, 2, 640, 248_320, "Q4_K_M",
+        head_size=256, experts=512, experts_used=10, expert_width=640, period=4, mtp=True, settings=_FLASH_NEXT,
     ),
 }
 # fmt: on

@@ -22,15 +22,20 @@ VERSION = 2
 VERSION_KEY = "forkctl.weights_version"
 _PLAIN_PIECE = 1 << 19  # in blocks
 _VARIED_PIECE = 1 << 22  # in bytes
+_MIXERS = ("hc_attn", "hc_ffn", "output_hc", "nextn.hc_head")
 
 # A matrix's output is this many times as large as its input. The default is 1.
 _GAINS = {
     "output.weight": 2.0,  # so that sampling has favourites
     "attn_q.weight": 1.5,  # so that attention does
+    "attn_q_b.weight": 1.5,
     "attn_output.weight": 0.5,
     "ssm_out.weight": 0.5,
     "ffn_gate_inp.weight": 2.0,
     "ffn_down_exps.weight": 1.5,  # the experts' outputs are averaged
+    **{f"{name}_down.weight": 4.0 for name in _MIXERS},  # the graph divides these by the number of streams
+    "hc_attn_inject.weight": 2.0,
+    "hc_ffn_inject.weight": 2.0,
 }
 # The bounds of a vector's values. The default is that of a norm's weights.
 _RANGES = {
@@ -47,6 +52,9 @@ _RANGES = {
     "ssm_dt.bias": (-3.0, 0.0),
     "ssm_a": (-1.5, -0.05),
     "layer_output_scale.weight": (0.85, 0.98),
+    "ssm_conv1d.bias": (-0.2, 0.2),
+    "exp_probs_b.bias": (-0.02, 0.02),  # the best sigmoids lie close together, so more would choose by itself
+    **{f"{name}_norm.weight": (1.0, 3.0) for name in _MIXERS},  # a gate then takes half
 }
 _NORM = (0.5, 1.5)
 
@@ -98,8 +106,10 @@ def _role(tensor: Tensor) -> str:
 
 def _deviation(header: Header, tensor: Tensor) -> float:
     """Of a matrix's weights."""
-    if tensor.name == "token_embd.weight" and not header.architecture.startswith("gemma"):
-        return 1.0  # Gemma itself multiplies its embedding by the root of the width
+    if tensor.name.endswith("token_embd.weight") and not header.architecture.startswith("gemma"):
+        return 1.0  # Gemma itself multiplies its embeddings by the root of their width
+    if tensor.name == "per_layer_token_embd.weight":
+        return 1 / math.sqrt(header.numbers("embedding_length_per_layer_input")[0])
     return _GAINS.get(_role(tensor), 1.0) / math.sqrt(tensor.shape[0])
 
 

@@ -17,6 +17,9 @@ from forkctl.host import resources
 from forkctl.models.header import Header
 from forkctl.models.synth import vocabulary, weights
 
+_CODES = {"INT32": "i", "UINT64": "Q", "FLOAT32": "f", "BOOL": "?"}
+_WIDE_KEYS = (".ple.layer_multipliers", ".ple.head_offsets", ".ple.head_vocab_sizes")
+
 
 def write(path: Path, header: Header, threads: int | None = None) -> None:
     """The bytes do not depend on the number of threads."""
@@ -51,7 +54,7 @@ def _encode(header: Header, offsets: list[int]) -> bytes:
     parts = [struct.pack("<4sIQQ", b"GGUF", 3, len(header.tensors), len(entries))]
     for key, value in entries.items():
         items: list[Any] = value if isinstance(value, list) else [value]
-        kind = GGUFValueType.get_type(items[0])
+        kind = GGUFValueType.UINT64 if key.endswith(_WIDE_KEYS) else GGUFValueType.get_type(items[0])
         if isinstance(value, list):
             parts += [_string(key), struct.pack("<IIQ", GGUFValueType.ARRAY, kind, len(items))]
         else:
@@ -60,8 +63,7 @@ def _encode(header: Header, offsets: list[int]) -> bytes:
         if kind == GGUFValueType.STRING:
             parts += map(_string, items)
         else:
-            code = {GGUFValueType.INT32: "i", GGUFValueType.FLOAT32: "f", GGUFValueType.BOOL: "?"}[kind]
-            parts.append(struct.pack(f"<{len(items)}{code}", *items))
+            parts.append(struct.pack(f"<{len(items)}{_CODES[kind.name]}", *items))
     for tensor, offset in zip(header.tensors, offsets, strict=True):
         rank, number = len(tensor.shape), GGMLQuantizationType[tensor.type]
         parts += [_string(tensor.name), struct.pack(f"<I{rank}QIQ", rank, *tensor.shape, number, offset)]
