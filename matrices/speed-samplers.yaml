@@ -10,6 +10,7 @@ args:
   - --top-k 0 --min-p 0
   - --presence-penalty 1.5
   - --repeat-penalty 1.1 --frequency-penalty 0.2 --repeat-last-n 1024
+  - --dry-multiplier 0.8
 request:
   logit_bias: [null, {"400": 2.5}]
 one_at_a_time: yes

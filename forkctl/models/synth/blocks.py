@@ -65,7 +65,7 @@ def set_scales(blocks: NDArray[np.uint8], kind: str, deviation: float) -> None:
     chosen, column = table.take(blocks[:, layout.offset]), layout.offset // table.itemsize
     if kind == "IQ1_M":  # its scale lies in the top four bits of four words
         words = blocks.view("<u2")[:, column:]
-        words[:] = words & 0x0FFF | chosen.astype("<u2")[:, None] >> np.arange(0, 16, 4, "<u2") << 12
+        words[:] = words & 0x0FFF | chosen.astype("<u2")[:, None] >> np.arange(0, 16, 4, dtype="<u2") << 12
     else:
         blocks.view(table.dtype)[:, column] = chosen
 

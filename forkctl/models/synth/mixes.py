@@ -86,7 +86,7 @@ def _below_three_bits(better: str, attn_output: str) -> dict[str, _Rule]:
     }
 
 
-def _quantized(name: str, usual: str = "", **rules: _Rule) -> tuple[str, Mix]:
+def _quantized(name: str, usual: str = "", /, **rules: _Rule) -> tuple[str, Mix]:
     return name, Mix(LlamaFileType[f"MOSTLY_{name}"], usual or name, {"output": "Q6_K"} | rules)
 
 
