@@ -18,16 +18,14 @@ def write_commands(workspace: Workspace, checkout: Checkout) -> None:
     source, target = workspace.build / _NAME, checkout.root / _NAME
     if not source.exists() or target.is_symlink() or not checkout.ignore(_NAME):
         return
-    entries = {}
-    with contextlib.suppress(
-        OSError, ValueError, TypeError, KeyError
-    ):  # a CPU build keeps those of the kernels
+    entries = {}  # a build for the CPU keeps what an earlier one said of the kernels
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         entries = {entry["file"]: entry for entry in json.loads(target.read_bytes())}
     for entry in json.loads(source.read_bytes()):
-        file = Path(entry["file"])
+        file, command = Path(entry["file"]), shlex.split(entry["command"])
         batch = re.findall(r'(?m)^#include "(.*)"', file.read_text()) if file.parent.name == "Unity" else []
         for path in [workspace.source / name for name in batch] or [file]:
-            words = [str(path) if word == str(file) else word for word in shlex.split(entry["command"])]
+            words = [str(path) if word == str(file) else word for word in command]
             *arguments, name = (
                 word.replace(str(workspace.source), str(checkout.root)) for word in (*words, str(path))
             )

@@ -261,11 +261,15 @@ def test_a_conflict_in_a_file_and_then_one_in_a_patch(bundle, user, way):
 
 def test_a_fork_that_began_empty_gets_no_patches_and_keeps_its_pin(bundle):
     later = bundle.advance(l7="moved")
+    bundle.fork.file.write_text(bundle.fork.file.read_text().replace(bundle.fork.upstream.commit, "f" * 40))
     mine = World(bundle.folder / "empty")
     init.start_empty(mine.root, str(bundle.upstream), "master")
+    apply(mine.fork)
+    commit(mine.checkout, "Mine", kv(l7="mine"))
+    export(mine.fork)
     write(bundle.root, {"matrices/a.yaml": "rounds: 5\n"})
     result = upgrade.start(mine.fork)
-    assert (result.patches, result.pin.commit) == ((), later)
+    assert (result.patches, result.pin.commit) == (("mine.patch",), later)
     assert result.changes.keys() == {"matrices/a.yaml", template.RECORD}
 
 

@@ -214,6 +214,8 @@ class _Planner:
         return self._commits(self.series[1])
 
     def _commits(self, series: Series) -> dict[str, Commit]:
+        if not series.patches:  # nor is its pin needed
+            return {}
         fork = self.ready.fork
         pin = series.pin.model_copy(update={"url": fork.upstream.url})
         base = fetching.fetch_pin(replace(fork, upstream=pin))
