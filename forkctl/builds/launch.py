@@ -28,7 +28,7 @@ def launch(
             _require_own_key(build, args)
         (home := storage.cache_dir() / "homes" / build.record.id).mkdir(parents=True, exist_ok=True)
         env = strangers.environment(home)
-    env |= {**(variables or {}), **needed_variables(build)}
+    env |= {**needed_variables(build), **(variables or {})}
     if confine := build.confinement(command, env):
         confine()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would inherit that

@@ -14,9 +14,11 @@ from forkctl.builds.recipe import Overrides
 from forkctl.builds.toolchain import bundled, compilers, cuda
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
-from forkctl.host import gpu
+from forkctl.host import confinement, gpu
 from forkctl.series.source import materialize, source_tree
 from forkctl.studies.profile import tracer
+from forkctl.studies.serve import programs
+from tests.builds.history import History
 from tests.real import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache")]
@@ -116,3 +118,23 @@ def test_a_lean_build_and_its_stock_twin_share_their_kernels():
     assert "libcuda.so.1" in elf.needed(library) and elf.search_path(library) == ["$ORIGIN"]
     undefined = subprocess.check_output(["nm", "-DCu", library], text=True)
     assert "_case<" not in undefined and "mul_mat_f_cuda<" not in undefined
+
+
+@pytest.mark.skipif(bool(confinement.obstacle()), reason="this system cannot confine")
+def test_a_ref_compiles_cuda_while_confined_and_serve_finds_it(toolkit, make_fork, tmp_path, monkeypatch):
+    """The project has no ggml-cuda to make lean, so `serve` must fall back on a full build."""
+    monkeypatch.setenv("FORKCTL_CACHE_DIR", str(tmp_path / "cache"))
+    options = f"GGML_CUDA: on, GGML_CUDA_GRAPHS: off, CUDAToolkit_ROOT: '{toolkit.root}'"
+    fork = make_fork(cuda=f"targets: [llama-server, ggml-cuda]\ncmake: {{{options}}}\n")
+    upstream = History(tmp_path / "upstream")
+    script = (upstream.path / "CMakeLists.txt").read_text()
+    script += "enable_language(CUDA)\nadd_library(ggml-cuda SHARED k.cu)\n"
+    upstream.branch("idea", {"CMakeLists.txt": script, "k.cu": "__global__ void my_kernel() {}\n"})
+    monkeypatch.setattr(gpu, "devices", lambda: [gpu.Device(0, "GPU-0", "H200", (9, 0), 0, None, None)])
+
+    source = programs.choose(fork, "cuda:stock@idea", Overrides())
+    build = source.obtain(KERNELS, with_ui=False)
+    assert build.foreign and elf.contains(build.bin_dir / "libggml-cuda.so", b"my_kernel")
+    assert source.at_hand(KERNELS) == [build]
+    monkeypatch.setattr(gpu, "devices", lambda: [gpu.Device(0, "GPU-0", "RTX 3090", (8, 6), 0, None, None)])
+    assert source.at_hand(KERNELS) == []

@@ -37,6 +37,10 @@ _SWITCHES = {
 }
 
 
+class LayoutError(ForkctlError):
+    """ggml-cuda has changed too much for a lean build."""
+
+
 @dataclass
 class Overlay:
     files: dict[str, str] = field(default_factory=dict)
@@ -130,5 +134,5 @@ def _quoted(names: tuple[str, ...]) -> str:
     return f'"{", ".join(names)}"'
 
 
-def _unknown_layout(what: str) -> ForkctlError:
-    return ForkctlError(f"This llama.cpp cannot be built lean: {what}.", "Build it in full, without --for.")
+def _unknown_layout(what: str) -> LayoutError:
+    return LayoutError(f"This llama.cpp cannot be built lean: {what}.", "Build it in full, without --for.")

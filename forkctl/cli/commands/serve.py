@@ -8,7 +8,9 @@ from forkctl.cli import options
 @click.command("serve", short_help="Start the fork's llama-server for a model, from any folder.")
 @click.argument("model", metavar="MODEL")
 @options.serving_options
-@click.option("--dry-run", is_flag=True, help="Print the command, and fetch, build and start nothing.")
+@click.option(
+    "--dry-run", is_flag=True, help="Only print the command. It fetches no model and compiles nothing."
+)
 def command(dry_run: bool, **choices: Any) -> None:
     """Fetch MODEL and its projector, find or make a build, and start llama-server with its web UI.
 

@@ -70,12 +70,12 @@ def _flags(server: Server, typed: Sequence[str]) -> list[str]:
     flags = [word for group in groups if not arguments.has(group[:1], _OF_ACCESS) for word in group]
     cards, header = gpu.devices(), server.model.header
     weights = sum(tensor.size for tensor in header.tensors) if header else 0
-    placed = arguments.has(flags, (*arguments.FIT, *arguments.GPU_LAYERS, *arguments.DEVICES))
-    if (
-        server.build.backend == "cuda"
-        and cards
-        and weights > _SURELY_FITS * cards[0].free_memory()
-        and not placed
-    ):
-        flags += ["--fit", "on", *(["-sm", "layer"] if cards[1:] else [])]
+    if server.build.backend != "cuda" or not cards:
+        return flags
+    # A run keeps to one GPU and to all layers unless it is told, and a server does not.
+    if cards[1:] and not arguments.has(flags, arguments.DEVICES):
+        flags += ["-sm", "layer"]
+    tight = weights > _SURELY_FITS * sum(card.free_memory() for card in cards)
+    if tight and not arguments.has(flags, (*arguments.FIT, *arguments.GPU_LAYERS)):
+        flags += ["--fit", "on"]
     return flags

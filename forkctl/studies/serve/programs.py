@@ -1,6 +1,8 @@
 """Finds the build that serves a model, and makes one only if none is at hand."""
 
+import contextlib
 import logging
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,14 +10,15 @@ from forkctl import storage
 from forkctl.builds import builder, installed, web_ui
 from forkctl.builds.binaries import Build
 from forkctl.builds.lean.kernels import Kernels
+from forkctl.builds.lean.overlay import LayoutError
 from forkctl.builds.profiles import architectures, profile_files
 from forkctl.builds.recipe import Overrides, Recipe
-from forkctl.builds.toolchain import cuda, runtime
+from forkctl.builds.toolchain import compilers, cuda, runtime
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import FILE_NAME, Fork
 from forkctl.host import gpu
-from forkctl.series import init, template
-from forkctl.series.template import Template
+from forkctl.series import init
+from forkctl.series.template import Template, bundled_fork
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +33,14 @@ class Source:
     overrides: Overrides = Overrides()  # noqa: RUF009
 
     def at_hand(self, kernels: Kernels | None) -> list[Build]:
-        """Those that have these kernels for this machine, with the web UI first."""
+        """Those that have these kernels, or with None all, for this machine. One with the web UI comes first."""
         if self.finished:
             return [self.finished]
         assert self.fork
         found = [
             build
             for build in builder.at_hand(self.fork, self.name, self.overrides)
-            if build.record and (not build.record.lean or not kernels or build.record.lean.cover(kernels))
+            if build.record and (not build.record.lean or (kernels and build.record.lean.cover(kernels)))
             if not objection(build)
         ]
         return sorted(found, key=lambda build: not _has_web_ui(build))
@@ -62,7 +65,11 @@ class Source:
         chosen = build or builder.plan(self.fork, self.name, replace(self.overrides, lean=kernels))
         if self._lacks_ui(build, with_ui) and (planned := self._with_ui(kernels)):
             chosen = planned
-        build = builder.finish(self.fork, chosen, self.overrides.jobs)
+        try:
+            build = builder.finish(self.fork, chosen, self.overrides.jobs)
+        except LayoutError as error:
+            log.info("%s It is built in full.", error.message)
+            return self.obtain(None, with_ui)
         if build.cuda_version and gpu.devices():
             runtime.provide(build.cuda_version, build.library_path())
         return build
@@ -98,8 +105,10 @@ def choose(fork: Fork | None, name: str | None, overrides: Overrides) -> Source:
             log.warning("The installed programs are for the CPU. `--build cuda` compiles some for your GPU.")
         return _finished(fork, best)
     name = name or ("cuda" if gpu.devices() or overrides.cuda_architectures else "cpu")
-    if not fork and name.partition(":")[0].partition("@")[0] in profile_files(template.bundled_fork()):
+    if not fork and name.partition(":")[0].partition("@")[0] in profile_files(bundled_fork()):
         fork = bundled_copy()
+        if not builder.finished_builds(fork):
+            _require_tools()
     if fork and builder.is_profile(fork, name):
         return Source(fork, name, None, overrides)
     return _finished(fork, builder.obtain(fork, name))
@@ -137,6 +146,19 @@ def objection(build: Build) -> InputError | None:
 
 def retry_web_ui() -> None:
     _ui_failure().unlink(missing_ok=True)
+
+
+def _require_tools() -> None:
+    """Someone who only wants a server need not know that it is compiled."""
+    with contextlib.suppress(ForkctlError):
+        compilers.find_cxx()
+        if shutil.which("git"):
+            return
+    raise ForkctlError(
+        "There are no programs to serve with, and making them needs git and a C++ compiler.",
+        "Install a release's wheel of the programs with pip, give its archive or address as --build, "
+        "or run `apt-get install git g++`.",
+    )
 
 
 def _finished(fork: Fork | None, build: Build) -> Source:

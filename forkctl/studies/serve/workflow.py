@@ -101,7 +101,7 @@ def prepare(request: Request, *, with_ui: bool, make: bool = True) -> Server:
 
     def get(flags: Sequence[str]) -> Build:
         kernels = None
-        if gpu.devices() and not source.finished and model.header:
+        if (gpu.devices() or request.overrides.cuda_architectures) and not source.finished and model.header:
             files = [str(model.path) if model.path.exists() else model.name]
             files += [str(projector)] if projector and projector.exists() else []
             kernels = settings.kernels(files, Given(flags), source.fork)
@@ -157,7 +157,7 @@ def _in_shell(server: Server, flags: Sequence[str], hide_keys: bool) -> str:
     else:
         program = [str(build.bin_dir / PROGRAM)]
         needed = launch.needed_variables(build)
-        env |= {name: value for name, value in needed.items() if value != str(build.bin_dir)}
+        env = {name: value for name, value in needed.items() if value != str(build.bin_dir)} | env
     return f"{_assignments(env)} {shlex.join([*program, *args])}".strip()
 
 

@@ -16,6 +16,8 @@ from forkctl.studies.tune.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
+_CARDS = "CUDA_VISIBLE_DEVICES"
+
 
 def hand_over(outcome: Outcome, run: Run) -> None:
     """`serve` applies it unasked, so a loss that was merely allowed stays with the search's own command."""
@@ -33,13 +35,14 @@ def hand_over(outcome: Outcome, run: Run) -> None:
     ]
     variables = [((), {name: value}) for name, value in tuning.base.env.items() if value is not None]
     parts = [*fixed, *variables, *((choice.args, choice.env) for choice in choices)]
+    measured = configs.Server.of(winner.pick, run.manifest)
+    own = [group for group in arguments.grouped(measured.args) if (group, {}) not in fixed]
     # The context is as large as fits, unless the search has shared out the GPU's memory for one size.
-    if any(
-        index and dimension.role == "offload"
-        for dimension, index in zip(tuning.space, winner.pick.point, strict=True)
-    ):
-        measured = arguments.grouped(configs.Server.of(winner.pick, run.manifest).args)
-        parts += [(group, {}) for group in measured if group[0] in CONTEXT and (group, {}) not in fixed]
+    if any(i and d.role == "offload" for d, i in zip(tuning.space, winner.pick.point, strict=True)):
+        parts += [(group, {}) for group in own if group[0] in CONTEXT]
+    if run.manifest.machine.gpus[1:]:  # a server would spread over them all
+        card = {name: value for name, value in measured.env.items() if name == _CARDS}
+        parts += [(group, card) for group in own if group[0] in arguments.DEVICES]
     memory.remember(
         Path(model.path),
         target.build,
@@ -54,7 +57,8 @@ def hand_over(outcome: Outcome, run: Run) -> None:
 def _setting(target: Target, args: Sequence[str], env: Mapping[str, str]) -> memory.Setting:
     names, table = [*arguments.flags(args), *env], options.table(target, PROGRAM)
     same = [name for own in names if (o := table.get(own)) for name in (*o.spellings, o.variable) if name]
-    drafts = given.DRAFTS if any(name.startswith("--spec-") for name in same) else ()
-    return memory.Setting(
-        args=tuple(args), env=dict(env), names=tuple(dict.fromkeys([*names, *same, *drafts]))
-    )
+    if any(name.startswith("--spec-") for name in same):
+        same += given.DRAFTS
+    if arguments.has(args, arguments.DEVICES):
+        same += [*arguments.DEVICES, _CARDS]
+    return memory.Setting(args=tuple(args), env=dict(env), names=tuple(dict.fromkeys([*names, *same])))

@@ -228,6 +228,8 @@ def test_a_wheel_serves_from_any_folder_with_no_compiler(forkctl, fork, small_gg
 
     assert forkctl("serve", small_gguf, "--", "--port", "0", cwd=tmp_path, env=env).stdout == "fork\n"
     assert subprocess.check_output(site / "bin/llama-server", env=env) == b"fork\n"
+    shutil.rmtree(site)
+    assert "wheel" in forkctl("serve", small_gguf, "--dry-run", cwd=tmp_path, env=env, status=1).stderr
 
 
 @pytest.mark.slow

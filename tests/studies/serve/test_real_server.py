@@ -123,3 +123,19 @@ Answer only with <tool_call>. Tools: {{ tools | tojson }}<|im_end|>
 </tool_call>{% endfor %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
+
+
+def test_serve_uses_what_tune_confirmed_until_the_user_says_otherwise(
+    forkctl, cpu_build, small_gguf, tmp_path
+):
+    both = (small_gguf, "--build", cpu_build.bin_dir)
+    search = ("--args=-t 1 -ub 64", "--only", "slots", "--generate", 8, "--prompt", 0, "--budget", "2s")
+    forkctl("tune", *both, *search, "--no-check-output", cwd=tmp_path)
+
+    def command(*more, env=None):
+        return forkctl("serve", *both, "--dry-run", *more, cwd=tmp_path, env=env).stdout
+
+    assert " -t 1 -ub 64" in command() and " -c " not in command()
+    assert "-ub" not in command("--untuned")
+    overruled = command("--", "--ubatch-size", "32", env={"LLAMA_ARG_THREADS": "2"})
+    assert "-ub 64" not in overruled and "-t 1" not in overruled
