@@ -46,7 +46,7 @@ class Talk:
 
 
 def fast_paths(log):
-    return re.findall(r"fast path ([\w-]+): (.*)", log)
+    return re.findall(r"fast path ([\w -]+): (.*)", log)
 
 
 def text_of(events):

@@ -15,7 +15,12 @@ from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
 
-AT_UPSTREAMS_PAD = FORCED | {"LLAMA_KV_PAD_MIN": "256", "LLAMA_SAMPLING_RACE": "0", "GGML_CUDA_STREAM": "0"}
+AT_UPSTREAMS_PAD = FORCED | {
+    "LLAMA_KV_PAD_MIN": "256",
+    "LLAMA_SAMPLING_RACE": "0",
+    "GGML_CUDA_STREAM": "0",
+    "GGML_CUDA_BATCH": "0",
+}
 
 SAMPLING = [
     {},

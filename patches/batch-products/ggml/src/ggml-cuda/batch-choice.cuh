@@ -1,0 +1,35 @@
+#pragma once
+
+// Which products take these kernels on a device, and in what shape.
+
+#include "batch-args.cuh"
+
+#ifdef GGML_CUDA_USE_BATCH_PRODUCTS
+
+class batch_choice {
+  public:
+    // For the current device.
+    static const batch_choice & of(int device);
+
+    const char * obstacle = nullptr;  // why none does
+
+    int workers = 0;
+
+    // Whether a node is a product of so many tokens that it might.
+    static bool has_many_tokens(const ggml_tensor * node);
+
+    bool takes(const ggml_tensor * node) const;
+
+    // All the products that read one input get the same number of places.
+    const batch_kernel & kernel(const ggml_tensor * node) const;
+
+  private:
+    explicit batch_choice(int device);
+
+    const std::vector<batch_kernel> & kernels(ggml_type type) const;
+
+    bool hopper        = false;
+    int  fewest_tokens = 0;
+};
+
+#endif  // GGML_CUDA_USE_BATCH_PRODUCTS

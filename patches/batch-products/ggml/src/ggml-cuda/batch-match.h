@@ -1,0 +1,78 @@
+#pragma once
+
+// What the batch products look for in a graph. Nothing here needs CUDA, and nothing changes the graph.
+
+#include "ggml-impl.h"
+
+#include <functional>
+#include <vector>
+
+// The result of a product, with the sum that follows it if there is one.
+struct batch_sum {
+    const ggml_tensor * product = nullptr;
+    const ggml_tensor * addend  = nullptr;  // one row, a row for each vector, or a row for each expert
+    const ggml_tensor * result  = nullptr;
+
+    int next = 0;  // the node after these
+};
+
+struct batch_glu {
+    const ggml_tensor * result = nullptr;  // null if there is none
+
+    batch_sum gate;
+    batch_sum up;
+    int       gate_column = 0;  // both may be halves of one product
+    int       up_column   = 0;
+
+    int next = 0;
+};
+
+// A norm and its gain, whose result nothing but products reads.
+struct batch_norm {
+    const ggml_tensor * x    = nullptr;  // null if there is none
+    const ggml_tensor * gain = nullptr;
+
+    float            eps = 0.0f;
+    std::vector<int> readers;
+
+    int next = 0;
+};
+
+struct batch_matcher {
+    const ggml_cgraph * cgraph;
+
+    std::function<bool(const ggml_tensor *)> takes;  // whether a node is a batch product
+
+    int end = 0;  // of the nodes that may be fused
+
+    // The products from this node on that read x with these ids, and can be computed before their time.
+    std::vector<int> readers(const ggml_tensor * x, const ggml_tensor * ids, int from) const;
+
+    // The same if nothing else reads x, so that it need not be written. Otherwise none.
+    std::vector<int> only_readers(const ggml_tensor * x, const ggml_tensor * ids, int from) const;
+
+    // Whether node i may be written while the nodes between are still to come.
+    bool writable(int i, int from) const;
+
+    // The first node from this one on that computes anything, which must be before the end, or null. Moves i to it.
+    const ggml_tensor * upcoming(int & i) const;
+
+    batch_sum  sum(int i) const;
+    batch_glu  glu(const batch_sum & first) const;
+    batch_norm norm(int i) const;
+
+  private:
+    // Whether t has this many readers, and none outside the graph.
+    bool inner(const ggml_tensor * t, int uses = 1) const;
+
+    // Whether src is t or a reshape of it, and nothing else reads either.
+    bool passes(const ggml_tensor * t, const ggml_tensor * src) const;
+
+    // The column at which this view of some columns of t begins, or -1.
+    int column_of(const ggml_tensor * view, const ggml_tensor * t) const;
+};
+
+// Rows of floats that can be read 16 bytes at a time.
+bool batch_is_floats(const ggml_tensor * t);
+
+bool batch_overlap(const ggml_tensor * a, const ggml_tensor * b);

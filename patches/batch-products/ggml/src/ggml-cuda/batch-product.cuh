@@ -1,0 +1,158 @@
+#pragma once
+
+// The product kernel. A tile, with the part that one warp has of one unit:
+//
+//            256 columns                         places
+//          +-----+-----+-----+--       --+     +--------+
+//   warp 0 |     |#####|     |           |     |########|  16 rows
+//   warp 1 |     |     |     |    ...    |  =  |        |
+//     ...  |     |     |     |           |     |        |
+//          +-----+-----+-----+--       --+     +--------+
+//           unit 0   1     2                     sums, in registers
+
+#include "batch-mma.cuh"
+
+#ifdef AMPERE_MMA_AVAILABLE
+
+static __device__ __forceinline__ batch_cursor batch_my_units(const batch_product_args & args) {
+    const int units = __shfl_sync(0xFFFFFFFF, args.tiling.units(args.routes), 0);
+    const int share = args.tiling.share(units);
+    const int first = blockIdx.x * share;
+    const int tile  = unsigned(first) / args.tiling.tile_units;
+
+    return { tile, first - tile * args.tiling.tile_units, min(share, units - first) };
+}
+
+// row is this thread's upper one in the tile.
+template <typename shape>
+static __device__ __forceinline__ void batch_store(const batch_product_args & args, const batch_tile & tile,
+                                                   const int row, const bool spills,
+                                                   const float (&sums)[shape::places / 2]) {
+    const batch_matrix & matrix = args.matrices[tile.matrix];
+
+    float * const to =
+        spills ? args.spill + blockIdx.x * (shape::places * shape::tile_rows) + row : matrix.sums + tile.row + row;
+    const int stride = spills ? shape::tile_rows : matrix.rows;  // from one vector to the next
+    const int rows   = matrix.rows - tile.row - row;
+#pragma unroll
+    for (int j = 0; j < shape::places / 8; ++j) {
+        const int  in_group = 8 * j + threadIdx.x % 4 * 2;
+        const int  place    = tile.group * shape::places + in_group;
+        const int2 vectors =
+            args.routes.groups ? *(const int2 *) (args.routes.vector_of_place + place) : make_int2(place, place + 1);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const unsigned vector = i ? vectors.y : vectors.x;
+            float * const  mine   = to + size_t(spills ? in_group + i : vector) * unsigned(stride);
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                if (vector < unsigned(args.vectors) && 8 * half < rows) {
+                    mine[8 * half] = sums[4 * j + 2 * half + i] * BATCH_SUM_FACTOR;
+                }
+            }
+        }
+    }
+}
+
+template <typename shape, typename decoder>
+static __device__ __forceinline__ void batch_work(const batch_product_args & args) {
+    using layout = typename shape::template rings<decoder>;
+
+    extern __shared__ __align__(1024) char batch_shared[];
+
+    const uint32_t shared = __cvta_generic_to_shared(batch_shared);
+    const int      warp   = __shfl_sync(0xFFFFFFFF, threadIdx.x / WARP_SIZE, 0);
+    const int      upper  = threadIdx.x % WARP_SIZE / 4;  // of this thread's two rows, among the warp's
+
+    ggml_cuda_pdl_lc();
+    batch_input_ring<shape, decoder>::make_barriers(shared);
+    if (!args.early) {
+        ggml_cuda_pdl_sync();
+    }
+
+    batch_cursor at = batch_my_units(args);
+    if (at.left <= 0) {
+        ggml_cuda_pdl_sync();
+        return;
+    }
+
+    batch_weight_ring<shape, decoder> weights{ args, shared, warp, at };
+    batch_input_ring<shape, decoder>  input{ args, shared, warp, at };
+
+    weights.start();
+    ggml_cuda_pdl_sync();
+    input.start();
+
+    while (at.left > 0) {
+        const int  tile   = at.tile;
+        const bool spills = at.unit > 0;
+
+        // A row keeps its offset within 16 bytes. Rows are a multiple of 2 bytes, so the lower has that of the upper.
+        const int odd = decoder::align < 16 ? uintptr_t(batch_tile(args, tile).weights(args, 16 * warp + upper)) : 0;
+
+        float sums[shape::places / 2] = {};
+        do {
+            const int start = weights.wait() + upper * layout::pitch + ((odd + at.unit * decoder::bytes) & 15);
+            const int left  = args.columns - at.unit * BATCH_COLUMNS;
+
+            const batch_weights<decoder> upper_row(batch_shared, start, left);
+            const batch_weights<decoder> lower_row(batch_shared, start + 8 * layout::pitch, left);
+#pragma unroll
+            for (int chunk = 0; chunk < shape::unit_chunks; ++chunk) {
+                batch_multiply_chunk<shape>(sums, upper_row, lower_row, chunk, input.wait());
+                input.refill();
+            }
+            weights.refill();
+            at.advance(args.tiling.tile_units);
+        } while (at.left > 0 && at.unit > 0);
+
+        batch_store<shape>(args, batch_tile(args, tile), 16 * warp + upper, spills, sums);
+    }
+}
+
+#endif  // AMPERE_MMA_AVAILABLE
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define BATCH_HOPPER_CODE true
+#else
+#define BATCH_HOPPER_CODE false
+#endif
+
+template <ggml_type type, typename shape>
+static __global__ void __maxnreg__(shape::registers)
+    batch_product(const GGML_CUDA_GRID_CONSTANT batch_product_args args) {
+#ifdef AMPERE_MMA_AVAILABLE
+    if constexpr (BATCH_HOPPER_CODE || !shape::bulk) {
+        batch_work<shape, batch_decoder<type>>(args);
+        return;
+    }
+#endif  // AMPERE_MMA_AVAILABLE
+    GGML_UNUSED(args);
+    NO_DEVICE_CODE;
+}
+
+template <ggml_type type, typename shape>
+static void batch_launch_product(ggml_backend_cuda_context & ctx, const batch_product_args & args) {
+    ggml_cuda_launch_early<batch_product<type, shape>>(ctx, args.tiling.workers, shape::threads,
+                                                       shape::template rings<batch_decoder<type>>::bytes, true, args);
+}
+
+template <ggml_type type, typename shape>
+static constexpr batch_kernel batch_describe() {
+    return { shape::places, shape::tile_rows, batch_decoder<type>::align, batch_launch_product<type, shape> };
+}
+
+template <bool hopper, int... places>
+static const std::vector<batch_kernel> & batch_kernels(const ggml_type type) {
+    static const std::vector<batch_kernel> none;
+
+#define BATCH_CASE(T)                                                                                                  \
+    if (type == T) {                                                                                                   \
+        static const std::vector<batch_kernel> kernels = { batch_describe<T, batch_shape<places, hopper>>()... };      \
+        return kernels;                                                                                                \
+    }
+    BATCH_TYPES(BATCH_CASE)
+#undef BATCH_CASE
+
+    return none;
+}

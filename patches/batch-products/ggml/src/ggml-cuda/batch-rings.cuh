@@ -1,0 +1,309 @@
+#pragma once
+
+// The two rings in shared memory through which a worker streams its units.
+//
+//   | input: input_slots chunks | weights of warp 0: weight_slots units of 16 rows | of warp 1 | ... | barriers |
+//
+// All warps read the input, and two barriers a slot say when it is full and when it is free. Each warp fetches its own
+// weights. So no warp waits for another unless it is several chunks ahead, and one decodes while another multiplies.
+
+#include "batch-args.cuh"
+#include "batch-types.cuh"
+
+// How a kernel is laid out. The portable ones fit the 99 KiB that every card from Ampere on has.
+template <int places_, bool hopper>
+struct batch_shape {
+    static constexpr int  places    = places_;
+    static constexpr int  warps     = hopper ? 16 : 8;
+    static constexpr int  threads   = WARP_SIZE * warps;
+    static constexpr int  tile_rows = 16 * warps;
+    static constexpr bool bulk      = hopper;
+    static constexpr bool wgmma     = hopper && places > 16;
+
+    // With few places the launches are short, and a join must fit beside the product for the two to overlap.
+    static constexpr int registers = !hopper || places > 48 ? 128 : places > 16 ? 96 : 80;
+
+    // There a deep ring would also delay that join's loads.
+    static constexpr int most_weight_slots = places > 64 ? 4 : places > 48 ? 3 : 2;
+
+    static constexpr int slab_bytes  = 2 * BATCH_SLAB_COLUMNS * places;
+    static constexpr int unit_slabs  = BATCH_COLUMNS / BATCH_SLAB_COLUMNS;
+    static constexpr int chunk_slabs = places <= (hopper ? 32 : 16) ? 4 : places <= (hopper ? 64 : 32) ? 2 : 1;
+    static constexpr int chunk_bytes = chunk_slabs * slab_bytes;
+    static constexpr int unit_chunks = unit_slabs / chunk_slabs;
+
+    template <typename decoder>
+    struct rings {
+        // A row is copied in aligned pieces of 16 bytes. An odd pitch puts eight rows in different banks.
+        static constexpr int pieces     = (decoder::bytes + 16 - decoder::align + 15) / 16;
+        static constexpr int pitch      = 16 * (pieces | 1);
+        static constexpr int slot_bytes = 16 * pitch;
+
+        static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128;
+        static constexpr int input_wanted = (unit_chunks == 4 ? 5 : 4) * chunk_bytes;
+        static constexpr int weight_slots =
+            std::clamp((room - input_wanted) / (warps * slot_bytes), 2, most_weight_slots);
+        static constexpr int input_slots =
+            std::min(unit_chunks > 1 ? 6 : 4, (room - weight_slots * warps * slot_bytes) / chunk_bytes);
+
+        static constexpr int weights_at  = input_slots * chunk_bytes;
+        static constexpr int barriers_at = weights_at + warps * weight_slots * slot_bytes;
+        static constexpr int bytes       = barriers_at + 16 * input_slots;
+
+        static_assert(input_slots >= 2);
+    };
+};
+
+#ifdef AMPERE_MMA_AVAILABLE
+
+// The rows and the group of a tile.
+struct batch_tile {
+    int group;
+    int matrix = 0;
+    int row;  // the first, in that matrix
+
+    __device__ batch_tile(const batch_product_args & args, const unsigned tile) : group(tile / args.tiling.row_tiles) {
+        const int row_tile = tile - group * args.tiling.row_tiles;
+#pragma unroll
+        for (int i = 1; i < BATCH_MAX_MATRICES; ++i) {
+            matrix += args.matrices[i].rows > 0 && row_tile >= args.matrices[i].first_tile;
+        }
+        row = (row_tile - args.matrices[matrix].first_tile) * args.tiling.tile_rows.z;
+    }
+
+    __device__ const char * weights(const batch_product_args & args, const int row_in_tile) const {
+        const batch_matrix & m      = args.matrices[matrix];
+        const int            expert = args.routes.groups ? args.routes.expert_of_group[group] : 0;
+        return m.weights + expert * m.expert_bytes + size_t(row + row_in_tile) * args.row_bytes;
+    }
+};
+
+// What is left of a worker's run of units.
+struct batch_cursor {
+    int tile;
+    int unit;  // in the tile
+    int left;
+
+    // Returns whether a new tile begins.
+    __device__ bool advance(const int tile_units) {
+        --left;
+        if (++unit < tile_units) {
+            return false;
+        }
+        unit = 0;
+        ++tile;
+        return left > 0;
+    }
+};
+
+static __device__ __forceinline__ void batch_copy_16(const uint32_t to, const char * from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Bulk copies are cut to a power of two, so that none crosses a multiple of BATCH_INPUT_ALIGN.
+static constexpr __device__ int batch_bulk_piece(const int bytes) {
+    return bytes & -bytes;
+}
+
+// For a whole warp. Each piece arrives at the barrier.
+template <int bytes>
+static __device__ __forceinline__ void batch_copy_bulk(const uint32_t to, const char * from, const uint32_t barrier) {
+    constexpr int piece = batch_bulk_piece(bytes);
+    static_assert(BATCH_INPUT_ALIGN % piece == 0);
+#pragma unroll
+    for (int i = 0; i < bytes; i += piece) {
+        asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF;"
+                     "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+                     "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }"
+                     :
+                     : "r"(to + i), "l"(from + i), "n"(piece), "r"(barrier)
+                     : "memory");
+    }
+}
+
+static __device__ __forceinline__ void batch_barrier_wait(const uint32_t barrier, const int parity) {
+#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
+#define BATCH_BARRIER_TEST "mbarrier.try_wait"
+#else
+#define BATCH_BARRIER_TEST "mbarrier.test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: " BATCH_BARRIER_TEST
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+template <typename shape, typename decoder>
+struct batch_weight_ring {
+    using layout = typename shape::template rings<decoder>;
+
+    const batch_product_args & args;
+    const uint32_t             shared;
+    const int                  warp;
+    batch_cursor               next;  // to fetch
+
+    const char * rows;      // this warp's first row in that tile, rounded down to 16 bytes
+    int          offset;    // from there to this lane's piece of the first rows
+    int          end;       // from there to the end of the last row that exists
+    int          slot = 0;  // to read, and then to fill
+
+    // One copy instruction fetches several whole rows of a unit.
+    static constexpr int rows_at_once = WARP_SIZE / layout::pieces;
+
+    __device__ static int lane_row() { return threadIdx.x % WARP_SIZE / layout::pieces; }
+
+    __device__ static int lane_piece() { return threadIdx.x % WARP_SIZE % layout::pieces; }
+
+    __device__ int slot_start() const {
+        return layout::weights_at + (warp * layout::weight_slots + slot) * layout::slot_bytes;
+    }
+
+    __device__ void enter_tile() {
+        const batch_tile tile(args, next.tile);
+        const char *     first = tile.weights(args, 16 * warp);
+        const int        odd   = uintptr_t(first) % 16;
+        const int        count = min(16, args.matrices[tile.matrix].rows - tile.row - 16 * warp);
+
+        rows   = first - odd;
+        offset = odd + lane_row() * args.row_bytes + 16 * lane_piece();
+        end    = count > 0 && lane_row() < rows_at_once ? odd + count * args.row_bytes : 0;
+    }
+
+    // Fetches the next unit into the slot that has just been read.
+    __device__ void refill() {
+        __syncwarp();
+        if (next.left > 0) {
+            const uint32_t to = shared + slot_start() + lane_row() * layout::pitch + 16 * lane_piece();
+#pragma unroll
+            for (int row = 0; row < 16; row += rows_at_once) {
+                int from = offset + next.unit * decoder::bytes + row * args.row_bytes;
+                from &= decoder::align < 16 ? ~15 : ~0;
+                if (from < end && (row + rows_at_once <= 16 || row + lane_row() < 16)) {
+                    batch_copy_16(to + row * layout::pitch, rows + unsigned(from));
+                }
+            }
+            if (next.advance(args.tiling.tile_units)) {
+                enter_tile();
+            }
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
+        slot = slot + 1 < layout::weight_slots ? slot + 1 : 0;
+    }
+
+    __device__ void start() {
+        enter_tile();
+#pragma unroll 1
+        for (int i = 0; i < layout::weight_slots; ++i) {
+            refill();
+        }
+    }
+
+    // Returns where the unit's first row lies in shared memory.
+    __device__ int wait() const {
+        asm volatile("cp.async.wait_group %0;" ::"n"(layout::weight_slots - 1) : "memory");
+        __syncwarp();
+        return slot_start();
+    }
+};
+
+template <typename shape, typename decoder>
+struct batch_input_ring {
+    using layout = typename shape::template rings<decoder>;
+
+    // A slot is filled this many chunks after it was read, when the slowest warp has probably left it.
+    static constexpr int lag = layout::input_slots >= 4 ? 2 : 1;
+
+    const batch_product_args & args;
+    const uint32_t             shared;
+    const int                  warp;
+    batch_cursor               next;  // to fetch, counted in chunks
+
+    int group_start = 0;  // the first chunk of that tile's group
+    int slot        = 0;  // to read
+    int parity      = 0;
+
+    __device__ static uint32_t full(const uint32_t shared, const int slot) {
+        return shared + layout::barriers_at + 16 * slot;
+    }
+
+    __device__ static uint32_t vacant(const uint32_t shared, const int slot) { return full(shared, slot) + 8; }
+
+    __device__ static void make_barriers(const uint32_t shared) {
+        if (threadIdx.x < layout::input_slots) {
+            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full(shared, threadIdx.x)),
+                         "n"(shape::bulk ? shape::chunk_bytes / batch_bulk_piece(shape::chunk_bytes) : shape::threads));
+            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(vacant(shared, threadIdx.x)), "n"(shape::warps));
+            if constexpr (shape::bulk) {
+                asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+            }
+        }
+        __syncthreads();
+    }
+
+    // A whole warp, since a wait in one thread would keep the compiler from using uniform registers.
+    __device__ bool fetches() const { return !shape::bulk || warp == 0; }
+
+    __device__ int tile_chunks() const { return args.tiling.tile_units * shape::unit_chunks; }
+
+    __device__ void enter_tile() { group_start = unsigned(next.tile) / args.tiling.row_tiles * tile_chunks(); }
+
+    __device__ void fetch(const int into) {
+        const char *   from = args.input + size_t(group_start + next.unit) * shape::chunk_bytes;
+        const uint32_t to   = shared + into * shape::chunk_bytes;
+
+        if constexpr (shape::bulk) {
+            batch_copy_bulk<shape::chunk_bytes>(to, from, full(shared, into));
+        } else {
+            static_assert(shape::bulk || shape::chunk_bytes % (16 * shape::threads) == 0);
+#pragma unroll
+            for (int i = 0; i < shape::chunk_bytes; i += 16 * shape::threads) {
+                batch_copy_16(to + i + 16 * threadIdx.x, from + i + 16 * threadIdx.x);
+            }
+            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(shared, into)) : "memory");
+        }
+        if (next.advance(tile_chunks())) {
+            enter_tile();
+        }
+    }
+
+    __device__ void start() {
+        next.unit *= shape::unit_chunks;
+        next.left *= shape::unit_chunks;
+        if (fetches()) {
+            enter_tile();
+#pragma unroll 1
+            for (int i = 0; i <= layout::input_slots - lag && next.left > 0; ++i) {
+                fetch(i);
+            }
+        }
+    }
+
+    // Returns the address of the chunk.
+    __device__ uint32_t wait() const {
+        batch_barrier_wait(full(shared, slot), parity);
+        return shared + slot * shape::chunk_bytes;
+    }
+
+    // Gives up the chunk that has been read, and fetches one more.
+    __device__ void refill() {
+        __syncwarp();
+        if (threadIdx.x % WARP_SIZE == 0) {
+            asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(vacant(shared, slot))
+                         : "memory");
+        }
+        if (fetches() && next.left > 0) {
+            // In the first round, the wait for the round before returns at once.
+            const bool wraps = slot < lag - 1;
+            const int  into  = slot - (lag - 1) + (wraps ? layout::input_slots : 0);
+            batch_barrier_wait(vacant(shared, into), parity ^ wraps);
+            fetch(into);
+        }
+        __syncwarp();
+        if (++slot == layout::input_slots) {
+            slot = 0;
+            parity ^= 1;
+        }
+    }
+};
+
+#endif  // AMPERE_MMA_AVAILABLE

@@ -1,0 +1,53 @@
+"""The products of many tokens against the CPU back end. `make gpu-test` runs these."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.patches.serving import PLACEMENT, fast_paths, on_gpu
+from tests.real import serve
+
+pytestmark = [pytest.mark.slow, on_gpu]
+
+FORCED = {"GGML_CUDA_BATCH": "1"}
+CARDS = {
+    "this card": FORCED,
+    "portable": FORCED | {"GGML_CUDA_STREAM_PORTABLE": "1"},
+    "few multiprocessors": FORCED | {"GGML_CUDA_STREAM_SMS": "3"},
+}
+
+
+def passed(build, env, *prefix):
+    command = [
+        *prefix,
+        build.program("test-backend-ops"),
+        "-b",
+        "CUDA0",
+        "-o",
+        "BATCH_PRODUCTS,BATCH_EXPERTS",
+    ]
+    result = subprocess.run([*command, "-j", "4"], env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
+    return int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1])
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_pattern_type_and_size(builds, card):
+    assert passed(builds[0], CARDS[card]) > 130
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("card", ["this card", "portable"])
+def test_no_kernel_leaves_its_memory(builds, card):
+    assert passed(builds[0], CARDS[card], "compute-sanitizer", "--error-exitcode", "1") > 130
+
+
+@pytest.mark.parametrize(("value", "state"), [("1", "on"), ("0", "off (GGML_CUDA_BATCH=0)")])
+def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, value, state):
+    env = {"GGML_CUDA_BATCH": value}
+    with serve(builds[0], shrunk("qwen3-8b"), tmp_path, *PLACEMENT, env=env) as (client, server):
+        client.post("/completion", {"prompt": list(range(300, 340)), "n_predict": 4, "ignore_eos": True})
+        assert dict(fast_paths(server.log))["batch products"] == state
