@@ -108,7 +108,12 @@ def main():
     if options.build:
         rates["llama-server"] = real(options.build, options.rounds)
     errors = []
-    for title, pairs in rates.items():
+    for title, everything in rates.items():
+        pairs = [pair for pair in everything if pair[0]]
+        if len(pairs) < len(everything):
+            print(f"{title:20} {len(everything) - len(pairs)} rounds gave no speed")
+        if not pairs:
+            sys.exit(1)
         client, server = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
         errors.append(client / server - 1)
         print(

@@ -9,7 +9,7 @@ from forkctl.runs.folder import MANIFEST, load_run
 from forkctl.stats import rule
 from forkctl.stats.summary import Summary, against, narrowed, summarize
 from forkctl.studies.capacity.page import CapacityPage
-from forkctl.studies.capacity.record import axis_of
+from forkctl.studies.capacity.record import axis_of, with_loads
 from forkctl.studies.tune import record
 from forkctl.studies.tune.page import SearchPage
 
@@ -30,4 +30,5 @@ def report(path: Path, format: str, cells: Sequence[str], baselines: Sequence[st
     run = load_run(path.parent if path.name == MANIFEST else path)
     run = rule.allowing_loss(run) if allow_loss else run
     summary = summarize(against(run, baselines) if baselines else run)
+    cells = with_loads(run.manifest, cells) if axis_of(run.manifest) else cells
     return render(narrowed(summary, cells) if cells else summary, format)

@@ -17,6 +17,7 @@ from forkctl.measure.drivers._stream import Generation
 _WIDEST = 1.04  # between the bounds, whose middle is taken
 _CLOSE = 0.02
 _BURST_SHARE, _BURST_NS = 0.15, 2e6
+_NEAR_THE_END = 4
 _JITTER_NS = 25e6  # how long a busy machine may keep a process waiting
 _LEAST_IN_BURSTS = 50  # a burst may end a token early or late
 
@@ -71,7 +72,7 @@ def pace(generation: Generation, sent_ns: int, holds_back: bool) -> Pace | str:
     if (holds_back or in_bursts) and (
         times[first] - sent_ns > ns
         or tokens < _LEAST_IN_BURSTS * in_bursts
-        or not _is_straight(counts[ends], times[ends])
+        or not _has_sure_ends(counts[ends], times[ends])
     ):
         return HELD
     if not ns:
@@ -142,10 +143,13 @@ def _burst_ends(times: Floats) -> Places:
     return np.flatnonzero(np.append(gaps > within, True))
 
 
-def _is_straight(counts: Floats, times: Floats) -> bool:
-    """A buffer that lets tokens through at odd moments would bend the line, also at its ends."""
-    line = np.interp(times, times[[0, -1]], counts[[0, -1]])
-    return len(counts) > 3 and bool(np.ptp(counts - line) <= _CLOSE * (counts[-1] - counts[0]))
+def _has_sure_ends(counts: Floats, times: Floats) -> bool:
+    """A buffer can move an end by as long as it holds tokens. That shows in the gaps there, and bends the line."""
+    if len(counts) < 4:
+        return False
+    gaps, line = np.diff(times), np.interp(times, times[[0, -1]], counts[[0, -1]])
+    is_fine = max(*gaps[:_NEAR_THE_END], *gaps[-_NEAR_THE_END:]) <= _CLOSE / 2 * gaps.sum()
+    return bool(is_fine or np.ptp(counts - line) <= _CLOSE * (counts[-1] - counts[0]))
 
 
 def _without_rush(ends: Places, counts: Floats, times: Floats) -> tuple[Places, float]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -62,7 +63,9 @@ class Reader:
         return item if item.messages or item.trace else None
 
     def _fields(self, record: dict[str, Any]) -> dict[str, Any]:
-        found = {key: record.pop(key) for key in sorted(record.keys() & fields.KNOWN - {"model"})}
+        found = {
+            key: _typed(key, record.pop(key)) for key in sorted(record.keys() & fields.KNOWN - {"model"})
+        }
         if listed := messages.tools(
             found.pop("tools", None) or _take(record, "functions") or [], self.unsent
         ):
@@ -166,6 +169,12 @@ def _unwrapped(given: Any) -> dict[str, Any]:
 
 def _take(record: dict[str, Any], *keys: str) -> Any:
     return next((record.pop(key) for key in keys if key in record), None)
+
+
+def _typed(key: str, value: Any) -> Any:
+    """An export may have put a sampler's numbers in quotes, and a server tells 0.5 from "0.5"."""
+    is_number = isinstance(value, str) and re.fullmatch(r"-?(0|[1-9]\d{0,18})(\.\d+)?", value)
+    return json.loads(value) if is_number and key not in ("stop", "user") else value
 
 
 def _length(record: dict[str, Any], response: Any) -> int | None:

@@ -43,10 +43,12 @@ def _message(item: Any, unsent: set[str]) -> Iterator[Message]:
     if not isinstance(item, dict) or item.keys().isdisjoint(("content", "value", "tool_calls")):
         raise ValueError("a message needs `role` and `content`, or `from` and `value`")
     role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
-    if str(role).lower() not in _ROLES:
+    if str(role).strip().lower() not in _ROLES:
         raise ValueError(f"the role {role!a:.40} is none of system, user, assistant and tool")
     unsent.update(key for key in item.keys() - _READ if item[key])
-    message = {"role": _ROLES[str(role).lower()], "content": ""} | {k: item[k] for k in _KEPT if item.get(k)}
+    message = {"role": _ROLES[str(role).strip().lower()], "content": ""} | {
+        k: item[k] for k in _KEPT if item.get(k)
+    }
     if not isinstance(content, list):
         yield message | {"content": text(content)}
         return

@@ -4,11 +4,12 @@ The run's own cells are the matrix's, with one user. Each load that is confirmed
 trials are a run of their own in trials/, so that no figure of the report comes from them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from forkctl.runs.record import Cell, Manifest
 from forkctl.stats import levels
-from forkctl.stats.summary import CellSummary, Summary
+from forkctl.stats.summary import CellSummary, Summary, cells_named
 from forkctl.studies.capacity import search
 
 AT = "-at-"
@@ -29,6 +30,13 @@ def axis_of(manifest: Manifest) -> str | None:
 
 def compared(manifest: Manifest) -> tuple[Cell, ...]:
     return tuple(cell for cell in manifest.cells if AT not in cell.id)
+
+
+def with_loads(manifest: Manifest, names: Sequence[str]) -> list[str]:
+    """A cell and its baseline cannot be shown without their loads."""
+    own = {cell.id.partition(AT)[0] for cell in cells_named(manifest, names)}
+    own |= {cell.baseline for cell in manifest.cells if cell.id in own and cell.baseline}
+    return [cell.id for cell in manifest.cells if cell.id.partition(AT)[0] in own]
 
 
 def fault(cell: CellSummary, is_rate: bool) -> str | None:

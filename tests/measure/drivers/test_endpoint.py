@@ -46,14 +46,13 @@ def test_depth_and_turns_grow_one_conversation(server, create):
     first, second, third = (body["messages"] for body in timed(server))
     assert second[: len(first)] == first and third[: len(second)] == second
     assert second[len(first)] == {"role": "assistant", "content": "".join(f" w{n}" for n in range(12))}
-    starts = [stream.start for stream in measurement.sample.streams]
-    assert 300 < starts[0] < starts[1] < starts[2]
+    assert 300 < len(first[0]["content"].split()) < 450 and 0.5 < measurement.metrics["cached"] < 0.67
 
 
 def test_with_a_rate_the_wait_for_a_free_stream_counts_as_time_to_first_token(server, create):
     server.pause = 0.02
     (measurement,) = measured(create(rate=1000, requests=8, concurrency=2))
-    assert len(measurement.sample.streams) == 8
+    assert len(measurement.sample.requests) == 8
     assert measurement.metrics["ttft"] > 12 * 20, "half of them waited for a whole answer or more"
 
 

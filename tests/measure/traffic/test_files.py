@@ -1,5 +1,6 @@
 import itertools
 import json
+import random
 
 import pytest
 
@@ -234,3 +235,34 @@ def test_the_agent_set_grows_with_tools_and_is_edited_once():
     for session in prompts.load("agent").conversations:
         extends = [b.messages[: len(a.messages)] == a.messages for a, b in itertools.pairwise(session)]
         assert len(session) == 8 and extends.count(False) == 1 and session[0].fields["tools"]
+
+
+def test_numbers_in_quotes_are_numbers(load):
+    (request,) = load(lines(chat("a", temperature="0.5", max_tokens="7", stop="1"))).requests
+    assert (request.fields, request.length) == ({"temperature": 0.5, "stop": "1"}, 7)
+
+
+def test_any_value_in_any_place_is_read_or_refused_with_its_line(load):
+    keys = "messages input turns prompt history system tools tool_choice text reasoning usage response body timestamp"
+    keys += (
+        " role content type name output input_length hash_ids max_tokens previous_response_id format function"
+    )
+    draw, leaves = (
+        random.Random(0),
+        [None, "", "user", "tool_use", "function_call", "{", 3, -2.5, True, 10**400],
+    )
+
+    def value(depth):
+        kind = draw.random() if depth else 0
+        if kind < 0.4:
+            return draw.choice(leaves)
+        inner = [value(depth - 1) for _ in range(draw.randrange(4))]
+        return inner if kind < 0.6 else {draw.choice(keys.split()): each for each in inner}
+
+    refusals = []
+    for _ in range(1500):
+        try:
+            load("\n" + lines(chat("a") | {draw.choice(keys.split()): value(3)}))
+        except InputError as error:
+            refusals.append(error.message)
+    assert 0 < len(refusals) < 1500 and all(":2: " in text or "holds no prompt" in text for text in refusals)

@@ -49,6 +49,7 @@ def test_each_server_gets_its_number_of_users_and_a_resumed_search_measures_noth
     assert not answer.problems and len(wide.requests) == sent
     assert "holds 3 users, 3.00 times the load of" in " ".join(answer.text.split())
     assert report["recommendations"][0]["cell"] == "c2-at-3"
+    assert "holds 3 users" in pages.report(tmp_path / "r", "md", ["c2"], (), False)
     assert "dots are streams at once" in reported(tmp_path / "r", "html")
 
 
