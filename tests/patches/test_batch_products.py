@@ -50,4 +50,4 @@ def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, value, state):
     env = {"GGML_CUDA_BATCH": value}
     with serve(builds[0], shrunk("qwen3-8b"), tmp_path, *PLACEMENT, env=env) as (client, server):
         client.post("/completion", {"prompt": list(range(300, 340)), "n_predict": 4, "ignore_eos": True})
-        assert dict(fast_paths(server.log))["batch products"] == state
+        assert dict(fast_paths(server.log))["batch-products"] == state

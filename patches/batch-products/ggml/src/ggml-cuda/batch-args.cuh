@@ -6,7 +6,7 @@
 //
 // A vector is one row of src1: a token, or for experts one of a token's choices. Each has a place in the input.
 
-#include "early-launch.cuh"
+#include "common.cuh"
 
 #include <vector>
 
@@ -15,6 +15,8 @@
 #endif
 
 #ifdef GGML_CUDA_USE_BATCH_PRODUCTS
+
+#include "early-launch.cuh"
 
 constexpr int BATCH_COLUMNS      = 256;    // of a unit of work
 constexpr int BATCH_SLAB_COLUMNS = 64;     // the input has 128 bytes of each place together

@@ -15,6 +15,15 @@ constexpr int BATCH_FEWEST_TOKENS = 5;
 // cards run 16-bit products at a quarter of their 8-bit rate, or are not known to do better.
 constexpr int BATCH_FEWEST_PORTABLE_TOKENS = 32;
 
+// Each expert's tokens are padded to whole groups. Beyond this, that input would take far more memory than upstream's.
+constexpr size_t BATCH_MOST_ROUTED_BYTES = 256 << 20;
+
+#ifdef GGML_CUDA_FORCE_CUBLAS
+constexpr bool BATCH_CUBLAS_FORCED = true;
+#else
+constexpr bool BATCH_CUBLAS_FORCED = false;
+#endif
+
 static bool batch_has_fast_16_bit_products(const int cc) {
     return cc == GGML_CUDA_CC_AMPERE || cc == GGML_CUDA_CC_HOPPER || cc / 100 == 10;
 }
@@ -30,6 +39,8 @@ batch_choice::batch_choice(const int device) {
 
     if (setting && atoi(setting) == 0) {
         obstacle = "GGML_CUDA_BATCH=0";
+    } else if (BATCH_CUBLAS_FORCED) {
+        obstacle = "this build has GGML_CUDA_FORCE_CUBLAS";
     } else if (!ampere_mma_available(cc) || card.shared < 99 * 1024) {
         obstacle = "they need an NVIDIA GPU from Ampere on";
     } else if (!setting && !batch_has_fast_16_bit_products(cc)) {
@@ -74,10 +85,22 @@ bool batch_choice::takes(const ggml_tensor * node) const {
                           (uintptr_t(weights->data) | weights->nb[2]) % kernels(weights->type)[0].align == 0;
 
     const bool experts_fit = ids ? weights->ne[2] <= BATCH_MAX_EXPERTS && ggml_nrows(node) <= BATCH_MAX_ROUTED &&
-                                       ids->nb[0] == sizeof(int32_t) && (x->ne[1] == 1 || x->ne[1] == ids->ne[0]) :
+                                       input_size(node) <= BATCH_MOST_ROUTED_BYTES && ids->nb[0] == sizeof(int32_t) &&
+                                       (x->ne[1] == 1 || x->ne[1] == ids->ne[0]) :
                                    weights->ne[2] == 1;
 
     return plain && rows_fit && experts_fit && batch_is_floats(x) && batch_is_floats(node) && ggml_is_contiguous(node);
+}
+
+int batch_choice::groups(const ggml_tensor * node) const {
+    const int64_t vectors = ggml_nrows(node);
+    const int64_t partial = std::min(vectors, node->src[0]->ne[2]);  // each expert's last
+
+    return (vectors - partial) / kernel(node).places + partial;
+}
+
+size_t batch_choice::input_size(const ggml_tensor * node) const {
+    return sizeof(nv_bfloat16) * groups(node) * kernel(node).places * GGML_PAD(node->src[0]->ne[0], BATCH_COLUMNS);
 }
 
 const batch_kernel & batch_choice::kernel(const ggml_tensor * node) const {

@@ -23,6 +23,10 @@ class batch_choice {
     // All the products that read one input get the same number of places.
     const batch_kernel & kernel(const ggml_tensor * node) const;
 
+    // The most groups of places that the input may need, and its bytes.
+    int    groups(const ggml_tensor * node) const;
+    size_t input_size(const ggml_tensor * node) const;
+
   private:
     explicit batch_choice(int device);
 

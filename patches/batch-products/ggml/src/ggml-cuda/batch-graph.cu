@@ -29,7 +29,7 @@ void ggml_cuda_batch_products_report(const ggml_cuda_fast_path_report report) {
 
     const char * state = batch_state;
     if (reported.exchange(state) != state) {
-        report("batch products", state == BATCH_ON ? nullptr : state);
+        report("batch-products", state == BATCH_ON ? nullptr : state);
     }
 }
 
@@ -54,7 +54,13 @@ class batch_scratch {
                 best = &b;
             }
         }
-        return best ? *best : buffers.emplace_back(std::make_shared<ggml_cuda_pool_alloc<char>>(pool, size));
+        if (best) {
+            return *best;
+        }
+        while (!buffers.empty() && buffers.back().use_count() == 1) {
+            buffers.pop_back();  // outgrown
+        }
+        return buffers.emplace_back(std::make_shared<ggml_cuda_pool_alloc<char>>(pool, size));
     }
 
   private:
@@ -230,13 +236,6 @@ class ggml_cuda_batch_products::runner {
         batch_launch_join(ctx, args, ggml_nrows(result));
     }
 
-    int groups_of(const ggml_tensor * product) const {
-        const int64_t vectors = ggml_nrows(product);
-        const int64_t partial = std::min(vectors, product->src[0]->ne[2]);  // each expert's last
-
-        return (vectors - partial) / choice.kernel(product).places + partial;
-    }
-
     void route(join & j, const ggml_tensor * product) {
         const ggml_tensor * ids = product->src[2];
 
@@ -248,7 +247,7 @@ class ggml_cuda_batch_products::runner {
         args.experts          = product->src[0]->ne[2];
         args.group_places     = choice.kernel(product).places;
 
-        const int groups = groups_of(product);
+        const int groups = choice.groups(product);
         const int places = groups * args.group_places;
 
         args.routes.vector_of_place = take<int>(j.routes, places + args.vectors + groups + 1);
@@ -265,7 +264,7 @@ class ggml_cuda_batch_products::runner {
         const ggml_tensor * first   = nodes[readers[0]];
         const int           places  = choice.kernel(first).places;
         const size_t        columns = GGML_PAD(first->src[0]->ne[0], BATCH_COLUMNS);
-        const size_t        bytes   = groups_of(first) * columns * places * sizeof(nv_bfloat16);
+        const size_t        bytes   = choice.input_size(first);
 
         std::vector<batch_scratch::buffer> input_held;
 
@@ -317,7 +316,7 @@ class ggml_cuda_batch_products::runner {
         tiling.tile_rows      = init_fastdiv_values(kernel.tile_rows);
         tiling.group_places   = init_fastdiv_values(kernel.places);
         tiling.tile_units     = GGML_PAD(args.columns, BATCH_COLUMNS) / BATCH_COLUMNS;
-        tiling.groups         = groups_of(first);
+        tiling.groups         = choice.groups(first);
 
         for (size_t m = 0; m < products.size(); ++m) {
             const ggml_tensor * weights = nodes[products[m]]->src[0];
