@@ -15,5 +15,6 @@ args: [-np 1 --backend-sampling, ""]
 exclude:
   - {build: cuda:stock, args: ""}
   - {build: cuda, args: -np 1 --backend-sampling}
+check_output: no        # forced drafts make the text arbitrary
 rounds: 3
 lean: yes
