@@ -271,13 +271,45 @@ def test_what_only_shares_a_name_with_an_earlier_import_replaces_nothing(world, 
     assert added(world) == ["fix", "fix", "Say ten", "Say it louder"]
 
 
-@pytest.mark.parametrize("options", [(), ("--reverse",)])
+@pytest.mark.parametrize("options", [(), ("--reverse",), ("--format=email",)])
 def test_git_log_is_taken_oldest_first(world, options):
     steps = ("Try", other(l10="bad")), ("Take it back", other()), ("Do it well", other(l20="good"))
     branch(world.upstream, *steps)
     text = git(world.upstream, "log", "-p", *options, "master..topic") + "\n"
     importing.start(world.fork, "log.patch", content=text.encode())
     assert (added(world), read(world)) == ([subject for subject, _ in steps], source("other", l20="good"))
+
+
+def test_the_dates_order_a_revert_of_what_the_fork_has(world):
+    commit(world.checkout, "Ten", other(l10="ten"))
+    export(world.fork)
+    git(world.upstream, "switch", "-qc", "topic")
+    commit(world.upstream, "Ten", other(l10="ten"), "--date=2026-01-01T10:00")
+    commit(world.upstream, "Take it back", other(), "--date=2026-01-02T10:00")
+    importing.start(
+        world.fork, "x", content=git(world.upstream, "log", "-p", "--reverse", "-2").encode() + b"\n"
+    )
+    assert read(world) == source("other")
+
+
+def test_a_pull_request_that_was_rebased_is_replaced_after_the_fork_was(world):
+    branch(world.upstream, ("Speed up", other(l10="fast", l20="unsafe")))
+    importing.start(world.fork, "topic", squash=True)
+    world.advance("other", l1="moved")
+    rebase.start(world.fork, "master")
+    world.advance("other", l1="moved", l30="not pinned")
+    git(world.upstream, "branch", "-D", "topic")
+    branch(world.upstream, ("Speed up", other(l1="moved", l10="fast", l30="not pinned")))
+    importing.start(world.fork, "topic")
+    assert (added(world), read(world)) == (["Speed up"], source("other", l1="moved", l10="fast"))
+
+
+@pytest.mark.parametrize("names", [("7.diff", "7 (1).diff"), ("standard input",) * 2])
+def test_a_plain_diff_replaces_its_earlier_version(world, names):
+    for name, lines in zip(names, ({"l10": "fast", "l20": "unsafe"}, {"l10": "fast"}), strict=True):
+        (world.upstream / "src/other.cpp").write_text(source("other", **lines))
+        importing.start(world.fork, name, content=git(world.upstream, "diff").encode() + b"\n")
+    assert (len(added(world)), read(world)) == (1, source("other", l10="fast"))
 
 
 def test_a_log_whose_order_cannot_be_told_is_refused(world):

@@ -1,6 +1,7 @@
 """The fork of the `world` plays the one that comes with forkctl, so that it can change between two versions."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -201,6 +202,19 @@ def test_a_patch_that_the_user_took_out_stays_out_when_it_is_folded_into_another
     fold(bundle)
     assert upgrade.start(user.fork).patches == ("pad.patch",)
     assert (read(user, "kv"), read(user, "server")) == (source("kv", l5="pad"), source("server"))
+
+
+def test_a_file_that_the_user_deleted_stays_out_when_another_patch_adds_it(bundle, user):
+    amend(bundle, 1, {"table.bin": b"\0"})
+    upgrade.start(user.fork)
+    (user.patches / "pad/table.bin").unlink()
+    (user.patches / "pad.patch").write_text(
+        re.sub("The files that this.*", "", (user.patches / "pad.patch").read_text())
+    )
+    amend(bundle, 1, {"table.bin": None})
+    amend(bundle, 0, {"table.bin": b"\0"})
+    upgrade.start(user.fork)
+    assert not (user.checkout / "table.bin").exists()
 
 
 def test_code_that_the_user_took_out_does_not_come_back_in_another_file(bundle, user):

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -95,28 +96,31 @@ def runs_backwards(
     if not 1 < len(logged) == len(parts):
         return reverse
     forwards, backwards = (paths.locate(order, files, strip) for order in (parts, parts[::-1]))
-    if (breaks := _breaks(forwards, files) - _breaks(backwards, files)) != 0:
-        return breaks > 0
-    touched = [name for group in forwards for name in {name for d in group for name in (d.old, d.new)}]
     rising, falling = (list(logged) == sorted(logged, reverse=way) for way in (False, True))
-    if rising == falling and len(set(touched)) < len(touched):
+    # A commit and its revert follow each other either way round, and the tree may be the one between them.
+    (links, starts), (other_links, other_starts) = _breaks(forwards, files), _breaks(backwards, files)
+    if against := links - other_links or (falling - rising) * (-1 if reverse else 1) or starts - other_starts:
+        return against > 0
+    touched = [name for group in forwards for name in {name for d in group for name in (d.old, d.new)}]
+    if len(set(touched)) < len(touched):
         cause = "nothing shows whether these commits are oldest or newest first."
         raise PatchError(parts[1][0].line, cause, "Write them with `git format-patch --stdout`.")
-    return (falling or not rising) != reverse
+    return not reverse
 
 
-def _breaks(groups: Parts, present: Mapping[str, Blob]) -> int:
-    """How many diffs say that they start from another file than the one that those before them leave."""
-    files, count = dict(present), 0
+def _breaks(groups: Parts, present: Mapping[str, Blob]) -> tuple[int, int]:
+    """How many diffs start from another file than an earlier one left, and than the tree has."""
+    files, touched, count = dict(present), set(), Counter[bool]()
     for diff in (diff for group in groups for diff in group):
         mode, id = files.get(diff.old) or ("", "")
         agrees = id and id.startswith(diff.ids[0][: len(id)]) and diff.modes[0] in ("", mode)
-        count += bool(id) if diff.kind == "create" else not agrees
+        count[diff.old in touched] += bool(id) if diff.kind == "create" else not agrees
+        touched |= {diff.old, diff.new}
         if diff.kind in ("delete", "rename"):
             files.pop(diff.old, None)
         if diff.kind != "delete":
             files[diff.new] = Blob(diff.modes[1] or mode, diff.ids[1] or id)
-    return count
+    return count[True], count[False]
 
 
 def listing(git: Git, tree: str) -> dict[str, Blob]:

@@ -63,7 +63,7 @@ def of_file(
     try:
         if whole.fault:
             raise whole.fault
-        backwards = runs_backwards(whole.parts, whole.logged, listing(git, tree), strip)
+        backwards = runs_backwards(whole.parts, whole.logged or _logged_as_mails(content), listing(git, tree), strip)
     except PatchError as error:
         raise InputError(f"{name}:{error.line}: {error.cause}", error.fix) from None
     if not whole.parts:
@@ -85,6 +85,14 @@ def of_file(
         picks.append(Pick(about, original.before, original.after, text))
         tree = _following(git, tree, original)
     return picks
+
+
+def _logged_as_mails(content: bytes) -> list[int]:
+    """Their times, if they are from `git log --format=email`, which writes no numbers, diffstat or signature."""
+    mails = [mail.parse(text, "") for text, _ in mail.split(content)]
+    unnumbered = all(re.match(r"From (?!0{40})\w{40} (.*\n)+Subject: \[PATCH\]", each.head) for each in mails)
+    bare = not re.search(rb"(?m)^(---|-- )\r?$", content)
+    return [each.description.time for each in mails] if unnumbered and bare else []
 
 
 def _original(fork: Fork, git: Git, tree: str, patch: Mail, strip: int | None, name: str) -> Original:

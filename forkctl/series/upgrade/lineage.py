@@ -86,8 +86,9 @@ class Lineage:
         return {key: self._lines(commit.parents[0], commit.id) for key, commit in self.new.items()}
 
     def _lines(self, old: str, new: str) -> set[Line]:
-        """Braces and blank lines tell nothing."""
-        return {line for line in diffs.changed_lines(self.git, old, new) if re.search(r"\w", line[1])}
+        """Braces and blank lines tell nothing. A new file, which may have no lines, counts as the line `A`."""
+        added = {(path, letter) for path, letter in self.git.changes(old, new).items() if letter == "A"}
+        return added | {line for line in diffs.changed_lines(self.git, old, new) if re.search(r"\w", line[1])}
 
 
 def _homes(series: Mapping[str, set[Line]]) -> dict[Line, str]:
