@@ -38,7 +38,7 @@ class Given:
         self._pairs = [
             pair for file in (environment.SYSTEM_CONFIG, user_settings()) for pair in _defaults(file)
         ]
-        self._pairs += os.environ.items()
+        self._pairs += [(name, value) for name, value in os.environ.items() if name.isupper()]
         self._pairs += [(flag.lstrip("-"), value) for flag, value in arguments.pairs([*flags, ""])]
 
     def values(self, names: Sequence[str]) -> list[str]:

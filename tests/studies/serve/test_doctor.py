@@ -3,6 +3,7 @@
 import json
 import platform
 import random
+import re
 import shlex
 import shutil
 
@@ -28,9 +29,9 @@ def wrap(folder, name, program, fault):
     return str(folder)
 
 
-def test_every_patch_has_a_switch_that_doctor_knows():
+def test_doctor_knows_every_documented_switch():
     table = (ROOT / "docs/fork.md").read_text().partition("| Off with |")[2].partition("\n\n")[0]
-    documented = {row.rpartition("`")[0].rpartition("`")[2] for row in table.splitlines()[2:]}
+    documented = set(re.findall(r"`(\w+=\w+)`", table))
     assert documented and documented <= {f"{name}={value}" for name, value in OFF.items()}
 
 
