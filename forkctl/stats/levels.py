@@ -12,8 +12,8 @@ def values_of(cell: CellSummary) -> dict[str, float]:
 
 
 def broken(limits: Sequence[Limit], values: Mapping[str, float]) -> list[Limit]:
-    """The furthest first. A limit on something that was not measured is not shown to be kept."""
-    found = (limit for limit in limits if limit.metric not in values or limit.excess(values) > 0)
+    """The furthest first. A limit on a time or an amount that was not measured is not shown to be kept."""
+    found = (limit for limit in limits if limit.excess(values) > 0)
     return sorted(found, key=lambda limit: -limit.excess(values))
 
 

@@ -218,6 +218,8 @@ def _check_search(matrix: Matrix) -> None:
     loads = [*matrix.concurrency, *matrix.rate]
     if loads not in ([AUTO], [1, AUTO]):
         raise InputError("A load of `auto` stands alone.", "Give no other value for `concurrency` or `rate`.")
+    if {drivers.get(name).PROGRAM for name in matrix.driver} != {drivers.get(drivers.DEFAULT).PROGRAM}:
+        raise InputError("A load of `auto` needs a server.", "Leave `driver` out.")
     limited = {Limit.read(text).metric for text in matrix.limits}
     if not limited or limited & {"generation", "goodput"}:
         raise InputError(

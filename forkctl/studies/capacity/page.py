@@ -73,7 +73,14 @@ class CapacityPage(Page):
     def _choose(self, workload: Workload, own: list[Capacity]) -> Advice:
         title = labels.workload_title(workload, labels.model_names(self.summary.manifest)[workload.model])
         start = f"For {title}: " if len(self._capacities) > 1 else ""
-        ranked = sorted(own, key=lambda each: -(each.load or 0))
+        margin = self.summary.manifest.margin
+        ranked = sorted(
+            own,
+            key=lambda each: (
+                -(each.load or 0),
+                not self.standings[each.alone.cell.id].answers_sooner(margin),
+            ),
+        )
         sentences = [self._holds(each, own[0]) for each in ranked]
         headline, passed_over = start + " ".join(sentences), list[str]()
         for each in ranked:

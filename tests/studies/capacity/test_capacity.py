@@ -78,6 +78,7 @@ def test_a_list_of_loads_is_one_table_and_a_broken_limit_is_not_recommended(serv
         ({"rate": ["auto"]}, "needs limits"),
         ({"rate": ["auto"], "limits": ["generation=5"]}, "none on a total"),
         ({"concurrency": ["auto", 2], "limits": ["ttft=1s"]}, "stands alone"),
+        ({"rate": ["auto"], "limits": ["ttft=1s"], "driver": ["bench"]}, "needs a server"),
         ({"limits": ["tfft=1s"]}, "Did you mean `ttft`"),
     ],
 )
