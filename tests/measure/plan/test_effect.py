@@ -76,7 +76,7 @@ REFUSED = [
     ({"env": {"LLAMA_ARG_TOP_K": [1, 9]}, "request": {"top_k": 5}}, "`top_k` overrides it"),
     ({"args": ["", "--no-cache-prompt"]}, "with the field cache_prompt"),
     ({"args": ["", "--ignore-eos"]}, "with the field ignore_eos"),
-    ({"request": {"speculative.n_max": [4, 8]}}, "Use `flags` with spec-draft-n-max"),
+    ({"request": {"speculative.n_max": [4, 8]}}, "Use the flag spec-draft-n-max"),
     ({"args": "--lora-scaled nowhere.gguf:0.5"}, "no file nowhere.gguf."),
     ({"args": "-md nowhere.gguf"}, "-md: The model"),
     ({"args": "--mmproj synth:tiny"}, "is no projector"),
