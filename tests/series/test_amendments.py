@@ -11,7 +11,7 @@ from forkctl.series.apply import apply
 from forkctl.series.export import export
 from tests.series.world import World, commit, files_of, git, source
 
-SEEDS = range(int(os.environ.get("TEST_SEEDS", 2)))
+SEEDS = range(8, 8 + int(os.environ.get("TEST_SEEDS", 2)))
 FILES = ("kv", "server", "other")
 # Far enough apart to merge, and from line 5, which the fork's own patches change.
 SPOTS = [(file, line) for file in FILES for line in (10, 15, 20, 25)]

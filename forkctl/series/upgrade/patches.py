@@ -64,9 +64,7 @@ class _Planner:
         base, own, new = self.base, self.own, self.new
         removed = [key for key in reversed(base) if key not in own]
         edited = [key for key in base if key in own and not _same(base[key], own[key])]
-        untouched = [
-            key for key in edited if key in new and new[key].name == key and _same(base[key], new[key])
-        ]
+        untouched = [key for key in edited if self._is_untouched(key)]
         order = self._sequence(removed)
         edits = self._placed(order, [*removed, *(key for key in edited if key not in untouched)])
         for key in order:
@@ -87,6 +85,13 @@ class _Planner:
             elif key in own and name != own[key].name:
                 self.result.successors[key] = name
         return self.result
+
+    def _is_untouched(self, key: str) -> bool:
+        """Whether forkctl has changed neither this patch nor any code that the user's version takes back."""
+        if key not in self.new or self.new[key].name != key or not _same(self.base[key], self.new[key]):
+            return False
+        commit = dict(self.ready.state.entries)[self.own[key].name]
+        return not self._lineage.undone_by(f"{commit}^", commit)
 
     def _sequence(self, removed: Collection[str]) -> list[str]:
         """A patch of the user's that takes back bundled code follows that code."""
