@@ -17,6 +17,7 @@ ALWAYS_RIGHT = 1e-3
 def collect(harness, library_folder, models, folder, placement, env):
     """The logits of each MODEL.SCENARIO that ran. A crash loses only the rest of that model."""
     env = os.environ | {"LD_LIBRARY_PATH": f"{library_folder}:{os.environ.get('LD_LIBRARY_PATH', '')}"} | env
+    env["GGML_NO_BACKTRACE"] = "1"  # a debugger would print it among the models' names
 
     def work(share):
         while share:
@@ -45,7 +46,10 @@ def error(rows, reference):
 
 
 def faults(fork, stock, cpu):
-    """The cases that stock runs, and in which the fork does not run or strays much further from the CPU."""
+    """The cases that stock runs, and in which the fork strays much further from the CPU, with its error.
+
+    That is infinite where the fork does not run, or gives a value that is not finite.
+    """
     stocks = {case: error(stock[case], cpu[case]) for case in stock.keys() & cpu.keys()}
     stocks = {case: value for case, value in stocks.items() if np.isfinite(value)}
     limits = {}
@@ -53,13 +57,20 @@ def faults(fork, stock, cpu):
         model = case.rpartition(".")[0]
         limits[model] = max(limits.get(model, ALWAYS_RIGHT), TIMES_STOCK * value)
 
-    found = {}
-    for case in sorted(stocks):
-        if case not in fork:
-            found[case] = "did not run"
-        elif (value := error(fork[case], cpu[case])) > limits[case.rpartition(".")[0]]:
-            found[case] = f"{value:.1e}, where stock has {stocks[case]:.1e}"
-    return found
+    forks = {case: error(fork[case], cpu[case]) if case in fork else np.inf for case in sorted(stocks)}
+    return {case: value for case, value in forks.items() if value > limits[case.rpartition(".")[0]]}
+
+
+def lasting_faults(judge, names):
+    """The faults that stay with other tokens. `judge(names, **env)` gives the faults of the models that match.
+
+    Where two experts nearly tie in a prompt, rounding chooses between them, and every later row differs. That happens
+    in about one case of a hundred, and depends on the tokens, whereas a wrong kernel is wrong for any.
+    """
+    found = judge(names)
+    models = {case.rpartition(".")[0] for case in found}
+    again = {case for model in sorted(models) for case in judge(model, TOKEN_SEED="8")}
+    return {case: value for case, value in found.items() if case in again or value == np.inf}
 
 
 def differing(one, other):

@@ -4,6 +4,7 @@
 //
 // PLACEMENT is cpu, gpu, half (of the layers) or host-experts. FOLDER gets a file MODEL.SCENARIO for each scenario that
 // a model can run: the length of a row as a float, then the rows. A model's name is printed before it is loaded.
+// TOKEN_SEED chooses other tokens.
 
 #include "llama-cpp.h"
 
@@ -60,7 +61,7 @@ static std::vector<float> logits_of(llama_model * model, const scenario & s) {
 
     static llama_batch batch = llama_batch_init(N_BATCH, 0, 1);
 
-    std::mt19937       random(7);
+    std::mt19937       random(getenv("TOKEN_SEED") ? atoi(getenv("TOKEN_SEED")) : 7);
     std::vector<float> rows = { float(n_vocab) };
 
     int position = 0;

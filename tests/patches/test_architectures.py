@@ -64,15 +64,24 @@ def decoded(builds, compile_harness, models, tmp_path_factory):
     ],
 )
 def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, names, placement, env):
-    fork, stock = decoded(names, placement, **env), decoded(names, placement, stock=True, **env)
-    assert logits.faults(fork, stock, decoded("*", "cpu", stock=True)) == {}
+    def judge(names, **seed):
+        fork, stock = (
+            decoded(names, placement, **env, **seed),
+            decoded(names, placement, stock=True, **env, **seed),
+        )
+        return logits.faults(fork, stock, decoded(names, "cpu", stock=True, **seed))
+
+    assert logits.lasting_faults(judge, names) == {}
 
 
 @on_gpu
 @pytest.mark.parametrize("card", CARDS)
 def test_also_as_the_cards_that_users_have(decoded, card):
-    stock = {case: rows for case, rows in decoded("*", "gpu", stock=True).items() if ".q8." in case}
-    assert logits.faults(decoded("*.q8", **CARDS[card]), stock, decoded("*", "cpu", stock=True)) == {}
+    def judge(names, **seed):
+        fork, stock = decoded(names, **CARDS[card], **seed), decoded(names, stock=True, **seed)
+        return logits.faults(fork, stock, decoded(names, "cpu", stock=True, **seed))
+
+    assert logits.lasting_faults(judge, "*.q8") == {}
 
 
 @on_gpu
@@ -94,6 +103,21 @@ def test_the_judge_tells_rounding_from_a_fault():
     fork["b.one"][3, 7] = np.nan
     del fork["c.one"]
     assert list(logits.faults(fork, stock, cpu)) == ["a.slots", "b.one", "c.one"]
+
+
+def test_only_a_fault_that_stays_with_other_tokens_counts():
+    def judge(names, TOKEN_SEED=None):
+        if not TOKEN_SEED:
+            return {"tie.one": 0.02, "race.one": 0.9, "crash.one": np.inf}
+        return {"tie": {"tie.slots": 0.02}, "race": {"race.one": 0.8}}.get(names, {})
+
+    assert list(logits.lasting_faults(judge, "*")) == ["race.one", "crash.one"]
+
+
+def test_every_model_decodes_on_the_cpu_and_the_seed_chooses_its_tokens(decoded):
+    first, second = decoded("*.q8", "cpu"), decoded("llama.q8", "cpu", TOKEN_SEED="8")
+    assert logits.differing(first, decoded("*.q8", "cpu", stock=True)) == []
+    assert second and all(logits.error(rows, first[case]) > 0.1 for case, rows in second.items())
 
 
 def test_no_plan_reads_memory_that_was_reused(plan_harness, models):

@@ -51,3 +51,11 @@ def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, value, state):
     with serve(builds[0], shrunk("qwen3-8b"), tmp_path, *PLACEMENT, env=env) as (client, server):
         client.post("/completion", {"prompt": list(range(300, 340)), "n_predict": 4, "ignore_eos": True})
         assert dict(fast_paths(server.log))["batch-products"] == state
+
+
+def test_upstreams_products_of_an_input_whose_mean_is_not_zero(builds):
+    """Only these show an error that all the weights of a block share."""
+    command = [builds[0].program("test-backend-ops"), "-b", "CUDA0", "-o", "MUL_MAT", "-p", r"src1=\[0,1\]"]
+    result = subprocess.run(command, env=os.environ | FORCED, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
+    assert int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1]) > 20

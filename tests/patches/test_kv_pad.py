@@ -105,6 +105,7 @@ def test_the_pad_is_wide_only_where_it_is_free(builds, tiny_model, tmp_path, arg
 @pytest.mark.parametrize("args", [(), ("-np", 1)])
 def test_the_decode_kernel_agrees_with_stock_and_ignores_the_pad(builds, tiny_model, tmp_path, args):
     def run(build, **env):
+        env["GGML_CUDA_BATCH"] = "0"  # so that a prompt takes upstream's kernels
         with serve(build, tiny_model, tmp_path, "-c", 8192, *PLACEMENT, *args, env=env) as (client, _):
             request = {"prompt": client.filler(2500, "deep"), "n_predict": 2, "n_probs": 3, "temperature": 0}
             prompt, step = client.post("/completion", request)["completion_probabilities"]

@@ -75,6 +75,14 @@ static __device__ __forceinline__ float2 batch_centred(const float scale, const 
     return make_float2(scale, -zero * scale);
 }
 
+// The scale will be rounded to bfloat16, which would move all the weights of a run the same way. An input whose mean is
+// not 0 adds that up. So the offset takes the error back at the middle code.
+static __device__ __forceinline__ float2 batch_with_minimum(const float scale, const float minimum,
+                                                            const float middle) {
+    const float rounded = __bfloat162float(__float2bfloat16_rn(scale));
+    return make_float2(rounded, middle * (scale - rounded) - minimum);
+}
+
 // Moves one or two bits of each byte of a word.
 static __device__ __forceinline__ uint32_t batch_move_bits(const uint32_t word, const int from, const int to,
                                                            const int count) {
@@ -126,7 +134,7 @@ struct batch_decoder<GGML_TYPE_Q2_K> : batch_layout<block_q2_K, 256, 4, 16> {
 
     static __device__ float2 scale(const row & r, const int i) {
         const uint32_t both = r.word(0) >> 8 * i;
-        return make_float2(r.half_at(80) * (both & 0xF), -r.half_at(82) * (both >> 4 & 0xF));
+        return batch_with_minimum(r.half_at(80) * (both & 0xF), r.half_at(82) * (both >> 4 & 0xF), 1.5f);
     }
 };
 
@@ -145,15 +153,15 @@ struct batch_decoder<GGML_TYPE_Q3_K> : batch_layout<block_q3_K, 256, 2, 16> {
 };
 
 // The 6-bit scales and minima of Q4_K and Q5_K.
-static __device__ __forceinline__ float2 batch_scale_k(const batch_row<16> & r, const int i) {
+static __device__ __forceinline__ float2 batch_scale_k(const batch_row<16> & r, const int i, const float middle) {
     const uint4    head  = r.get<uint4>(0);
     const uint32_t pick  = r.quarter % 2 ? 0x7632 : 0x5410;  // two scales, then two minima
     const uint32_t first = __byte_perm(head.y, head.z, pick);
     const uint32_t later = (__byte_perm(head.w, head.w >> 4, pick) & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
     const uint32_t six   = r.quarter < 2 ? first & 0x3F3F3F3F : later;
 
-    return make_float2(__half2float(__ushort_as_half(head.x)) * __byte_perm(six, 0, 0x4440 + i),
-                       -__half2float(__ushort_as_half(head.x >> 16)) * __byte_perm(six, 0, 0x4442 + i));
+    return batch_with_minimum(__half2float(__ushort_as_half(head.x)) * __byte_perm(six, 0, 0x4440 + i),
+                              __half2float(__ushort_as_half(head.x >> 16)) * __byte_perm(six, 0, 0x4442 + i), middle);
 }
 
 // High nibbles stay where they are, as codes that are 16 times as large.
@@ -164,7 +172,7 @@ struct batch_decoder<GGML_TYPE_Q4_K> : batch_layout<block_q4_K, 256, 16> {
     }
 
     static __device__ float2 scale(const row & r, const int i) {
-        const float2 s = batch_scale_k(r, i);
+        const float2 s = batch_scale_k(r, i, 7.5f);
         return make_float2(i ? s.x / 16 : s.x, s.y);
     }
 };
@@ -176,7 +184,7 @@ struct batch_decoder<GGML_TYPE_Q5_K> : batch_layout<block_q5_K, 256, 16> {
                                   batch_move_bits(r.word(16 + step % 2 * 16), step / 2, 4, 1));
     }
 
-    static __device__ float2 scale(const row & r, const int i) { return batch_scale_k(r, i); }
+    static __device__ float2 scale(const row & r, const int i) { return batch_scale_k(r, i, 15.5f); }
 };
 
 template <>
