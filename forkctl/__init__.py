@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from forkctl.stats.summary import Summary, summarize
     from forkctl.studies.pages import render
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "METRICS",
     "Build",

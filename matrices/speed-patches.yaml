@@ -4,6 +4,7 @@ model: synth:small
 build: cuda
 env:
   GGML_CUDA_STREAM: [null, 0]           # all the fused steps
+  GGML_CUDA_BATCH: [null, 0]            # shows in the prompt speed
   GGML_CUDA_FA_DECODE: [null, 0]        # the pad then defaults to 256
   LLAMA_SERVER_RUN_AHEAD: [null, 0]
   LLAMA_SERVER_PREPARE: [null, 0]       # this and the next two also stop running ahead

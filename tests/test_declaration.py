@@ -23,9 +23,12 @@ def test_the_fork_declares_every_variable_that_its_patches_add():
     lines = [line for patch in quilt.load(Fork.load(ROOT)) for line in patch.whole().decode().splitlines()]
     added = " ".join(line for line in lines if line.startswith("+"))
     declared = Fork.load(ROOT).variables
-    assert set(re.findall(r'getenv\("(\w+)"\)', added)) <= declared.keys()
+    assert set(re.findall(r'(?:getenv|setting)\("(\w+)"\)', added)) <= declared.keys()
     assert [name for name in declared if f'"{name}"' not in added] == []
-    assert [name for name in declared if name not in (ROOT / "docs/fork.md").read_text()] == []
+    manual = "".join(
+        (ROOT / f"docs/{page}.md").read_text() for page in ("fork", "host-patches", "fused-steps")
+    )
+    assert [name for name in declared if name not in manual] == []
 
 
 @pytest.mark.parametrize(
