@@ -53,7 +53,7 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
         label = baseline.cell.label
         return _none(f"The output of the baseline ({label}) is garbage. Fix that, then measure again.")
     own = (standings[cell.cell.id] for cell in group.cells)
-    compared = [each for each in own if each.cell.speed.versus or each.whole]
+    compared = [each for each in own if each.cell.main_speed.versus or each.whole]
     compared.sort(key=lambda each: -_speed(each).ratio)
     sound = [each for each in compared if not each.objections]
     gaining = [each for each in sound if _gains(each, margin)]
@@ -67,9 +67,9 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
         advice = _for_baseline(baseline.cell, compared, margin)
     # One that is plainly slower may still suit someone who needs something else than speed.
     rivals = [
-        (each.cell, each.cell.speed.versus)
+        (each.cell, each.cell.main_speed.versus)
         for each in compared
-        if each.cell.speed.versus
+        if each.cell.main_speed.versus
         and all(found.kind == "slower" and _speed(each).verdict != "faster" for found in each.objections)
     ]
     steps = advice.steps
@@ -84,11 +84,15 @@ def _none(reason: str) -> Advice:
 
 
 def _speed(standing: Standing) -> Comparison:
-    """Of generation, or of whole requests where arrivals set the pace or a running server hides it."""
-    generation, whole = standing.cell.speed.versus, standing.whole
-    found = whole or generation if standing.cell.cell.settings.rate else generation or whole
+    """The main speed, or that of whole requests where arrivals set the pace or a running server hides it."""
+    main, whole = standing.cell.main_speed.versus, standing.whole
+    found = whole or main if standing.cell.cell.settings.rate else main or whole
     assert found
     return found
+
+
+def _does(cell: CellSummary) -> str:
+    return "generates" if cell.main_speed is cell.speed else "reads prompts"
 
 
 def _gains(standing: Standing, margin: float) -> bool:
@@ -112,17 +116,17 @@ def _gain(standing: Standing) -> tuple[Comparison, str]:
     if _speed(standing).verdict != "faster" and standing.whole and standing.answers_sooner(0):
         return standing.whole, "answers a request"
     found = _speed(standing)
-    return found, "generates" if found is standing.cell.speed.versus else "answers a request"
+    return found, _does(standing.cell) if found is standing.cell.main_speed.versus else "answers a request"
 
 
 def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, margin: float) -> Advice:
     cell, (found, does) = winner.cell, _gain(winner)
-    kind = "" if found is cell.speed.versus else " over a whole request"
+    kind = "" if found is cell.main_speed.versus else " over a whole request"
     steps = [
         f"Use {cell.label}: {found.ratio - 1:.1%} faster than the baseline{kind} ({words.interval(found)})."
     ]
     if kind and _speed(winner).verdict == "slower":
-        steps.append(f"It generates {1 - _speed(winner).ratio:.1%} more slowly.")
+        steps.append(f"It {_does(cell)} {1 - _speed(winner).ratio:.1%} more slowly.")
     others = [each for each in gaining if each is not winner and _best([each, winner]) is each]
     if close := [each.cell.label for each in others if (_gain(each)[0].high or 0) >= found.ratio]:
         steps.append(f"About as fast: {words.some(close)}.")
@@ -135,7 +139,7 @@ def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, m
 def _on_the_choice(choice: Standing, margin: float) -> list[str]:
     cell, sentences = choice.cell, []
     prompt = cell.prompt_speed.versus
-    if prompt and prompt.verdict == "slower":
+    if prompt and prompt.verdict == "slower" and cell.main_speed is cell.speed:
         sentences.append(f"It reads prompts {1 - prompt.ratio:.1%} more slowly.")
     if cell.output.status == "unchecked":
         sentences.append("Its output was not checked.")
@@ -175,8 +179,8 @@ def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float
     if not compared:
         alone = f"Nothing was compared with the baseline ({baseline.label})."
         speed = (
-            f" It generates {words.figure(baseline.speed.mean, 4)} tokens a second."
-            if baseline.speed.mean
+            f" It {_does(baseline)} {words.figure(baseline.main_speed.mean, 4)} tokens a second."
+            if baseline.main_speed.mean
             else ""
         )
         return Advice(alone + speed, baseline, [alone])
@@ -214,7 +218,9 @@ def _passed_over(
         found, does = _gain(each)
         if not each.objections:
             if choice and each.cell is not choice and found.verdict == "faster" and _speed(each).ratio > bar:
-                sentences.append(f"{each.cell.label} generates faster, but its whole requests take longer.")
+                sentences.append(
+                    f"{each.cell.label} {_does(each.cell)} faster, but its whole requests take longer."
+                )
             continue
         objection = each.objections[0]
         faster = f"it {does} {words.times(found.ratio)} as fast as the baseline"
@@ -280,6 +286,8 @@ def _against_loops(group: Group) -> str:
 
 def _on_prompts(choice: CellSummary, rivals: list[Rival]) -> list[str]:
     """The choice goes by generation, so name a cell that clearly reads prompts faster than it does."""
+    if choice.main_speed is choice.prompt_speed:
+        return []
     own = choice.prompt_speed.versus
     bar = max(own.high or own.ratio, 1) if own else 1
     ahead = [
@@ -298,6 +306,7 @@ def _on_prompts(choice: CellSummary, rivals: list[Rival]) -> list[str]:
 
 def _on_other_metrics(choice: CellSummary, rivals: list[Rival], margin: float) -> list[str]:
     """Names the cell that is best in each other metric, where it clearly beats the baseline and the choice."""
+    main = choice.cell.settings.workload.main_speed
     ahead: dict[str, tuple[Comparison, list[str]]] = {}
     for name, metric in METRICS.items():
         sign = 1 if metric.better == "higher" else -1
@@ -313,7 +322,7 @@ def _on_other_metrics(choice: CellSummary, rivals: list[Rival], margin: float) -
             _, cell, found = max(better, key=lambda item: item[0])
             ahead.setdefault(cell.label, (found, []))[1].append(_amount(cell.metrics[name]))
     return [
-        f"For {words.listed(amounts)} there is {label} (generation {words.change(found.ratio)}, {found.verdict})."
+        f"For {words.listed(amounts)} there is {label} ({main} {words.change(found.ratio)}, {found.verdict})."
         for label, (found, amounts) in ahead.items()
     ]
 

@@ -92,14 +92,14 @@ def table(summary: Summary, standings: Mapping[str, Standing], advice: Sequence[
 def _shown(group: Group, advice: Advice, room: int) -> list[CellSummary]:
     """The baseline, the choice and the fastest, in the order of the matrix."""
     ranked = sorted(
-        group.cells, key=lambda c: (c is not group.baseline, c is not advice.cell, -(c.speed.mean or 0))
+        group.cells, key=lambda c: (c is not group.baseline, c is not advice.cell, -(c.main_speed.mean or 0))
     )
     kept = {cell.cell.id for cell in ranked[:room]}
     return [cell for cell in group.cells if cell.cell.id in kept]
 
 
 def _row(standing: Standing, names: Sequence[str]) -> list[str]:
-    cell, found = standing.cell, standing.cell.speed.versus or standing.whole
+    cell, found = standing.cell, standing.cell.main_speed.versus or standing.whole
     if not cell.metrics:
         return [cell.label, "", "", cell.status, "", *("" for _ in names)]
     verdict: str = "baseline" if cell.is_baseline else found.verdict if found else "unpaired"
@@ -108,7 +108,7 @@ def _row(standing: Standing, names: Sequence[str]) -> list[str]:
     verdict = next((_RULED_OUT[each.kind] for each in standing.found if each.kind in _RULED_OUT), verdict)
     figures = [words.figure(cell.metrics[name].value) if name in cell.metrics else "" for name in names]
     times = words.factor(found.ratio) if found else ""
-    return [cell.label, words.figure(cell.speed.mean, 4), times, verdict, _quality(standing), *figures]
+    return [cell.label, words.figure(cell.main_speed.mean, 4), times, verdict, _quality(standing), *figures]
 
 
 def _quality(standing: Standing) -> str:

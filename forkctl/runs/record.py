@@ -50,6 +50,11 @@ class Workload(NamedTuple):
     prompts: str | None = None
     rate: Rate = None
 
+    @property
+    def main_speed(self) -> str:
+        """The metric that cells are judged by. The first steps after a prompt only build and capture a graph."""
+        return "prompt" if self.generate <= 4 and (self.prompt or self.prompts) else "generation"
+
 
 class Settings(Record):
     driver: str

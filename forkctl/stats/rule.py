@@ -4,6 +4,7 @@ A cell is recommended only if it never failed, its whole request is not shown to
 worse. One that may generate something else than its baseline also needs the verdict `equivalent`, or consent.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -55,7 +56,9 @@ class Standing:
     def answers_sooner(self, margin: float) -> bool:
         """It must clear the margin, so that this second way to win adds few wins that are chance."""
         whole = self.whole
-        return bool(whole and whole.beyond(margin, "higher") and _noticeable(self.cell, 1 / whole.ratio))
+        return bool(
+            whole and whole.beyond(margin, "higher") and _noticeable(_seconds(self.cell), 1 / whole.ratio)
+        )
 
     @property
     def loss(self) -> Objection | None:
@@ -158,17 +161,28 @@ def _drafting(settings: Settings) -> list[str]:
 def _slower(cell: CellSummary, whole: Comparison | None) -> Objection | None:
     """Longer answers keep a user waiting too, so the time as it was measured also counts."""
     measured = cell.metrics.get("request")
-    ratios = [measured.versus.ratio] if measured and measured.versus and measured.verdict == "worse" else []
-    ratios += [1 / whole.ratio] if whole and whole.verdict == "slower" else []
-    if ratios := [ratio for ratio in ratios if _noticeable(cell, ratio)]:
-        return Objection("slower", f"a whole request takes {words.times(ratios[0])} as long")
+    times = []
+    if measured and measured.versus and measured.verdict == "worse":
+        times.append((measured.value, measured.versus.ratio))
+    if whole and whole.verdict == "slower":
+        times.append((_seconds(cell), 1 / whole.ratio))
+    for seconds, ratio in times:
+        if _noticeable(seconds, ratio):
+            return Objection("slower", f"a whole request takes {words.times(ratio)} as long")
     return None
 
 
-def _noticeable(cell: CellSummary, ratio: float) -> bool:
-    """`ratio` is the time of its requests over the baseline's."""
-    measured = cell.metrics.get("request")
-    return not measured or measured.value * abs(1 - 1 / ratio) >= _LEAST_SECONDS
+def _seconds(cell: CellSummary) -> float:
+    """Of a whole request, with the prompt that is timed apart from it."""
+    measured, settings, reading = cell.metrics.get("request"), cell.cell.settings, cell.prompt_speed.mean
+    if not measured:
+        return math.inf
+    return measured.value + (settings.prompt / reading if reading and settings.turns == 1 else 0)
+
+
+def _noticeable(seconds: float, ratio: float) -> bool:
+    """`ratio` is that time over the baseline's."""
+    return seconds * abs(1 - 1 / ratio) >= _LEAST_SECONDS
 
 
 def _loss(cell: CellSummary, risk: Risk | None) -> Objection | None:

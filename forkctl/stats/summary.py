@@ -75,6 +75,10 @@ class CellSummary:
     loops: Loops | None = None
 
     @property
+    def main_speed(self) -> Speed:
+        return self.prompt_speed if self.cell.settings.workload.main_speed == "prompt" else self.speed
+
+    @property
     def speed_misleads(self) -> bool:
         return bool(self.loops and self.loops.misleading)
 

@@ -20,7 +20,15 @@ def unsettled_cells(run: Run, gates: Sequence[tuple[str, float]] = ()) -> set[st
     measurements = by_cell(run)
     failures = {cell: sum(not is_sound(m) for m in found) for cell, found in measurements.items()}
     alive = {cell.id for cell in run.manifest.cells if not cell.skipped and failures[cell.id] < 2}
-    pairs = Pairs(run)
+    main = {cell.id: cell.settings.workload.main_speed for cell in run.manifest.cells}
+
+    def speed(measurement: Measurement) -> float | None:
+        return rate_of(measurement, main[measurement.cell])
+
+    def hides_speed(cell: str) -> bool:
+        return any(map(is_sound, measurements[cell])) and not any(map(speed, measurements[cell]))
+
+    pairs = Pairs(run, value_of=speed)
     views = (pairs.compare(at_last_look=True), pairs.compare())
     # A cell with nothing to be compared with still gets a speed.
     wanted = {
@@ -31,14 +39,10 @@ def unsettled_cells(run: Run, gates: Sequence[tuple[str, float]] = ()) -> set[st
     doubtful = {cell for metric, percent in gates for cell in _on_the_line(run, metric, percent)}
     for cell, baseline in planned(run.manifest):
         settled = all(cell.id in view and view[cell.id].verdict != "undecided" for view in views)
-        settled |= any(_hides_speed(measurements[name]) for name in (cell.id, baseline))
+        settled |= hides_speed(cell.id) or hides_speed(baseline)
         if (not settled or cell.id in doubtful) and {cell.id, baseline} <= alive:
             wanted |= {cell.id, baseline}
     return wanted
-
-
-def _hides_speed(measurements: list[Measurement]) -> bool:
-    return any(map(is_sound, measurements)) and not any(map(rate_of, measurements))
 
 
 def _on_the_line(run: Run, metric: str, percent: float) -> Iterator[str]:

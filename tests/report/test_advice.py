@@ -11,7 +11,7 @@ import pytest
 from forkctl.declaration import Variable
 from forkctl.runs.record import Output, Sample
 from forkctl.runs.served import Served
-from forkctl.stats import rule
+from forkctl.stats import rule, verdicts
 from forkctl.studies.review.page import evidence
 from forkctl.studies.review.record import Review
 from tests.report.test_reports import GARBAGE, prose, report
@@ -130,6 +130,27 @@ def test_under_arrivals_it_is_the_requests_that_need_more_rounds():
 
 def test_shorter_answers_are_no_gain():
     assert advice(pair(measured=[*timed("a", 100), *timed("b", 100, tokens=21)]))["cell"] == "a"
+
+
+def reading(generate, **speeds):
+    """Each cell's speed of generation and of a prompt of 16,000 tokens, which its requests do not include."""
+    cells = [cell(name, None if name == "a" else "a", prompt=16000, generate=generate) for name in speeds]
+    measured = [
+        m
+        for name, (speed, prompt) in speeds.items()
+        for m in timed(name, speed, 2, generate, prompt_tokens_per_second=prompt)
+    ]
+    return run_of(cells, measured)
+
+
+def test_a_workload_that_hardly_generates_is_judged_by_its_prompts():
+    run = reading(2, a=(500, 8000), b=(2000, 8000), c=(400, 12000))
+    assert prose(run).startswith("CELL=c reads prompts 1.50 times as fast as CELL=a")
+    assert advice(run)["cell"] == "c" and not verdicts.unsettled_cells(run)
+
+
+def test_a_slow_prompt_is_noticed_beside_a_short_answer():
+    assert advice(reading(16, a=(1000, 8000), b=(1200, 6000)))["cell"] == "a"
 
 
 def test_slow_prompts_count_where_a_driver_times_no_request():

@@ -30,10 +30,10 @@ def _section(title: str, pictures: list[Picture]) -> list[Block]:
 def _ratios(summary: Summary) -> list[Picture]:
     margin = summary.manifest.margin
     rows = [
-        ratios.Row(group.title, cell.marked_label, cell.speed.versus)
+        ratios.Row(group.title, cell.marked_label, cell.main_speed.versus)
         for group in summary.groups
         for cell in group.cells
-        if cell.speed.versus
+        if cell.main_speed.versus
     ]
     caption = (
         "Dots are the changes, bars their 95% intervals (cut off at the edge), and ticks the single rounds. "

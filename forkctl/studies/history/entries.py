@@ -132,7 +132,7 @@ def _alike(settings: Settings) -> Hashable:
 def _result(summary: Summary, ratios: Sequence[Ratio]) -> str:
     if tuning := record.load(summary.run.path):
         return headline(outcome_of(summary, tuning))
-    verdicts = Counter(cell.speed.versus.verdict for cell in summary.cells if cell.speed.versus)
+    verdicts = Counter(cell.main_speed.versus.verdict for cell in summary.cells if cell.main_speed.versus)
     if len(ratios) == 1:
         parts = [f"{words.change(ratios[0].found.ratio)} against stock, {ratios[0].found.verdict}"]
     elif ratios:
@@ -150,7 +150,7 @@ def _result(summary: Summary, ratios: Sequence[Ratio]) -> str:
     others["looping"] = sum(cell.speed_misleads for cell in summary.cells)
     others["profiled"] = len(summary.run.profiles)
     parts += [f"{number:,} {name}" for name, number in others.items() if number]
-    speeds = [cell.speed.mean for cell in summary.cells if cell.speed.mean]
+    speeds = [cell.main_speed.mean for cell in summary.cells if cell.main_speed.mean]
     if not parts:
         parts = [f"up to {words.figure(max(speeds))} tokens/s" if speeds else "nothing measured"]
     return ", ".join([*parts, "short of rounds"] if provenance.on_progress(summary) else parts)
