@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from forkctl.measure.drivers._client import Client
 from forkctl.measure.execute import lanes, schedule
 from forkctl.measure.plan import matrix
 from forkctl.measure.plan.experiment import Experiment
@@ -23,6 +25,7 @@ class ChatServer(ThreadingHTTPServer):
         self.tokens_an_event, self.pause = 1, 0.001
         self.base, self.version, self.software, self.context = "/v1", None, "Chat", 10**6
         self.keys_seen, self.cache, self.slots = set(), [], threading.Semaphore(1000)
+        self.reads = {"top_k"}
         self.requests, self.closing = [], threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -48,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(content).encode() if content else b"")
 
     def event(self, **content):
-        self.wfile.write(f"data: {json.dumps(content)}\n\n".encode())
+        self.wfile.write(f"data: {json.dumps(content | {'due': self.due})}\n\n".encode())
 
     def denied(self):
         given = self.headers.get("Authorization")
@@ -78,6 +81,9 @@ class _Handler(BaseHTTPRequestHandler):
         ):
             self.answer(400, {"error": {"message": "unknown field"}})
             return
+        if senseless := [name for name in server.reads if isinstance(body.get(name), list)]:
+            self.answer(422, {"detail": [{"loc": ["body", *senseless], "msg": "must be a number"}]})
+            return
         body.setdefault("max_tokens", body.get("max_completion_tokens"))
         server.requests.append(body | {"at": time.monotonic()})
         if "unwelcome" in body["messages"][-1]["content"]:
@@ -95,18 +101,22 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"data: <html>\n\n" if fault == "html" else b'data: {"choices": [7]}\n\n')
         if fault == "no-stream":
             return
-        with server.slots:
+        self.due = 0
+        if not server.slots.acquire(blocking=False):
+            arrived = time.monotonic()
+            server.slots.acquire()
+            self.due = time.monotonic() - arrived
+        try:
             self.generate(body, fault)
+        finally:
+            server.slots.release()
 
     def generate(self, body, fault):
-        server, began, most = self.server, time.monotonic(), body["max_tokens"]
+        server, began, most = self.server, time.monotonic() - self.due, body["max_tokens"]
         most = min(most, 6) if fault == "ends-early" else most
         for number in range(0, most, server.tokens_an_event):
-            time.sleep(
-                max(0, began + (number / server.tokens_an_event + 1) * server.pause - time.monotonic())
-            )
-            if fault == "buffers" and not number:
-                time.sleep(most * server.pause)
+            self.due += server.pause * (1 if fault != "buffers" else 0.001 if number else most)
+            time.sleep(max(0, began + self.due - time.monotonic()))
             counts = {"usage": {"completion_tokens": number + server.tokens_an_event}}
             self.event(
                 choices=[{"delta": {"content": " again and" if fault == "loops" else f" w{number}"}}],
@@ -127,8 +137,24 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"data: [DONE]\n\n")
 
 
+def punctually(stream):
+    """Each event arrives when the server meant to send it, so that a busy machine changes no figure."""
+
+    def stream_(*args):
+        sent, chunks = stream(*args)
+        lines = b"".join(chunk for _, chunk in chunks).splitlines(keepends=True)
+        dues = [re.search(rb'"due": ([\d.e-]+)', line) for line in lines]
+        return sent, [
+            (sent + int(1e9 * float(due[1] if due else 0)), line)
+            for due, line in zip(dues, lines, strict=True)
+        ]
+
+    return stream_
+
+
 @pytest.fixture
 def server(monkeypatch):
+    monkeypatch.setattr(Client, "stream", punctually(Client.stream))
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     running = ChatServer()
     yield running

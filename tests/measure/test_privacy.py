@@ -6,6 +6,7 @@ import pytest
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.measure import privacy
+from forkctl.measure.drivers import _keys
 from forkctl.measure.execute import lanes, schedule
 from forkctl.measure.traffic import files
 from tests.measure.chat_server import ChatServer, measured
@@ -61,6 +62,28 @@ def test_two_servers_that_ask_each_need_their_own_key(server, other, create, mon
     monkeypatch.setenv("FORKCTL_API_KEY", f"{server.url}/v1={KEY} {other.url}=another==")
     create(build=[other.url, server.url])
     assert (server.keys_seen, other.keys_seen) == ({None, f"Bearer {KEY}"}, {None, "Bearer another=="})
+
+
+def test_servers_behind_one_gateway_each_get_their_own_key(monkeypatch):
+    urls = [f"http://127.0.0.1:1/{path}" for path in ("a", "ab", "a/b")]
+    monkeypatch.setenv("FORKCTL_API_KEY", f"{urls[0]}/v1/=first {urls[2]}/v1/chat/completions=third")
+    assert [_keys.choose(url, urls, lambda _: _keys.Demand(True, False)) for url in urls] == [
+        "first",
+        "",
+        "third",
+    ]
+    monkeypatch.setenv("FORKCTL_API_KEY", KEY)
+    with pytest.raises(InputError, match="both want a key"):
+        _keys.choose(urls[0], urls, lambda _: _keys.Demand(True, False))
+
+
+def test_a_key_that_may_be_for_a_server_that_is_down_goes_to_no_other(server, other, create, monkeypatch):
+    server.key = "another"
+    other.stop()
+    monkeypatch.setenv("FORKCTL_API_KEY", KEY)
+    with pytest.raises(ForkctlError, match=f"{other.url} cannot be measured"):
+        create(build=[server.url, other.url])
+    assert server.keys_seen == {None}
 
 
 def test_llama_servers_list_gives_one_key_and_only_to_a_llama_server(server, create, monkeypatch):

@@ -20,19 +20,20 @@ class Demand(NamedTuple):
     is_llama: bool
 
 
-def origin(url: str) -> str:
-    parsed = httpx.URL(url)
-    return f"{parsed.scheme}://{parsed.netloc.decode()}"
+def root(url: str) -> str:
+    """What the ways of writing one server's URL have in common."""
+    return re.sub(r"(/v1)?(/chat/completions|/models)?$", "", str(httpx.URL(url)).rstrip("/"), count=1)
 
 
 def choose(url: str, urls: Sequence[str], ask: Callable[[str], Demand]) -> str:
     """The key for one of a run's servers, or an empty one. `ask` tries a server without a key."""
-    own, servers = _read(VARIABLE), {origin(each): each for each in urls}
-    named = _by_origin(own)
-    if origin(url) in named:
-        return named[origin(url)]
+    own = _read(VARIABLE)
+    named = _by_url(own)
+    # A gateway may have several servers below one address.
+    if above := [each for each in named if f"{url}/".startswith(f"{each}/")]:
+        return named[max(above, key=len)]
     bare = "" if named else own
-    if bare and len(servers) == 1:
+    if bare and set(urls) == {url}:
         return bare
     if _is_openais(url):
         return _read("OPENAI_API_KEY")
@@ -43,11 +44,11 @@ def choose(url: str, urls: Sequence[str], ask: Callable[[str], Demand]) -> str:
     demand = ask(url)
     if not demand.wants_key or not (bare or demand.is_llama):
         return ""
-    others = (each for name, each in servers.items() if name != origin(url) and not _is_openais(each))
+    others = (each for each in urls if each != url and not _is_openais(each))
     if bare and (other := next((each for each in others if ask(each).wants_key), None)):
         raise InputError(
-            f"{origin(url)} and {origin(other)} both want a key, and {VARIABLE} does not say whose it holds.",
-            f"Write {VARIABLE}='{origin(url)}=KEY {origin(other)}=KEY'.",
+            f"{url} and {other} both want a key, and {VARIABLE} does not say whose it holds.",
+            f"Write {VARIABLE}='{url}=KEY {other}=KEY'.",
         )
     return bare or local
 
@@ -59,13 +60,13 @@ def _read(name: str) -> str:
     return key
 
 
-def _by_origin(text: str) -> dict[str, str]:
+def _by_url(text: str) -> dict[str, str]:
     if "://" not in text:
         return {}
     pairs = [pair.partition("=") for pair in re.split(r"[ ,;]+(?=https?://)", text)]
     try:
         if all(key and " " not in key and httpx.URL(url).host for url, _, key in pairs):
-            return {origin(url): key for url, _, key in pairs}
+            return {root(url): key for url, _, key in pairs}
     except httpx.InvalidURL:
         pass
     raise InputError(

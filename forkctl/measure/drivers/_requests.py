@@ -16,32 +16,28 @@ _LLAMA_NAMES = {"temp": "temperature", "repetition_penalty": "repeat_penalty", "
 _FLAGS_ONLY = {
     f"speculative.{name}": f"spec-draft-{name.replace('_', '-')}" for name in ("n_max", "n_min", "p_min")
 }
+_READ = {LLAMA: fields.LLAMA, OLLAMA: fields.OLLAMA, VLLM: fields.VLLM}
 
 
-def check(jobs: Sequence[Job], product: Callable[[Job], str] = lambda _: LLAMA) -> Iterator[Problem | str]:
-    """`product` names a job's server, as far as that is known."""
-    for name, server, is_ik in dict.fromkeys(
-        (n, product(j), j.target.is_ik) for j in jobs for n in j.request
-    ):
-        hint = suggest(name, fields.KNOWN)
-        if server == OLLAMA and name not in fields.OLLAMA:
-            yield Problem(f"Ollama ignores `{name}` in a request.", "Set it in the model's Modelfile.")
-        elif server == LLAMA and name in _LLAMA_NAMES:
-            yield Problem(f"llama-server ignores `{name}` in a request.", f"Write `{_LLAMA_NAMES[name]}`.")
-        elif server == LLAMA and name in _FLAGS_ONLY and not is_ik:
+def check(
+    jobs: Sequence[Job],
+    product: Callable[[Job], str] = lambda _: LLAMA,
+    checks_field: Callable[[Job, str], bool] | None = None,
+) -> Iterator[Problem | str]:
+    """`product` names a job's server, as far as that is known. `checks_field` asks a running one about a field."""
+    for (_, name), job in {(j.settings.build, name): j for j in jobs for name in j.request}.items():
+        server = product(job)
+        if problem := _ignored(name, server, job.target.is_ik):
+            yield problem
+        elif name in _READ.get(server, fields.COMMON) or (checks_field and checks_field(job, name)):
+            continue
+        elif checks_field and len({repr(j.request.get(name)) for j in jobs}) > 1:
             yield Problem(
-                f"llama-server ignores `{name}` in a request.", f"Use the flag {_FLAGS_ONLY[name]}."
+                f"{job.settings.build} takes nonsense for `{name}`, so nothing shows that it reads the field, "
+                "and the cells may all be the same.",
+                "Check the field's name in the server's manual.",
             )
-        elif (
-            server == LLAMA and name not in fields.LLAMA and (name in fields.KNOWN or hint.startswith("Did"))
-        ):
-            fix = "Remove it." if name in fields.KNOWN else hint
-            yield Problem(f"`{name}` is no field of llama-server's requests, so it would be ignored.", fix)
-        elif server == VLLM and name in fields.LLAMA - fields.VLLM:
-            yield Problem(f"vLLM ignores `{name}` in a request.", "Remove it.")
-        elif name not in {LLAMA: fields.LLAMA, OLLAMA: fields.OLLAMA, VLLM: fields.VLLM}.get(
-            server, fields.OPENAI
-        ):
+        else:
             yield f"forkctl cannot tell whether this server reads the field `{name}`, or ignores it in silence."
     for job in jobs:
         s, traffic = job.settings, job.traffic
@@ -53,3 +49,21 @@ def check(jobs: Sequence[Job], product: Callable[[Job], str] = lambda _: LLAMA) 
             "With `rate`, generation is the throughput of the whole load, which the arrivals set until the server "
             "falls behind. Compare the time to first token and the time between tokens."
         )
+
+
+def _ignored(name: str, server: str, is_ik: bool) -> Problem | None:
+    """For a field that the server is known not to read."""
+    fix, hint = None, suggest(name, fields.KNOWN)
+    if server == OLLAMA and name not in fields.OLLAMA:
+        fix = "Set it in the model's Modelfile."
+    elif server == VLLM and name in fields.LLAMA - fields.VLLM:
+        fix = "Remove it."
+    elif server == LLAMA:
+        server = "llama-server"
+        if name in _LLAMA_NAMES:
+            fix = f"Write `{_LLAMA_NAMES[name]}`."
+        elif name in _FLAGS_ONLY and not is_ik:
+            fix = f"Use the flag {_FLAGS_ONLY[name]}."
+        elif name not in fields.LLAMA:
+            fix = "Remove it." if name in fields.KNOWN else hint if hint.startswith("Did") else None
+    return Problem(f"{server} ignores `{name}` in a request.", fix) if fix else None

@@ -21,7 +21,7 @@ _NEAR_THE_END = 4
 _JITTER_NS = 25e6  # how long a busy machine may keep a process waiting
 _LEAST_IN_BURSTS = 50  # a burst may end a token early or late
 
-HELD = "a proxy or a parser held its tokens back, and passed them on at once"
+HELD = "a proxy, a parser or a busy machine held its tokens back, and passed them on at once"
 UNPLACED = "it hides tokens or sends them in groups, and gives no running count"
 UNCOUNTED = "it does not say how many tokens it made"
 SHORT = "its answers were too short, or came in one piece"

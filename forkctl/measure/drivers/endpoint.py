@@ -32,7 +32,6 @@ CLOCK: Clock = "client"
 ResultT = TypeVar("ResultT")
 
 _NAME = __name__.rpartition(".")[2]
-_SECONDS_TO_INTRODUCE_ITSELF = 10
 _CHAT = "/chat/completions"
 _VERSIONS = (
     ("/props", "build_info", f"{_requests.LLAMA} "),
@@ -87,13 +86,7 @@ class Endpoint(Target):
 
     @functools.cached_property
     def introduction(self) -> Introduction:
-        try:
-            return _briefly(self.url, self.key, self._introduce)
-        except CellError as error:
-            raise ForkctlError(
-                f"The server at {self.build.name} cannot be measured: {error.message}.",
-                "Start it and check its address; forkctl does not start it.",
-            ) from None
+        return _briefly(self.url, self.key, self._introduce)
 
     def _introduce(self, client: _client.Client) -> Introduction:
         """A server need not list its models. Its base is then the one at which a chat is not unknown."""
@@ -159,7 +152,7 @@ def unsupported(job: Job) -> str | None:
 
 
 def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
-    yield from _requests.check(jobs, lambda job: _endpoint(job).introduction.product)
+    yield from _requests.check(jobs, lambda job: _endpoint(job).introduction.product, _checks_field)
     standing_for: dict[tuple[str, str], str] = {}
     for job in jobs:
         build, wanted, served = job.settings.build, job.settings.model, _endpoint(job).shown(_model_for(job))
@@ -171,6 +164,21 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
             yield Problem(
                 f"{build} would answer for both {other} and {wanted} with `{served}`.", "Give it one model."
             )
+
+
+def _checks_field(job: Job, name: str) -> bool:
+    """A server that reads a field names it when its value makes no sense. One that ignores it has no complaint."""
+    target = _endpoint(job)
+    chat = {"model": _model_for(job), "messages": [{"role": "user", "content": "Hi"}], name: [[None]]}
+
+    def ask(client: _client.Client) -> bool:
+        for limit in ("max_tokens", "max_completion_tokens"):
+            refusal = _refusal(partial(client.post, target.base + _CHAT, chat | {limit: 1}))
+            if not refusal or name in refusal.message:
+                return bool(refusal)
+        return False
+
+    return _briefly(target.url, target.key, ask, job.time_limit)
 
 
 def command(job: Job) -> list[str]:
@@ -189,21 +197,19 @@ def session(job: Job, log_file: Path) -> Iterator[Connection]:
     try:
         with _connect(_endpoint(job).url, _endpoint(job).key, job.time_limit, job) as connection:
             yield connection
-    except CellError as error:
+    except ForkctlError as error:
         outcome = error.message
-        raise
+        raise CellError(outcome) from None
     finally:
         log_file.parent.mkdir(exist_ok=True)
         log_file.write_text(f"{shlex.join(command(job))}\n{outcome}\n")
 
 
 def measure(job: Job, child: Connection) -> Sample:
-    try:
-        model = _model_for(job)
-    except ForkctlError as error:
-        raise CellError(error.message) from None
     client, target = _client.Client(child.http, child), _endpoint(job)
-    running = _chat.Running(model, target.base + _CHAT, target.introduction.product == _requests.LLAMA)
+    running = _chat.Running(
+        _model_for(job), target.base + _CHAT, target.introduction.product == _requests.LLAMA
+    )
     (sample,) = _load.in_threads(lambda _: _chat.measure(job, client, running), 1, child.watch)
     return sample.model_copy(
         update={"failure": sample.failure and privacy.without_key(target.key, sample.failure)}
@@ -267,10 +273,16 @@ def _connect(url: str, key: str, limit: float, job: Job | None = None) -> Iterat
     raise CellError(privacy.without_key(key, cause))
 
 
-def _briefly(url: str, key: str, ask: Callable[[_client.Client], ResultT]) -> ResultT:
-    with _connect(url, key, _SECONDS_TO_INTRODUCE_ITSELF) as connection:
-        client = _client.Client(connection.http, connection)
-        return _load.in_threads(lambda _: ask(client), 1, connection.watch)[0]
+def _briefly(url: str, key: str, ask: Callable[[_client.Client], ResultT], seconds: float = 10) -> ResultT:
+    try:
+        with _connect(url, key, seconds) as connection:
+            client = _client.Client(connection.http, connection)
+            return _load.in_threads(lambda _: ask(client), 1, connection.watch)[0]
+    except CellError as error:
+        raise ForkctlError(
+            f"The server at {url} cannot be measured: {error.message}.",
+            "Start it and check its address; forkctl does not start it.",
+        ) from None
 
 
 def _refusal(ask: Callable[[], object]) -> _client.Refused | None:
@@ -292,10 +304,7 @@ def _demand(url: str) -> _keys.Demand:
                     return _keys.Demand(True, refusal.server == _requests.LLAMA)
         return _keys.Demand(False, False)
 
-    try:
-        return _briefly(url, "", ask)
-    except CellError:
-        return _keys.Demand(False, False)
+    return _briefly(url, "", ask)
 
 
 def _models(client: _client.Client, base: str) -> list[dict[str, Any]]:

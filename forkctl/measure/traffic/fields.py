@@ -11,7 +11,10 @@ OLLAMA = _names("""
 """)
 """From ChatCompletionRequest in its openai/openai.go."""
 
-OPENAI = (OLLAMA - {"reasoning"}) | _names("logit_bias parallel_tool_calls tool_choice user")
+COMMON = OLLAMA - {"reasoning"}
+"""OpenAI's fields that every one of these servers reads."""
+
+OPENAI = COMMON | _names("logit_bias parallel_tool_calls tool_choice user")
 
 LLAMA = OPENAI | _names("""
     adaptive_decay adaptive_target add_generation_prompt backend_sampling cache_prompt chat_template_kwargs

@@ -22,7 +22,7 @@ def test_a_running_server_is_timed_by_the_client(server, create):
     (sample,) = (m.sample for m in measured(folder))
 
     assert [stream.counts.tolist() for stream in sample.streams] == 2 * [[3, 6, 9, 12]]
-    assert sample.clock == "client" and sample.tokens_per_second == pytest.approx(150, rel=0.2)
+    assert sample.clock == "client" and sample.tokens_per_second == pytest.approx(150)
     assert sample.metrics.keys() == {"generation", "cached", "ttft", "token_p99", "request", "stream_speed"}
     assert {body["model"] for body in server.requests} == {"small"}
     (facts,) = folder.manifest.builds.values()
@@ -149,6 +149,13 @@ def test_a_field_that_the_server_ignores_is_refused(server, create):
     server.version = "0.9.1"
     with pytest.raises(InputError, match="Ollama ignores `top_k`"):
         create(request={"top_k": [1, 40]})
+
+
+def test_an_unknown_server_must_show_that_it_reads_a_field_that_is_compared(server, create):
+    with pytest.raises(InputError, match="takes nonsense for `min_p`"):
+        create(request={"min_p": [0, 0.1]})
+    (note,) = (n for n in create(request={"top_k": [1, 40], "min_p": 0.1}).manifest.notes if "field" in n)
+    assert "cannot tell whether this server reads the field `min_p`" in note
 
 
 @pytest.mark.parametrize("context", [500, 980])
