@@ -75,7 +75,7 @@ def test_the_recommended_command_has_the_request(plan):
         ("flags:\n  kv-offload: 7\n", "takes no value"),
         ("flags:\n  ubb: 256\n", "has no flag"),
         ("request:\n  temp: 0\n", "ignores `temp`"),
-        ("request:\n  topk: 0\n", "no field"),
+        ("request:\n  topk: 0\n", "ignores `topk`"),
         ("request:\n  max_tokens: 9\n", "set by `generate`"),
         ("request:\n  api_key: x\n", "looks like a secret"),
         ("rate: 0\n", "requests a second"),
