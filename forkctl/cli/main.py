@@ -41,7 +41,7 @@ class _Commands(click.Group):
             raise  # click ends quietly
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            advice = ["Free some disk; `forkctl clean` shows what can go."] * full
+            advice = ["Free some disk; `forkctl clean` shows what can go."] if full else []
             fix = " ".join([*advice, *getattr(error, "__notes__", ())])
             _fail(": ".join(str(p) for p in (error.filename, error.strerror or error) if p), fix, 1)
 

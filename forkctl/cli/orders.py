@@ -27,8 +27,7 @@ def _complete(_ctx: click.Context, _param: click.Parameter, start: str) -> list[
     return [name for name in sorted(names) if name.startswith(start)] or [CompletionItem(start, type="file")]
 
 
-matrix_options = options.combine(
-    click.argument("matrix", required=False, shell_complete=_complete),
+starting_options = options.combine(
     click.option(
         "-o",
         "--output",
@@ -36,6 +35,19 @@ matrix_options = options.combine(
         type=click.Path(path_type=Path),
         help="Default: a new folder in results/.",
     ),
+    click.option("--requests", metavar="N", help="Conversations in one measurement."),
+    click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 10m."),
+    click.option("--seed", metavar="N", help="For the order of measuring and for sampling. Default: random."),
+    click.option(
+        "--lean/--no-lean", default=None, help="Compile only the CUDA kernels that the models need."
+    ),
+    options.toolchain_options,
+    click.option("--force", is_flag=True, help="Go on although a check says that the result would mislead."),
+)
+
+
+matrix_options = options.combine(
+    click.argument("matrix", required=False, shell_complete=_complete),
     *(
         click.option(f"--{key}", multiple=True, metavar="VALUES", help=text)
         for key, text in axes.HELP.items()
@@ -48,23 +60,20 @@ matrix_options = options.combine(
     click.option(
         "--compare-models/--no-compare-models", default=None, help="Compare the models with the first."
     ),
-    click.option("--requests", metavar="N", help="Conversations in one measurement."),
-    click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 10m."),
-    click.option("--seed", metavar="N", help="For the order of cells and for sampling. Default: random."),
-    click.option(
-        "--lean/--no-lean", default=None, help="Compile only the CUDA kernels for the matrix's models."
-    ),
-    options.toolchain_options,
+    starting_options,
     click.option("--dry-run", is_flag=True, help="Check the matrix, and show its cells and their commands."),
-    click.option("--force", is_flag=True, help="Go on although a check says that the result would mislead."),
     click.option("--gpus", metavar="LIST", help="GPUs to use, such as 0,1 or all. Each takes whole rounds."),
 )
 
 
 measuring_options = options.combine(
     matrix_options,
-    click.option("--rounds", metavar="N|auto", help="Measurements of each build. Default: 6."),
-    click.option("--budget", metavar="TIME", help="Start no round after this much measuring."),
+    click.option(
+        "--rounds", metavar="N|auto", help="For each cell; auto goes on until verdicts settle. Default: 6."
+    ),
+    click.option(
+        "--budget", metavar="TIME", help="Start no round after this much measuring. With auto: 30m."
+    ),
     click.option("--margin", metavar="PERCENT", help="Differences within this count as none. Default: 1."),
     click.option(
         "--check-output/--no-check-output", default=None, help="Compare greedy output. Default: on."
@@ -75,9 +84,9 @@ measuring_options = options.combine(
         type=click.Path(path_type=Path),
         help="Do what is missing of it. --rounds adds rounds.",
     ),
-    click.option(
-        "--build-only", is_flag=True, help="Compile, and print the --build that names the binaries."
-    ),
+)
+build_only = click.option(
+    "--build-only", is_flag=True, help="Compile, and print the --build that names the binaries."
 )
 
 

@@ -92,7 +92,7 @@ def _speed(standing: Standing) -> Comparison:
 
 
 def _does(cell: CellSummary) -> str:
-    return "generates" if cell.main_speed is cell.speed else "reads prompts"
+    return "reads prompts" if cell.about_prompts else "generates"
 
 
 def _gains(standing: Standing, margin: float) -> bool:
@@ -121,11 +121,12 @@ def _gain(standing: Standing) -> tuple[Comparison, str]:
 
 def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, margin: float) -> Advice:
     cell, (found, does) = winner.cell, _gain(winner)
-    kind = "" if found is cell.main_speed.versus else " over a whole request"
+    main = " on prompts" if cell.about_prompts else ""
+    kind = main if found is cell.main_speed.versus else " over a whole request"
     steps = [
         f"Use {cell.label}: {found.ratio - 1:.1%} faster than the baseline{kind} ({words.interval(found)})."
     ]
-    if kind and _speed(winner).verdict == "slower":
+    if _speed(winner).verdict == "slower":
         steps.append(f"It {_does(cell)} {1 - _speed(winner).ratio:.1%} more slowly.")
     others = [each for each in gaining if each is not winner and _best([each, winner]) is each]
     if close := [each.cell.label for each in others if (_gain(each)[0].high or 0) >= found.ratio]:
@@ -139,7 +140,7 @@ def _for_winner(winner: Standing, gaining: list[Standing], baseline: Standing, m
 def _on_the_choice(choice: Standing, margin: float) -> list[str]:
     cell, sentences = choice.cell, []
     prompt = cell.prompt_speed.versus
-    if prompt and prompt.verdict == "slower" and cell.main_speed is cell.speed:
+    if prompt and prompt.verdict == "slower" and not cell.about_prompts:
         sentences.append(f"It reads prompts {1 - prompt.ratio:.1%} more slowly.")
     if cell.output.status == "unchecked":
         sentences.append("Its output was not checked.")
@@ -178,19 +179,14 @@ def _too_few_rounds(summary: Summary, hope: Standing, baseline: Standing) -> Adv
 def _for_baseline(baseline: CellSummary, compared: list[Standing], margin: float) -> Advice:
     if not compared:
         alone = f"Nothing was compared with the baseline ({baseline.label})."
-        speed = (
-            f" It {_does(baseline)} {words.figure(baseline.main_speed.mean, 4)} tokens a second."
-            if baseline.main_speed.mean
-            else ""
-        )
+        mean = baseline.main_speed.mean
+        speed = f" It {_does(baseline)} at {words.figure(mean, 4)} tokens a second." if mean else ""
         return Advice(alone + speed, baseline, [alone])
     for each in compared:
         only_a_loss = each.objections and all(one.kind in rule.CONSENT_LIFTS for one in each.objections)
         if only_a_loss and (_gains(each, margin) or _could_gain(each, margin)) and _gain(each)[0].ratio > 1:
-            (found, does), text = (
-                _gain(each),
-                f"Keep {baseline.label}, unless you accept a possible loss of quality.",
-            )
+            found, does = _gain(each)
+            text = f"Keep {baseline.label}, unless you accept a possible loss of quality."
             trade = f"{each.cell.label} {does} {words.times(found.ratio)} as fast ({words.span(found)})."
             return Advice(f"{text} {trade}", baseline, [text])
     names = {"slower": "slower", "same": f"the same within {margin * 100:g}%", "undecided": "no faster"}
@@ -286,7 +282,7 @@ def _against_loops(group: Group) -> str:
 
 def _on_prompts(choice: CellSummary, rivals: list[Rival]) -> list[str]:
     """The choice goes by generation, so name a cell that clearly reads prompts faster than it does."""
-    if choice.main_speed is choice.prompt_speed:
+    if choice.about_prompts:
         return []
     own = choice.prompt_speed.versus
     bar = max(own.high or own.ratio, 1) if own else 1

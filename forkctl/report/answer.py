@@ -24,6 +24,9 @@ def headlines(summary: Summary, advice: Sequence[Advice]) -> list[Block]:
 
 
 def _tally(summary: Summary, advice: Sequence[Advice]) -> str:
+    def some(number: int, every: str) -> str:
+        return every if number == len(advice) else f"{number:,}"
+
     total = words.count(len(advice), "workload")
     if not summary.comparisons:
         return f"Each of the {total} has one cell, so nothing was compared."
@@ -31,15 +34,15 @@ def _tally(summary: Summary, advice: Sequence[Advice]) -> str:
     for each in advice:
         if each.cell and each.gain:
             gains[each.cell.label].append(each.gain.ratio)
-    parts = [
-        f"{label} wins {len(own):,} by {' to '.join(dict.fromkeys(map(words.factor, (min(own), max(own)))))} times"
-        for label, own in sorted(gains.items(), key=lambda item: -len(item[1]))
-    ]
+    parts = []
+    for label, own in sorted(gains.items(), key=lambda item: -len(item[1])):
+        factors = " to ".join(dict.fromkeys(words.factor(end(own), min(own)) for end in (min, max)))
+        parts.append(f"{label} wins {some(len(own), 'each')}, by {factors} times")
     parts = _first(parts, _MOST_WINNERS)
     if kept := sum(bool(each.cell and not each.gain) for each in advice):
-        parts.append(f"no gain is shown in {kept:,}")
+        parts.append(f"no gain is shown in {some(kept, 'any')}")
     if unknown := sum(not each.cell for each in advice):
-        parts.append(f"there is no answer yet for {unknown:,}")
+        parts.append(f"there is no answer yet for {some(unknown, 'any')}")
     return f"Of {total}, {words.listed(parts)}."
 
 
@@ -66,22 +69,26 @@ def _titles(summary: Summary) -> list[str]:
     """Only what tells the workloads apart."""
     shared = _shared(summary)
     parts = ([part for part in group.title.split(", ") if part not in shared] for group in summary.groups)
-    return [words.capital(", ".join(own)) if own else "The plain workload" for own in parts]
+    return [", ".join(own) or "the plain workload" for own in parts]
 
 
 def table(summary: Summary, standings: Mapping[str, Standing], advice: Sequence[Advice]) -> list[Block]:
     names = [name for name in _COLUMNS if any(name in cell.metrics for cell in summary.cells)]
     names = [name for name in names if name != "peak_ram" or "peak_vram" not in names]
+    if only_prompts := all(cell.about_prompts for cell in summary.cells):
+        # With one turn, filler is read in a request of its own, and the timed request says nothing about it.
+        filler = not any(group.workload.prompts or group.workload.turns > 1 for group in summary.groups)
+        names = [name for name in names if name != "prompt" and not (filler and name in ("ttft", "request"))]
     rows: list[list[str]] = []
     sections = {}
     room = max(2, _MOST_ROWS // len(summary.groups))
-    for group, title, own in list(zip(summary.groups, _titles(summary), advice, strict=True))[
-        : _MOST_ROWS // 2
-    ]:
+    for group, title, own in zip(summary.groups[: _MOST_ROWS // 2], _titles(summary), advice, strict=False):
         if len(summary.groups) > 1:
-            sections[len(rows)] = title
+            apart = group.baseline.about_prompts and not only_prompts
+            sections[len(rows)] = f"{title} (prompt speed)" if apart else title
         rows += [_row(standings[cell.cell.id], names) for cell in _shown(group, own, room)]
-    header = ["Cell", "speed", "times", "verdict", "quality", *(_COLUMNS[name] for name in names)]
+    speed = "prompt" if only_prompts else "speed"
+    header = ["Cell", speed, "times", "verdict", "quality", *(_COLUMNS[name] for name in names)]
     units = ["", "tokens/s", "", "", "", *(METRICS[name].unit for name in names)]
     blocks: list[Block] = [Table(header, rows, units=units, sections=sections)]
     if left_out := len(summary.cells) - len(rows):

@@ -42,7 +42,8 @@ def _table(groups: list[Group]) -> Table:
     cells = [cell for group in groups for cell in group.cells]
     measured = {metric for cell in cells for metric in cell.metrics}
     limited = [limit.metric for limit in cells[0].cell.settings.limits]
-    tails = {m.tail_of: m.name for m in METRICS.values() if m.tail_of and m.name in measured}
+    everywhere = {name for name in measured if all(name in cell.metrics for cell in cells if cell.metrics)}
+    tails = {m.tail_of: m.name for m in METRICS.values() if m.name in everywhere or m.name in limited}
     # A tail says more than its middle, and a terminal has no room for both.
     usual = [metric if metric in limited else tails.get(metric, metric) for metric in _COLUMNS]
     names = [metric for metric in dict.fromkeys([*usual, *limited, "goodput"]) if metric in measured]

@@ -29,7 +29,7 @@ def _speeds(group: Group) -> list[Block]:
     columns = ["n", "tokens/s", "change", "95% interval", "verdict"]
     blocks: list[Block] = [Table(["Generation", *columns], [_speed_row(c, c.speed) for c in group.cells])]
     if rows := [_speed_row(cell, cell.prompt_speed) for cell in group.cells if cell.prompt_speed.samples]:
-        blocks.append(Table(["Prompt", *columns], rows))
+        blocks.insert(0 if group.baseline.about_prompts else 1, Table(["Prompt", *columns], rows))
     return blocks
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -11,7 +11,7 @@ import pydantic
 from forkctl import storage
 from forkctl.errors import InputError
 from forkctl.runs.quality import Divergence
-from forkctl.runs.record import FORMAT, Manifest, Measurement, Output, Profile, Record
+from forkctl.runs.record import Manifest, Measurement, Output, Profile, Record
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,10 @@ class Run:
     outputs: dict[str, Output]
     profiles: dict[str, Profile]
     divergences: dict[str, Divergence] = field(default_factory=dict)
+
+    def changed(self, **manifest: object) -> Self:
+        """The same measurements under another manifest. Nothing is stored."""
+        return replace(self, manifest=self.manifest.model_copy(update=manifest))
 
 
 @dataclass(frozen=True)
@@ -52,17 +56,16 @@ class RunFolder:
             raise InputError(
                 f"{path} is not a run: it has no {MANIFEST}.", "`forkctl status` lists this fork's runs."
             )
-        try:
-            content = json.loads(file.read_bytes())
-            storage.check_format(content.get("format"), FORMAT, file)
-            return cls(path, Manifest.model_validate(content))
-        except (ValueError, AttributeError):
-            raise InputError(f"{file} is damaged, or is not a run's.", "Restore it from a copy.") from None
+        return cls(path, read_stored(Manifest, file, "Restore it from a copy."))
 
-    def rewritten(self, **changes: object) -> Self:
-        manifest = self.manifest.model_copy(update=changes)
-        storage.write_atomically(self.path / MANIFEST, manifest.model_dump_json(indent=2))
-        return type(self)(self.path, manifest)
+    def changed(self, **manifest: object) -> Self:
+        """Unlike `rewritten`, it leaves the stored manifest as it is."""
+        return replace(self, manifest=self.manifest.model_copy(update=manifest))
+
+    def rewritten(self, **manifest: object) -> Self:
+        folder = self.changed(**manifest)
+        storage.write_atomically(self.path / MANIFEST, folder.manifest.model_dump_json(indent=2))
+        return folder
 
     def save(self, record: Measurement | Output | Profile | Divergence) -> None:
         name = f"{record.round:04}-{record.cell}" if isinstance(record, Measurement) else record.cell
@@ -101,6 +104,16 @@ class RunFolder:
             except pydantic.ValidationError:
                 log.warning("%s is damaged and is left out; `forkctl run --resume` makes it again.", file)
         return records
+
+
+def read_stored(kind: type[RecordT], file: Path, fix: str) -> RecordT:
+    """For a record with a `format`. `fix` is what to do if the file is damaged."""
+    try:
+        content = json.loads(file.read_bytes())
+        storage.check_format(content.get("format"), kind.model_fields["format"].default, file)
+        return kind.model_validate(content)
+    except (ValueError, AttributeError):
+        raise InputError(f"{file} is damaged, or is not a run's.", fix) from None
 
 
 def refuse_occupied(path: Path) -> None:

@@ -7,10 +7,9 @@ from typing import Self
 
 import pydantic
 
-from forkctl.errors import InputError, suggest
-from forkctl.runs.metrics import METRICS, Metric
+from forkctl.errors import InputError
+from forkctl.runs.metrics import METRICS, named
 
-_ALIASES = {"vram": "peak_vram", "ram": "peak_ram"}
 # Cards and memory are sold in GB that are GiB.
 _UNITS: dict[str, dict[str, float]] = {
     "MiB": {"m": 1, "mb": 1, "mib": 1, "g": 1024, "gb": 1024, "gib": 1024},
@@ -23,13 +22,6 @@ _UNITS: dict[str, dict[str, float]] = {
 }
 _LEAST_BARE_MIB = 256
 _LIMIT = re.compile(r"\s*(\w+)\s*(<=?|>=?|[=:])\s*(\d+(?:\.\d+)?|\.\d+)\s*([a-z/%]*)\s*", re.ASCII)
-
-
-def metric_named(typed: str) -> Metric:
-    name = typed.strip().lower()
-    if (name := _ALIASES.get(name, name)) not in METRICS:
-        raise InputError(f"There is no metric `{typed}`.", suggest(name, METRICS))
-    return METRICS[name]
 
 
 class Limit(pydantic.BaseModel, frozen=True):
@@ -45,7 +37,7 @@ class Limit(pydantic.BaseModel, frozen=True):
                 f"`{text}` is not a limit.",
                 "Write one metric and a number above 0, such as peak_vram=11.5GiB or ttft=200ms.",
             )
-        metric, sign, figure, unit = metric_named(typed[1]), typed[2][0], float(typed[3]), typed[4]
+        metric, sign, figure, unit = named(typed[1]), typed[2][0], float(typed[3]), typed[4]
         units = {"": 1, metric.unit.lower(): 1} | _UNITS.get(metric.unit, {})
         if unit not in units:
             raise InputError(

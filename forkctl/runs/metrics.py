@@ -63,8 +63,8 @@ SPEEDS = ("generation", "prompt")
 """Tables put these first, and call them `faster` and `slower`."""
 
 
-def named(name: str) -> Metric:
-    """For a name that the user has typed."""
-    if name not in METRICS:
-        raise InputError(f"There is no metric `{name}`.", suggest(name, METRICS))
+def named(typed: str) -> Metric:
+    name = typed.strip().lower()
+    if (name := {"vram": "peak_vram", "ram": "peak_ram"}.get(name, name)) not in METRICS:
+        raise InputError(f"There is no metric `{typed}`.", suggest(name, METRICS))
     return METRICS[name]

@@ -75,8 +75,12 @@ class CellSummary:
     loops: Loops | None = None
 
     @property
+    def about_prompts(self) -> bool:
+        return self.cell.settings.workload.main_speed == "prompt"
+
+    @property
     def main_speed(self) -> Speed:
-        return self.prompt_speed if self.cell.settings.workload.main_speed == "prompt" else self.speed
+        return self.prompt_speed if self.about_prompts else self.speed
 
     @property
     def speed_misleads(self) -> bool:

@@ -42,9 +42,11 @@ def interval(comparison: Comparison) -> str:
     return f"{change(comparison.low)} to {change(comparison.high)}"
 
 
-def factor(ratio: float) -> str:
-    """Three digits, and four where three would hide a small change."""
-    return figure(ratio, 4 if 1 <= ratio < 1.1 else 3)
+def factor(ratio: float, like: float | None = None) -> str:
+    """Three digits, and four where three would hide a small change. Or as many decimals as `like` gets."""
+    like = like or ratio
+    decimals = len(figure(like, 4 if 1 <= like < 1.1 else 3).partition(".")[2])
+    return f"{ratio:,.{decimals}f}"
 
 
 def times(ratio: float) -> str:
@@ -55,11 +57,9 @@ def span(comparison: Comparison) -> str:
     """The interval, as factors."""
     if comparison.low is None or comparison.high is None:
         return "no interval"
-    return (
-        "a vast interval"
-        if comparison.high > 100 * comparison.low
-        else f"{factor(comparison.low)} to {factor(comparison.high)}"
-    )
+    if comparison.high > 100 * comparison.low:
+        return "a vast interval"
+    return f"{factor(comparison.low, comparison.ratio)} to {factor(comparison.high, comparison.ratio)}"
 
 
 def size(byte_count: float) -> str:

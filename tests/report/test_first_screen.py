@@ -10,16 +10,20 @@ import pytest
 
 from forkctl.errors import InputError
 from forkctl.measure.plan import matrix
-from forkctl.report import formats, private
+from forkctl.report import formats, loads, private
 from forkctl.report.charts import quality
 from forkctl.runs.folder import load_run
 from forkctl.runs.record import Conditions
+from forkctl.runs.served import Served
+from forkctl.stats import words
+from forkctl.stats.pairing import Comparison
 from forkctl.stats.summary import summarize
-from tests.report.test_advice import checked, pair, timed
-from tests.report.test_reports import Page, report, text_in
+from tests.report.test_advice import checked, pair, reading, timed
+from tests.report.test_reports import Page, prose, report, text_in
 from tests.stats.runs import MACHINE, cell, pad_run, run_of
 from tests.stats.test_quality import found as scored
 
+PAIR = (("a", None), ("b", "a"))
 NAMES = {"matrix": {"names": {"stock": "cuda", "fork": "new"}}}
 
 
@@ -44,13 +48,46 @@ def test_the_first_screen_has_the_winner_the_hardware_the_cells_and_the_warning(
 def test_many_workloads_still_fit_about_a_screen():
     first = report(pad_run(depths=range(0, 4000, 100), rounds=2, tokens=20)).partition("====")[0]
     assert first.startswith("Of 40 workloads") and first.count("\n") < 80
-    assert "Depth 100:" in first and "96 more cells" in first
+    assert "depth 100:" in first and "96 more cells" in first
+
+
+def test_the_table_of_a_workload_about_prompts_has_their_speed_and_no_times_that_leave_them_out():
+    text = prose(reading(2, a=(500, 8000), b=(400, 12000)))
+    assert "Cell prompt times verdict quality tokens/s" in text and "CELL=b 12,000 1.50 faster" in text
+    assert "50.0% faster than the baseline on prompts" in text
+
+
+def test_a_workload_is_called_what_the_user_typed():
+    cells = [cell(m + name, base and m + base, model=f"synth:{m}") for m in "xy" for name, base in PAIR]
+    measured = [each for m in "xy" for each in (*timed(f"{m}a", 100), *timed(f"{m}b", 150))]
+    text = report(run_of(cells, measured))
+    assert "\n- synth:x: " in text and "\nsynth:y:" in text and "Synth" not in text
+
+
+@pytest.mark.parametrize(
+    ("found", "span"), [((2.2, 1.051, 4.59), "1.05 to 4.59"), ((1.05, 0.9, 1.2), "0.900 to 1.200")]
+)
+def test_an_interval_has_the_precision_of_its_figure(found, span):
+    assert words.span(Comparison(*found)) == span
+
+
+def test_a_table_by_load_gives_the_median_where_a_load_has_too_few_requests_for_a_tail():
+    def shown(requests):
+        cells = [cell(f"c{users}", concurrency=users) for users in requests]
+        one = Served(sent=0, metrics={"ttft": 20.0, "request": 1.0})
+        measured = [
+            m for users, n in requests.items() for m in timed(f"c{users}", 100, rounds=2, requests=(one,) * n)
+        ]
+        return loads.tables(summarize(run_of(cells, measured)))[1]
+
+    assert "ttft_p95" in shown({2: 10, 8: 10}).header
+    assert "ttft" in (table := shown({2: 4, 8: 10})).header and all(map(all, table.rows))
 
 
 def test_compared_quantisations_are_charted_against_their_quality():
     run = pair({"model": "q4.gguf", "build": "cuda"}, outputs=checked(), quality=scored(0.25))
     run = replace(run, divergences=run.divergences | {"a": scored(0.0, name="a")})
-    ((svg, _),) = quality.draw(summarize(run))
+    (svg,) = (picture.svg for picture in quality.draw(summarize(run)))
     assert "q4.gguf: 150 tokens/s, KL 0.25" in text_in(svg) and "synth:small: 100" in text_in(svg)
     assert list(quality.draw(summarize(pair(quality=scored(0.002))))) == []
 

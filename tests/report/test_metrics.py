@@ -135,7 +135,7 @@ def test_throughput_is_plotted_against_latency(axis, loads):
     rng = np.random.default_rng(0)
     cells = [cell(f"c{value}", env={}, **{axis: value}) for value in loads]
     measurements = [m for c in cells for m in measured(c.id, USUAL, rng)]
-    ((svg, _),) = load.draw(summarize(run_of(cells, measurements)))
+    (svg,) = (picture.svg for picture in load.draw(summarize(run_of(cells, measurements))))
     assert "throughput" in text_in(svg) and "time to first token" in text_in(svg)
     assert {str(value or "back") for value in loads} <= set(text_in(svg).split())
     assert list(load.draw(summarize(run(other={})))) == []

@@ -7,6 +7,7 @@ from forkctl.cli import orders, results
 
 @click.command("attribute", short_help="Measure each patch's own gain.")
 @orders.measuring_options
+@orders.build_only
 @click.option(
     "--format",
     type=click.Choice(["table", "md", "html", "svg", "json", "csv"]),

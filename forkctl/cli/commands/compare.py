@@ -37,4 +37,4 @@ def command(
 
     format = results.choose_format(format, output, page.FORMATS)
     found = changes.compare(old, new, changes.PROCESS_NOISE if noise is None else noise / 100, same_model)
-    results.emit(page.render(found, format), output)
+    results.emit(page.FORMATS[format](found), output)

@@ -8,6 +8,7 @@ from forkctl.cli import orders, results
 @click.command("review", short_help="Say whether a change is faster, and whether it is safe.")
 @click.argument("ref", required=False)
 @orders.measuring_options
+@orders.build_only
 @click.option("--on-fork", is_flag=True, help="Compare the series with and without the change.")
 @click.option("--ops", metavar="LIST", help="Upstream's cases for these operations, such as MUL_MAT,ROPE.")
 @click.option("--op-params", metavar="REGEX", help="Only upstream's cases whose parameters match.")

@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,31 +15,19 @@ def _gate(text: str) -> tuple[str, float]:
         raise click.BadParameter(
             f"write `{text}` as one metric and a percentage, such as ttft=10 or ttft=2.5"
         )
-    metric, percent = named(typed[1].lower()), float(typed[2] or 1)
+    metric, percent = named(typed[1]), float(typed[2] or 1)
     if metric.better == "higher" and percent >= 100:
         raise click.BadParameter(f"{metric.title} cannot fall by more than {percent:g}%")
     return metric.name, percent
 
 
 @click.command("run", short_help="Measure a matrix, building whatever is missing.")
-@orders.matrix_options
-@click.option(
-    "--rounds", metavar="N|auto", help="Measurements of each cell; auto goes on until verdicts settle."
-)
+@orders.measuring_options
 @click.option(
     "--limit", "limits", multiple=True, metavar="METRIC=VALUE", help="A service level, such as ttft_p95=1s."
 )
-@click.option("--budget", metavar="TIME", help="Start no round after this much measuring. With auto: 30m.")
-@click.option("--margin", metavar="PERCENT", help="Differences within this count as the same. Default: 1.")
-@click.option("--check-output/--no-check-output", default=None, help="Compare greedy output. Default: on.")
 @click.option(
     "--allow-loss", is_flag=True, default=None, help="Recommend a cell although it may lose quality."
-)
-@click.option(
-    "--resume",
-    metavar="RUN",
-    type=click.Path(path_type=Path),
-    help="Do what is missing of a run, up to --rounds.",
 )
 @click.option(
     "--fail-if-slower",

@@ -42,27 +42,15 @@ _KEYS = {
 )
 @click.option("--only", multiple=True, metavar="NAMES", help="Search only these dimensions, and your own.")
 @click.option("--without", multiple=True, metavar="NAMES", help="Leave these dimensions at their defaults.")
-@click.option("--requests", metavar="N", help="Conversations in one measurement.")
-@click.option("--timeout", metavar="TIME", help="The limit for one measurement, such as 2m.")
+@orders.starting_options
 @click.option("--margin", metavar="PERCENT", help="A gain within this counts as none. Default: 1.")
-@click.option("--seed", metavar="N", help="For the search and for sampling. Default: random.")
 @click.option("--check-output/--no-check-output", default=None, help="Of the finalists. Default: on.")
-@click.option("--lean/--no-lean", default=None, help="Compile only the CUDA kernels for this model.")
-@options.toolchain_options
 @click.option("--gpus", metavar="GPU", help="The GPU to use, such as 1.")
 @click.option("--dry-run", is_flag=True, help="Show the need and the space, and measure nothing.")
-@click.option("--force", is_flag=True, help="Go on although a check says that the result would mislead.")
 @click.option(
     "--resume", metavar="RUN", type=click.Path(path_type=Path), help="Go on with a search, or show it."
 )
 @click.option("--format", type=click.Choice(_FORMATS), default="table", show_default=True)
-@click.option(
-    "-o",
-    "--output",
-    metavar="RUN",
-    type=click.Path(path_type=Path),
-    help="Default: a new folder in results/.",
-)
 def command(
     model: str | None,
     context: str | None,

@@ -5,14 +5,17 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from forkctl.report import private
+from forkctl.report.document import Picture
 from forkctl.text import printable
+
+LineT = TypeVar("LineT", bound=Sized)
 
 WIDTH_INCHES = 7.0
 _BOTTOM_INCHES = 0.5
@@ -20,6 +23,8 @@ _BOTTOM_INCHES = 0.5
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#767676"
 SERIES = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, "#000000", GREY)
 MARKERS = "osD^vPX*"
+BY_VERDICT = {"faster": GREEN, "better": GREEN, "slower": RED, "worse": RED, "same": BLUE, "undecided": GREY}
+MOST_PICTURES = 4
 
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -56,6 +61,25 @@ def svg_of(figure: Figure) -> str:
     svg = output.getvalue()
     svg = re.sub(r"(?m)^ +", "", svg[svg.index("<svg") :])
     return re.sub(r"<(?:path|use) [^>]*>", lambda tag: re.sub(r"(\.\d\d)\d+", r"\1", tag[0]), svg)
+
+
+def as_change(ratio: float, _tick: object) -> str:
+    """For an axis of ratios."""
+    change = round((ratio - 1) * 100, 3)
+    return f"{change:+g}%" if change else "0"
+
+
+def sweeps(
+    families: Mapping[str, dict[str, LineT]], picture: Callable[[dict[str, LineT]], str]
+) -> Iterator[Picture]:
+    """Each family has a caption, and lines by their labels. It is drawn if a line has several points."""
+    swept = {caption: lines for caption, lines in families.items() if any(len(s) > 1 for s in lines.values())}
+    for caption, lines in list(swept.items())[:MOST_PICTURES]:
+        if len(lines) > len(SERIES):
+            caption += f" The first {len(SERIES)} of {len(lines)} settings."
+        if len(swept) > MOST_PICTURES:
+            caption += f" One of the first {MOST_PICTURES} of {len(swept)} workloads."
+        yield Picture(picture(dict(list(lines.items())[: len(SERIES)])), caption)
 
 
 def fit(text: str, width: int = 90, lines: int = 1) -> str:

@@ -3,31 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from forkctl.report.charts.canvas import MARKERS, SERIES, canvas, fit, svg_of
+from forkctl.report.charts.canvas import MARKERS, SERIES, canvas, fit, svg_of, sweeps
+from forkctl.report.document import Picture
 from forkctl.stats import labels
 from forkctl.stats.summary import Speed, Summary
 
-_MOST_PICTURES = 4
 
-
-def draw(summary: Summary) -> Iterator[tuple[str, str]]:
-    """A picture and its caption for each workload that was measured at several depths."""
+def draw(summary: Summary) -> Iterator[Picture]:
+    """For each workload that was measured at several depths."""
     models = labels.model_names(summary.manifest)
     families: dict[str, dict[str, dict[int, Speed]]] = defaultdict(lambda: defaultdict(dict))
     for group in summary.groups:
         title = labels.workload_title(group.workload, models[group.workload.model], with_depth=False)
-        for cell in group.cells:
-            if cell.speed.samples:
-                families[title][cell.label][group.workload.depth] = cell.speed
-    swept = [(title, lines) for title, lines in families.items() if any(len(s) > 1 for s in lines.values())]
-    for title, lines in swept[:_MOST_PICTURES]:
-        shown = dict(list(lines.items())[: len(SERIES)])
         caption = f"Speed against depth: {title}. Bars span the measurements."
-        if len(shown) < len(lines):
-            caption += f" The first {len(shown)} of {len(lines)} settings."
-        if len(swept) > _MOST_PICTURES:
-            caption += f" One of the first {_MOST_PICTURES} of {len(swept)} workloads."
-        yield _picture(shown), caption
+        for cell in group.cells:
+            if cell.main_speed.samples:
+                families[caption][cell.label][group.workload.depth] = cell.main_speed
+    return sweeps(families, _picture)
 
 
 def _picture(lines: dict[str, dict[int, Speed]]) -> str:

@@ -100,7 +100,7 @@ def _panel(axes: Axes, cells: list[_Cell], peers: list[Latency], name_workload: 
 
     first, last = cells[0], cells[-1]
     if len(cells) == 1:
-        name = first.label + f" ({first.group.title})" * name_workload
+        name = f"{first.label} ({first.group.title})" if name_workload else first.label
         remark = stalls.describe(first.latency)
     else:
         name = f"{len(cells)} cells, from {first.label} to {last.label}"

@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from forkctl.report.charts.canvas import MARKERS, SERIES, canvas, fit, svg_of
+from forkctl.report.charts.canvas import MARKERS, SERIES, canvas, fit, svg_of, sweeps
+from forkctl.report.document import Picture
 from forkctl.runs.metrics import METRICS
 from forkctl.runs.record import RECORDED
 from forkctl.stats import labels
 from forkctl.stats.summary import CellSummary, Summary
 
-_MOST_PICTURES = 4
 _LATENCIES = ("stream_speed", "ttft", "token_p99")
 _AXES = {"rate": (None, "requests a second"), "concurrency": (1, "streams at once")}
 """The value that a workload's title leaves out, and what the figures count."""
@@ -19,22 +19,9 @@ Lines = dict[str, dict[float, CellSummary]]
 """By label, then by load."""
 
 
-def draw(summary: Summary) -> Iterator[tuple[str, str]]:
-    """A picture and its caption for each workload that was measured under several loads."""
-    swept = [
-        (axis, title, lines)
-        for axis in _AXES
-        for title, lines in _families(summary, axis).items()
-        if any(len(line) > 1 for line in lines.values())
-    ]
-    for axis, title, lines in swept[:_MOST_PICTURES]:
-        shown = dict(list(lines.items())[: len(SERIES)])
-        caption = f"{title}. The figures at the dots are {_AXES[axis][1]}. Further right is more in total."
-        if len(shown) < len(lines):
-            caption += f" The first {len(shown)} of {len(lines)} settings."
-        if len(swept) > _MOST_PICTURES:
-            caption += f" One of the first {_MOST_PICTURES} of {len(swept)} workloads."
-        yield _picture(shown), caption
+def draw(summary: Summary) -> Iterator[Picture]:
+    """For each workload that was measured under several loads."""
+    return sweeps(_families(summary, "rate") | _families(summary, "concurrency"), _picture)
 
 
 def _families(summary: Summary, axis: str) -> dict[str, Lines]:
@@ -43,9 +30,10 @@ def _families(summary: Summary, axis: str) -> dict[str, Lines]:
     for group in summary.groups:
         rest = group.workload._replace(**{axis: _AXES[axis][0]})  # type: ignore[arg-type]
         title = labels.workload_title(rest, models[rest.model])
+        caption = f"{title}. The figures at the dots are {_AXES[axis][1]}. Further right is more in total."
         for cell in group.cells if group.workload.rate != RECORDED else ():
             if cell.speed.samples and not cell.metrics.keys().isdisjoint(_LATENCIES):
-                families[title][cell.marked_label][getattr(group.workload, axis) or math.inf] = cell
+                families[caption][cell.marked_label][getattr(group.workload, axis) or math.inf] = cell
     return families
 
 

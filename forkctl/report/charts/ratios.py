@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
-from forkctl.report.charts.canvas import BLUE, GREEN, GREY, RED, canvas, fit, svg_of
+from forkctl.report.charts.canvas import BY_VERDICT, as_change, canvas, fit, svg_of
 from forkctl.stats import words
 from forkctl.stats.pairing import Comparison
 
 MOST_ROWS = 30
-_COLOURS = {"faster": GREEN, "better": GREEN, "slower": RED, "worse": RED, "same": BLUE, "undecided": GREY}
 
 
 class Row(NamedTuple):
@@ -44,7 +43,7 @@ def draw(rows: Sequence[Row], margin: float, of: str = "tokens a second") -> str
                 axes.text(-0.92, y, fit(line, 80), transform=beside, va="center", weight="bold", bbox=box)
                 continue
             found, verdict = line.found, line.verdict or line.found.verdict
-            colour = _COLOURS[verdict]
+            colour = BY_VERDICT[verdict]
             axes.plot(found.pairs, [y] * len(found.pairs), "|", color=colour, alpha=0.5, markersize=8)
             if found.low is not None and found.high is not None:
                 axes.plot([max(found.low, left), min(found.high, right)], [y, y], color=colour, linewidth=2)
@@ -56,13 +55,8 @@ def draw(rows: Sequence[Row], margin: float, of: str = "tokens a second") -> str
         axes.spines["left"].set_visible(False)
         changes = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(left - 1, right - 1)
         axes.set_xticks([1 + change for change in changes if left <= 1 + change <= right])
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: _percent(ratio)))
+        axes.xaxis.set_major_formatter(as_change)
         return svg_of(figure)
-
-
-def _percent(ratio: float) -> str:
-    change = round((ratio - 1) * 100, 3)
-    return f"{change:+g}%" if change else "0"
 
 
 def _limits(found: list[Comparison], margin: float) -> tuple[float, float]:

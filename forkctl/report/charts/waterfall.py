@@ -3,15 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter
 
-from forkctl.report.charts.canvas import BLUE, GREEN, GREY, RED, canvas, fit, svg_of
+from forkctl.report.charts.canvas import BY_VERDICT, GREY, as_change, canvas, fit, svg_of
 from forkctl.stats import words
 from forkctl.stats.pairing import Comparison
 
 Steps = Sequence[tuple[str, Comparison | None]]
-
-_COLOURS = {"faster": GREEN, "slower": RED, "same": BLUE, "undecided": GREY}
 
 
 def draw(workloads: Mapping[str, Steps]) -> str:
@@ -32,7 +29,7 @@ def _draw_steps(axes: Axes, steps: Steps) -> None:
         if own is None:
             axes.text(1.03, y, "not measured", transform=beside, va="center", color=GREY)
             continue
-        start, colour = levels[-1], _COLOURS[own.verdict]
+        start, colour = levels[-1], BY_VERDICT[own.verdict]
         levels.append(start * own.ratio)
         axes.barh(y, levels[-1] - start, 0.6, start, color=colour)
         axes.plot([levels[-1]] * 2, [y - 0.3, y + 0.7], color=GREY, linewidth=0.6)
@@ -45,4 +42,4 @@ def _draw_steps(axes: Axes, steps: Steps) -> None:
     axes.axvline(1, color="black", linewidth=0.6)
     axes.set(xlim=(min(levels) - room, max(levels) + room), ylim=(len(steps) - 0.5, -0.5))
     axes.set_yticks(range(len(steps)), [fit(name, 30) for name, _ in steps])
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{round((ratio - 1) * 100, 3):+g}%"))
+    axes.xaxis.set_major_formatter(as_change)

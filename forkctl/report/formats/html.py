@@ -13,11 +13,11 @@ from forkctl.stats.summary import Summary
 def render(page: Page) -> str:
     summary = page.summary
     blocks = page.answer() + page.recommendation(after_answer=True) + page.pictures()
-    blocks += _section("Speed against quality", [Picture(*picture) for picture in quality.draw(summary)])
+    blocks += _section("Speed against quality", list(quality.draw(summary)))
     blocks += _section("Change against the baseline", _ratios(summary) + _other_ratios(summary))
-    blocks += _section("Throughput against latency", [Picture(*picture) for picture in load.draw(summary)])
+    blocks += _section("Throughput against latency", list(load.draw(summary)))
     blocks += _section("Latency against context position", _latency(summary))
-    blocks += _section("Speed against depth", [Picture(*picture) for picture in depth.draw(summary)])
+    blocks += _section("Speed against depth", list(depth.draw(summary)))
     blocks += _section("Where a decode step's time goes", _profile(summary))
     blocks += page.results() + page.method()
     return html.write(provenance.title(summary), [*blocks, Heading("How to repeat"), *page.how_to_repeat()])
@@ -56,7 +56,7 @@ def _other_ratios(summary: Summary) -> list[Picture]:
         for name, metric in METRICS.items()
         for group in summary.groups
         for cell in group.cells
-        if name != "generation" and (measure := cell.metrics.get(name)) and measure.versus
+        if name != group.workload.main_speed and (measure := cell.metrics.get(name)) and measure.versus
         if measure.verdict in ("better", "worse")
     ]
     caption = "The other metrics, where they are shown to differ. The tables have all."

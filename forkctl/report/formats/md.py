@@ -6,5 +6,4 @@ from forkctl.report.writers import markdown
 
 def render(page: Page) -> str:
     blocks = page.answer() + page.results() + page.method() + page.recommendation()
-    repeat = markdown.write(page.how_to_repeat())
-    return f"{markdown.write(blocks)}\n<details>\n<summary>How to repeat</summary>\n\n{repeat}\n</details>\n"
+    return markdown.write(blocks) + "\n" + markdown.folded("How to repeat", page.how_to_repeat())

@@ -17,6 +17,10 @@ def write(blocks: list[Block]) -> str:
     return "\n\n".join(part for block in blocks if (part := _block(private.in_block(block)))) + "\n"
 
 
+def folded(title: str, blocks: list[Block]) -> str:
+    return f"<details>\n<summary>{title}</summary>\n\n{write(blocks)}\n</details>\n"
+
+
 def _block(block: Block) -> str:
     match block:
         case Heading(text):

@@ -1,7 +1,7 @@
 """Each patch's own gain: every build of a run against the build before it, in the same rounds."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from forkctl.errors import InputError
@@ -39,7 +39,7 @@ def chained(run: Run) -> Run:
     for cell in run.manifest.cells:
         cells.append(cell.model_copy(update={"baseline": previous.get(cell.settings.workload)}))
         previous[cell.settings.workload] = cell.id
-    return replace(run, manifest=run.manifest.model_copy(update={"cells": tuple(cells)}))
+    return run.changed(cells=tuple(cells))
 
 
 def steps_of(summary: Summary) -> dict[str, list[Step]]:

@@ -4,9 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from forkctl.errors import InputError, suggest
 from forkctl.report.document import Block, Bullets, Paragraph, Picture, Table
-from forkctl.report.writers import data, markdown, text
+from forkctl.report.writers import data, html, markdown, text
 from forkctl.stats import words
 from forkctl.studies.compare.changes import MARGIN, Change, Changes
 from forkctl.studies.compare.results import Result, Side
@@ -131,12 +130,11 @@ def _csv(changes: Changes) -> str:
 
 def _html(changes: Changes) -> str:
     from forkctl.report.charts import ratios
-    from forkctl.report.writers import html
 
     blocks = _blocks(changes)
     rows = [ratios.Row("New against old", _name(change), change.found) for change in changes.changes]
     if svg := ratios.draw(rows, MARGIN):
-        largest = f" These are the {ratios.MOST_ROWS} largest." * (len(rows) > ratios.MOST_ROWS)
+        largest = f" These are the {ratios.MOST_ROWS} largest." if rows[ratios.MOST_ROWS :] else ""
         blocks.append(Picture(svg, f"Dots are the changes, and bars their 95% intervals.{largest}"))
     return html.write("forkctl compare", blocks)
 
@@ -148,9 +146,3 @@ FORMATS: dict[str, Callable[[Changes], str]] = {
     "json": _json,
     "html": _html,
 }
-
-
-def render(changes: Changes, format: str) -> str:
-    if format not in FORMATS:
-        raise InputError(f"There is no format `{format}` for a comparison.", suggest(format, FORMATS))
-    return FORMATS[format](changes)

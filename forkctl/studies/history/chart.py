@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from matplotlib import dates
-from matplotlib.ticker import FuncFormatter
 
-from forkctl.report.charts.canvas import GREY, MARKERS, SERIES, canvas, fit, svg_of
+from forkctl.report.charts.canvas import GREY, MARKERS, SERIES, as_change, canvas, fit, svg_of
 from forkctl.stats.pairing import Comparison
 from forkctl.studies.history.entries import Entry
 
@@ -60,7 +59,7 @@ def _picture(lines: dict[str, Line], entries: Sequence[Entry]) -> str:
         ticks = dates.AutoDateLocator(minticks=3, maxticks=8)  # type: ignore[no-untyped-call]
         axes.xaxis.set_major_locator(ticks)
         axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(ticks))  # type: ignore[no-untyped-call]
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{round((ratio - 1) * 100, 2):+g}%"))
+        axes.yaxis.set_major_formatter(as_change)
         axes.set(xlim=(first - room, last + room), ylim=(bottom, top), ylabel="against stock")
         figure.legend(handles, [fit(name, 100) for name in lines], loc="upper left", labelspacing=0.3)
         return svg_of(figure)

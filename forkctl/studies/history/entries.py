@@ -64,11 +64,8 @@ def _numbered(entries: Sequence[Entry]) -> Iterator[Entry]:
         hosts[entry.machine].setdefault(entry.host, len(hosts[entry.machine]) + 1)
     for entry in entries:
         alike = hosts[entry.machine]
-        yield (
-            replace(entry, machine=f"{entry.machine} (machine {alike[entry.host]})")
-            if len(alike) > 1
-            else entry
-        )
+        number = f" (machine {alike[entry.host]})" if len(alike) > 1 else ""
+        yield replace(entry, machine=entry.machine + number)
 
 
 def _entry(summary: Summary) -> Entry:
@@ -116,7 +113,7 @@ def _ratios(summary: Summary) -> Iterator[Ratio]:
     pairs = [(fork, stock[key]) for key, fork in forks.items() if key in stock]
     cells = {base.cell.id: base.cell.model_copy(update={"baseline": None}) for _, base in pairs}
     cells |= {fork.cell.id: fork.cell.model_copy(update={"baseline": base.cell.id}) for fork, base in pairs}
-    paired = replace(summary.run, manifest=manifest.model_copy(update={"cells": tuple(cells.values())}))
+    paired = summary.run.changed(cells=tuple(cells.values()))
     found, models = Pairs(paired).compare(), labels.model_names(manifest)
     for fork, _ in pairs:
         if fork.cell.id in found:

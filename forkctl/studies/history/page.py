@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from forkctl.report import private
 from forkctl.report.document import Block, Bullets, Heading, Paragraph, Picture, Table
-from forkctl.report.writers import data, markdown, text
+from forkctl.report.writers import data, html, markdown, text
 from forkctl.stats import words
 from forkctl.studies.history.entries import Entry, History
 
@@ -51,12 +51,6 @@ def _pictures(entries: list[Entry]) -> list[Block]:
     return [Picture(svg, caption) for svg in timeline.draw(entries)] or [Paragraph(none)]
 
 
-def _html(history: History) -> str:
-    from forkctl.report.writers import html
-
-    return html.write("forkctl history", _blocks(history, _pictures))
-
-
 def _facts(entry: Entry) -> dict[str, object]:
     return {
         "run": str(private.near(entry.path)),
@@ -90,5 +84,5 @@ FORMATS: dict[str, Callable[[History], str]] = {
     "md": lambda history: markdown.write(_blocks(history)),
     "csv": _csv,
     "json": _json,
-    "html": _html,
+    "html": lambda history: html.write("forkctl history", _blocks(history, _pictures)),
 }

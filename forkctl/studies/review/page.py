@@ -1,8 +1,8 @@
 """The evidence for a change, as one page with a conclusion."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -23,6 +23,7 @@ State = Literal["passed", "failed", "missing", "skipped"]
 EXIT_FAILED, EXIT_INCOMPLETE = 1, 3
 
 _NAMED = 20
+_SKIPPABLE = {"quality": "Quality", "op-tests": "Operation tests", "op-speed": "Operation speed"}
 _OUTCOMES = {
     0: "No harm was found in what ran.",
     EXIT_FAILED: "The change does harm.",
@@ -52,11 +53,7 @@ def evidence(run: Run, review: Review) -> Evidence:
         "Operation tests": _tests(review.tests),
         "Operation speed": _times(review.times, run.manifest.margin),
     }
-    for key, title in (
-        ("quality", "Quality"),
-        ("op-tests", "Operation tests"),
-        ("op-speed", "Operation speed"),
-    ):
+    for key, title in _SKIPPABLE.items():
         if key in review.skipped and parts[title].state == "missing":
             parts[title] = Part("skipped", "Missing: it was left out with --skip.")
     conclusion, status = _conclusion(parts)
@@ -68,10 +65,9 @@ def evidence(run: Run, review: Review) -> Evidence:
     for title, part in parts.items():
         blocks += [Heading(title), Paragraph(part.finding), *part.blocks]
     blocks += page.method()
-    repeat = markdown.write(provenance.command(summary))
     ending = markdown.write([Heading("Conclusion"), Paragraph(conclusion)])
-    details = f"<details>\n<summary>How to repeat</summary>\n\n{repeat}\n</details>"
-    return Evidence(f"{markdown.write(blocks)}\n{details}\n\n{ending}", status)
+    details = markdown.folded("How to repeat", provenance.command(summary))
+    return Evidence(f"{markdown.write(blocks)}\n{details}\n{ending}", status)
 
 
 def _relabelled(run: Run) -> Run:
@@ -85,7 +81,7 @@ def _relabelled(run: Run) -> Run:
     matrix = run.manifest.matrix | {
         "names": {name: value for name, value in given.items() if value not in builds}
     }
-    return replace(run, manifest=run.manifest.model_copy(update={"builds": builds, "matrix": matrix}))
+    return run.changed(builds=builds, matrix=matrix)
 
 
 def _conclusion(parts: dict[str, Part]) -> tuple[str, int]:
@@ -183,16 +179,12 @@ def _tests(tests: OperationTests | None) -> Part:
         finding += f" {len(tests.failed_before):,} more failed with and without the change."
     if tests.failed:
         finding += f" {len(tests.failed):,} failed only with the change."
-    items = _first(
-        map(_short, [*tests.failed, *(f"Without the change too: {case}" for case in tests.failed_before)])
-    )
+    cases = [*tests.failed, *(f"Without the change too: {case}" for case in tests.failed_before)]
+    items = [_short(case) for case in cases[:_NAMED]]
+    if cases[_NAMED:]:
+        items.append(f"and {len(cases) - _NAMED:,} more")
     state: State = "failed" if tests.failed else "passed" if tests.passed else "missing"
     return Part(state, finding, [Bullets(items)] if items else [])
-
-
-def _first(items: Iterable[str]) -> list[str]:
-    every = list(items)
-    return [*every[:_NAMED], f"and {len(every) - _NAMED:,} more"] if every[_NAMED:] else every
 
 
 def _times(times: OperationTimes | None, margin: float) -> Part:

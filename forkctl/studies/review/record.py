@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Self
 
-import pydantic
-
 from forkctl import storage
 from forkctl.errors import InputError
+from forkctl.runs.folder import read_stored
 from forkctl.runs.record import FORMAT, Record
 
 FILE = "review.json"
@@ -58,11 +57,6 @@ class Review(Record):
 
     @classmethod
     def read(cls, run: Path) -> Self:
-        try:
-            review = cls.model_validate_json((run / FILE).read_bytes())
-        except (FileNotFoundError, pydantic.ValidationError):
-            raise InputError(
-                f"{run} is not a review: its {FILE} is missing or damaged.", "Start a new review."
-            ) from None
-        storage.check_format(review.format, FORMAT, run / FILE)
-        return review
+        if not (run / FILE).is_file():
+            raise InputError(f"{run} is not a review: it has no {FILE}.", "Start a new review.")
+        return read_stored(cls, run / FILE, "Start a new review.")

@@ -1,7 +1,8 @@
 """Speed against memory, for each setting that a search tried."""
 
 from forkctl.report.charts.canvas import BLUE, GREEN, GREY, RED, canvas, fit, svg_of
-from forkctl.studies.tune.need import REQUEST, metric_of
+from forkctl.runs.metrics import METRICS
+from forkctl.studies.tune.need import REQUEST
 from forkctl.studies.tune.outcome import Outcome
 
 _MEMORIES = ("peak_vram", "peak_ram")
@@ -11,7 +12,7 @@ def draw(outcome: Outcome) -> str | None:
     tuning, need = outcome.tuning, outcome.tuning.need
     tried = [means for point in {trial.point for trial in tuning.trials} if (means := tuning.means(point))]
     memory = next((name for name in _MEMORIES if tried and all(name in means for means in tried)), None)
-    speed = metric_of(REQUEST.name if need.objective in _MEMORIES else need.objective)
+    speed = METRICS[REQUEST.name if need.objective in _MEMORIES else need.objective]
     if memory is None:
         return None
     baselines = [each.values for each in outcome.finalists if each.cell.is_baseline]
@@ -30,7 +31,7 @@ def draw(outcome: Outcome) -> str | None:
         for limit in need.limits:
             if limit.metric == memory:
                 axes.axvline(limit.bound, color=RED, linewidth=0.8, linestyle="--", label="limit")
-        axes.set(xlabel=f"{metric_of(memory).title}, MiB", ylabel=fit(f"{speed.title}, {speed.unit}", 48))
+        axes.set(xlabel=f"{METRICS[memory].title}, MiB", ylabel=fit(f"{speed.title}, {speed.unit}", 48))
         if speed.better == "lower":
             axes.invert_yaxis()
         figure.legend(loc="upper center", ncols=5, columnspacing=1, handletextpad=0.3)

@@ -89,8 +89,7 @@ class MachineLab:
         if expected > seconds:
             return Loss(verdict="unchecked", detail=f"`quality` would take {expected:.0f} s: raise --budget")
         folder = self._search_folder(max(seconds, 5))
-        pair = RunFolder(folder.path, folder.manifest.model_copy(update={"cells": cells}))
-        found = check.check(pair, self._lane, text)
+        found = check.check(folder.changed(cells=cells), self._lane, text)
         quality, before = Quality(found[own.id]), Quality(found[base.id]).worst.perplexity
         if quality.verdict is None:
             return Loss(verdict="unchecked", detail=f"`quality` gave no verdict: {quality.gap}")
@@ -120,17 +119,14 @@ class MachineLab:
     def confirm(self, seconds: float) -> None:
         """The outputs are checked after the first rounds, so that a budget that runs out costs only rounds."""
         until, lanes = self.clock() + seconds, [self._lane]
-        manifest = self._folder.manifest.model_copy(update={"matrix": self._within(max(seconds, 30))})
-        folder = RunFolder(self._folder.path, manifest)
-        schedule.measure(folder, lanes, rounds=range(min(manifest.rounds, SURE_ROUNDS)))
+        folder = self._folder.changed(matrix=self._within(max(seconds, 30)))
+        schedule.measure(folder, lanes, rounds=range(min(folder.manifest.rounds, SURE_ROUNDS)))
         schedule.check_outputs(folder, self._lane)
         done = folder.read().measurements
         used = sum(measurement.seconds for measurement in done)
         a_round = used / len({measurement.round for measurement in done})
         budget = max(used + 0.95 * (until - self.clock()) - a_round, 1e-3)
-        schedule.measure(
-            RunFolder(folder.path, manifest.model_copy(update={"budget_seconds": budget})), lanes
-        )
+        schedule.measure(folder.changed(budget_seconds=budget), lanes)
 
     def _within(self, timeout: float) -> dict[str, Any]:
         """The run's matrix, with no longer a limit for one measurement."""

@@ -3,16 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from forkctl.errors import InputError
-from forkctl.runs.limits import Limit, metric_named
-from forkctl.runs.metrics import METRICS, Metric
+from forkctl.runs.limits import Limit
+from forkctl.runs.metrics import METRICS, named
 from forkctl.runs.record import Record, Sample, Settings
 from forkctl.stats import requests
 
 REQUEST = METRICS["request"]
-
-
-def metric_of(name: str) -> Metric:
-    return METRICS[name]
 
 
 def values_of(sample: Sample, settings: Settings) -> dict[str, float]:
@@ -34,11 +30,11 @@ class Need(Record):
     def merit(self, values: Mapping[str, float]) -> float:
         """The objective, turned so that more is better."""
         value = max(values[self.objective], 1e-9)
-        return value if metric_of(self.objective).better == "higher" else 1 / value
+        return value if METRICS[self.objective].better == "higher" else 1 / value
 
 
 def read(objective: str, limits: Sequence[str], allow_loss: bool) -> Need:
-    metric = metric_named(objective)
+    metric = named(objective)
     if not metric.unit:
         raise InputError(
             f"The {metric.title} is a means, and not every setting has it.", "Optimise a speed or a time."

@@ -9,10 +9,10 @@ from typing import Any
 from forkctl.report import advice, answer, private, provenance
 from forkctl.report.document import Block, Bullets, Command, Heading, Lead, Paragraph, Picture, Table
 from forkctl.report.page import Page
+from forkctl.runs.metrics import METRICS
 from forkctl.stats import words
 from forkctl.stats.summary import Summary
 from forkctl.studies.tune.configs import Server
-from forkctl.studies.tune.need import metric_of
 from forkctl.studies.tune.outcome import Finalist, Outcome, outcome_of
 from forkctl.studies.tune.record import Dimension, Tuning
 
@@ -83,7 +83,7 @@ def _choices(dimension: Dimension) -> str:
 
 def _need(tuning: Tuning) -> str:
     need = tuning.need
-    metric = metric_of(need.objective)
+    metric = METRICS[need.objective]
     terms = [f"{need.context:,} tokens of context"] if need.context else []
     terms += [f"a {limit}" for limit in need.limits]
     aim = f"The aim is the {'highest' if metric.better == 'higher' else 'lowest'} {metric.title}"
@@ -105,7 +105,7 @@ def _lead(summary: Summary, outcome: Outcome) -> str:
     winner, gain = outcome.winner, outcome.gain
     if not (winner and gain and outcome.tuning.stage == "done" and gain.verdict == "faster"):
         return conclusion(summary, outcome)
-    metric = metric_of(outcome.tuning.need.objective)
+    metric = METRICS[outcome.tuning.need.objective]
     return (
         f"{_label(outcome, winner)} is {words.times(gain.ratio)} as good as {_label(outcome, outcome.finalists[0])} "
         f"in {metric.title} ({words.span(gain)})."
@@ -113,7 +113,7 @@ def _lead(summary: Summary, outcome: Outcome) -> str:
 
 
 def _finalists(outcome: Outcome) -> list[Block]:
-    metric = metric_of(outcome.tuning.need.objective)
+    metric = METRICS[outcome.tuning.need.objective]
     header = [words.capital(metric.title), "n", metric.unit, "gain", "95% interval", "verdict"]
     return [Table(header, [_row(outcome, each) for each in outcome.finalists])] if outcome.finalists else []
 
@@ -145,7 +145,7 @@ def _row(outcome: Outcome, finalist: Finalist) -> list[str]:
 
 
 def _verdict(outcome: Outcome, verdict: str) -> str:
-    timed = metric_of(outcome.tuning.need.objective).unit in ("s", "ms", "tokens/s")
+    timed = METRICS[outcome.tuning.need.objective].unit in ("s", "ms", "tokens/s")
     return verdict if timed else {"faster": "better", "slower": "worse"}.get(verdict, verdict)
 
 
@@ -207,7 +207,7 @@ def conclusion(summary: Summary, outcome: Outcome) -> str:
 
 def _for_winner(outcome: Outcome, winner: Finalist, baseline: Finalist) -> list[str]:
     need, gain = outcome.tuning.need, winner.gain
-    metric = metric_of(need.objective)
+    metric = METRICS[need.objective]
     text = f"Use {_label(outcome, winner)}. Its {metric.title} is {metric.show(winner.values[metric.name])}"
     if gain:
         pairs = words.count(len(gain.pairs), "fresh round")
@@ -222,7 +222,7 @@ def unmet(outcome: Outcome) -> str:
     if nearest and (values := tuning.means(nearest.point)):
         figures = [
             f"a {metric.title} of {metric.show(values[metric.name])}"
-            for metric in (metric_of(limit.metric) for limit in tuning.need.limits)
+            for metric in (METRICS[limit.metric] for limit in tuning.need.limits)
             if metric.name in values
         ]
         had = f", which had {words.listed(figures)} in the search" if figures else ""

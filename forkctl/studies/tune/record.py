@@ -1,13 +1,12 @@
 """What a search for the best flags stores, beside the manifest and measurements of its confirmation."""
 
-import json
 import shlex
 import statistics
 from pathlib import Path
 from typing import Literal
 
 from forkctl import storage
-from forkctl.errors import InputError
+from forkctl.runs.folder import read_stored
 from forkctl.runs.record import Record, Settings
 from forkctl.studies.tune.need import Need
 
@@ -109,14 +108,5 @@ class Tuning(Record):
 
 def load(run: Path) -> Tuning | None:
     """None for a run that is no search."""
-    file = run / FILE
-    if not file.is_file():
-        return None
-    try:
-        content = json.loads(file.read_bytes())
-        storage.check_format(content.get("format"), FORMAT, file)
-        return Tuning.model_validate(content)
-    except (ValueError, AttributeError):
-        raise InputError(
-            f"{file} is damaged.", "Restore it from a copy, or delete it to read the rest."
-        ) from None
+    file, fix = run / FILE, "Restore it from a copy, or delete it to read the rest."
+    return read_stored(Tuning, file, fix) if file.is_file() else None

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from forkctl import progress
 from forkctl.errors import InputError
+from forkctl.runs.metrics import METRICS
 from forkctl.stats import words
-from forkctl.studies.tune.need import metric_of
 from forkctl.studies.tune.record import Loss, Pick, Point, Trial, Tuning
 from forkctl.studies.tune.region import changed
 from forkctl.studies.tune.search import Search
@@ -209,7 +209,7 @@ class _Session:
 
     def _try(self, point: Point, round: int, timeout: float) -> None:
         trial, need = self._lab.trial(point, round, min(timeout, max(self.left, 5))), self.tuning.need
-        wanted = [need.objective, *(limit.metric for limit in need.limits if metric_of(limit.metric).unit)]
+        wanted = [need.objective, *(limit.metric for limit in need.limits if METRICS[limit.metric].unit)]
         if not trial.failure and (absent := [name for name in wanted if name not in trial.values]):
             if all(earlier.failure for earlier in self.tuning.trials):
                 raise InputError(

@@ -8,7 +8,7 @@ from forkctl.errors import InputError
 from forkctl.stats import intervals
 from forkctl.stats.summary import summarize
 from forkctl.studies.compare.changes import compare
-from forkctl.studies.compare.page import FORMATS, render
+from forkctl.studies.compare.page import FORMATS
 from forkctl.studies.pages import render as render_run
 from tests.stats.runs import MACHINE, cell, measurement, run_of, run_with, save
 from tests.studies.compare.test_llama_bench import as_csv, as_jsonl, as_markdown, row
@@ -26,7 +26,7 @@ def files(tmp_path):
 
 
 def result(old, new, **options):
-    return json.loads(render(compare(old, new, **options), "json"))
+    return json.loads(FORMATS["json"](compare(old, new, **options)))
 
 
 def test_runs_are_compared_cell_by_cell_with_welchs_interval(tmp_path):
@@ -104,7 +104,7 @@ def test_a_runs_own_llama_bench_report_can_be_compared(files):
 )
 def test_every_format_gives_the_speed_and_the_weakness(files, format):
     rows = [row(model="<b>|model", times=[10**9])]
-    text = render(compare(*files(as_jsonl(rows), as_jsonl(rows))), format)
+    text = FORMATS[format](compare(*files(as_jsonl(rows), as_jsonl(rows))))
     assert "128.0" in text
     assert "one_process" in text or "One process" in text
     assert format in ("table", "csv", "json") or "<b>|" not in text

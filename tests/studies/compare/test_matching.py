@@ -11,7 +11,7 @@ import pytest
 from forkctl.errors import InputError
 from forkctl.studies.compare import llama_bench
 from forkctl.studies.compare.changes import compare_sides
-from forkctl.studies.compare.page import FORMATS, render
+from forkctl.studies.compare.page import FORMATS
 from tests.studies.compare.llama_bench_files import (
     DEFAULTS,
     WRITERS,
@@ -222,7 +222,7 @@ def test_a_row_without_its_header_is_reported(write):
 )
 def test_every_format_warns_of_rows_left_out(format, caplog):
     whole = as_jsonl([result(), result(generate=64)])
-    text = render(changes(whole, whole[:-40]), format)
+    text = FORMATS[format](changes(whole, whole[:-40]))
     said = caplog.text if format == "csv" else json.dumps(" ".join(text.split()))
     assert "new: left out as cut off or garbled: line 2" in said
     assert "Only in old" in said
