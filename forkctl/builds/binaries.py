@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 import pydantic
 
 from forkctl import storage
-from forkctl.builds import elf, names, strangers
+from forkctl.builds import elf, names, profiles, strangers
 from forkctl.builds.lean.kernels import Kernels
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import InputError, suggest
@@ -104,6 +104,10 @@ class Build:
     def cuda_version(self) -> str | None:
         return self.record.toolchain.get("cuda") if self.record else None
 
+    @property
+    def architectures(self) -> list[str]:
+        return profiles.architectures(self.record.options) if self.record else []
+
     def confinement(
         self, command: Sequence[str], env: Mapping[str, str], read: Iterable[Path] = ()
     ) -> Callable[[], None] | None:
@@ -147,6 +151,8 @@ class Build:
     @property
     def backend(self) -> str:
         """`cuda`, another GPU back end, or `cpu`."""
+        if self.cuda_version:
+            return "cuda"
         for backend in self.BACKENDS:
             if self.libraries(f"libggml-{backend}.*"):
                 return backend

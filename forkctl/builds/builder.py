@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 from forkctl import storage
 from forkctl.builds import archive, components, download, editor, names, sources, strangers, web_ui
 from forkctl.builds.binaries import RECORD, Build, BuildRecord
-from forkctl.builds.profiles import Profile, is_on, load_profile, parse_name, profile_files
+from forkctl.builds.profiles import Profile, architectures, is_on, load_profile, parse_name, profile_files
 from forkctl.builds.recipe import Overrides, Recipe, make_recipe
 from forkctl.builds.toolchain import compilers
 from forkctl.builds.workspace import Workspace
@@ -78,24 +77,30 @@ def is_profile(fork: Fork, name: str, base: Path = Path()) -> bool:
 
 def obtain(fork: Fork | None, name: str, overrides: Overrides = _NO_OVERRIDES, base: Path = Path()) -> Build:
     """Builds it, or finds it built."""
-    return finish(fork, plan(fork, name, overrides, base), overrides.jobs)
+    return finish(plan(fork, name, overrides, base), overrides.jobs)
 
 
 def build_source(fork: Fork, source: SourceTree, profile: str = "cpu") -> Build:
     """Builds any source tree with one of the fork's profiles."""
-    return finish(fork, _plan_profile(fork, load_profile(fork, profile), source, _NO_OVERRIDES))
+    return finish(_plan_profile(fork, load_profile(fork, profile), source, _NO_OVERRIDES))
 
 
-def finish(fork: Fork | None, planned: Build | Recipe, jobs: int | None = None) -> Build:
+def finish(planned: Build | Recipe, jobs: int | None = None) -> Build:
     if isinstance(planned, Build):
         return planned
-    assert fork, "only a fork has recipes"
-    folder = folder_of(fork, planned)
+    folder = planned.folder
     with storage.locked(folder, f"the build {planned.name}"):
         if not (folder / RECORD).exists():
-            _make(fork, planned, folder, jobs)
-            _offer(fork, planned)
+            _make(planned, jobs)
+            _offer(planned)
     return Build.open(folder, planned.name)
+
+
+def expected(planned: Build | Recipe) -> Build:
+    """What `finish` would give. Its folder may not exist yet."""
+    return (
+        planned if isinstance(planned, Build) else Build(planned.name, planned.folder / "bin", planned.record)
+    )
 
 
 def finished_builds(fork: Fork) -> list[Build]:
@@ -110,59 +115,55 @@ def finished_builds(fork: Fork) -> list[Build]:
 
 def _plan_profile(fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides) -> Build | Recipe:
     recipe = make_recipe(fork, profile, source, overrides)
-    folder = folder_of(fork, recipe)
-    if not (folder / RECORD).exists() and not _adopt(fork, recipe):
-        _preflight(fork, recipe)
+    folder = recipe.folder
+    if not (folder / RECORD).exists() and not _adopt(recipe):
+        _preflight(recipe)
         return recipe
     if os.access(folder, os.W_OK):
         folder.touch()  # `clean` keeps the builds in use
     return Build.open(folder, recipe.name)
 
 
-def folder_of(fork: Fork, recipe: Recipe) -> Path:
-    return fork.builds_dir / f"{names.as_file_name(recipe.name)}{'-lean' * bool(recipe.lean)}-{recipe.id}"
-
-
-def _listing(fork: Fork, recipe: Recipe) -> Path:
+def _listing(recipe: Recipe) -> Path:
     """A link to this build in whichever fork made it last. Its name covers all that the record holds."""
+    fork = recipe.fork
     same = storage.digest(recipe.id, recipe.name, recipe.foreign, fork.name, fork.upstream.url)
     return storage.cache_dir() / "finished" / same
 
 
-def _offer(fork: Fork, recipe: Recipe) -> None:
-    link = _listing(fork, recipe)
+def _offer(recipe: Recipe) -> None:
+    link = _listing(recipe)
     link.parent.mkdir(exist_ok=True)
     link.unlink(missing_ok=True)
     with contextlib.suppress(FileExistsError):  # another fork was as quick
-        link.symlink_to(folder_of(fork, recipe))
+        link.symlink_to(recipe.folder)
 
 
-def _adopt(fork: Fork, recipe: Recipe) -> bool:
+def _adopt(recipe: Recipe) -> bool:
     """Copies the build from another fork, if one has it."""
-    link, folder = _listing(fork, recipe), folder_of(fork, recipe)
+    link, folder = _listing(recipe), recipe.folder
     if not (link / RECORD).exists():
         return False
     with storage.locked(folder, f"the build {recipe.name}"), contextlib.suppress(OSError):
         if not (folder / RECORD).exists():
             with storage.staged(folder) as staging:
                 shutil.copytree(link, staging, symlinks=True, dirs_exist_ok=True)
-            _offer(fork, recipe)
+            _offer(recipe)
     return (folder / RECORD).exists()
 
 
-def _preflight(fork: Fork, recipe: Recipe) -> None:
-    tools = recipe.toolchain
-    architectures = recipe.options["CMAKE_CUDA_ARCHITECTURES"].split(";") if tools.toolkit else []
+def _preflight(recipe: Recipe) -> None:
+    cards = len(architectures(recipe.options))
     if recipe.foreign:
         strangers.require_confinement()
-    compilers.check_cxx(tools.cxx)
+    compilers.check_cxx(recipe.toolchain.cxx)
     if recipe.web_ui:
         web_ui.locate(recipe.source)
-    resources.require_disk(storage.cache_dir(), (2 + len(architectures)) * resources.GIB // 2, "The build")
-    resources.require_disk(fork.builds_dir, (1 + len(architectures)) * resources.GIB // 10, "The build")
+    resources.require_disk(storage.cache_dir(), (2 + cards) * resources.GIB // 2, "The build")
+    resources.require_disk(recipe.folder.parent, (1 + cards) * resources.GIB // 10, "The build")
 
 
-def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
+def _make(recipe: Recipe, jobs: int | None) -> None:
     for name in compilers.HIDDEN_INPUTS:
         if os.environ.get(name) and name != "SOURCE_DATE_EPOCH":
             log.warning("%s is ignored, since a build must record its flags: put them in the profile.", name)
@@ -170,11 +171,11 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
         bool(recipe.toolchain.toolkit), resources.usable_cpus(), resources.usable_memory()
     )
     ui = web_ui.obtain(recipe.source, recipe.foreign) if recipe.web_ui else None
-    workspace = Workspace(recipe)
+    workspace, folder = Workspace(recipe), recipe.folder
     log_file = folder.with_name(f"{folder.name}.log")
-    with workspace.held(fork.upstream.commit):
+    with workspace.held():
         workspace.compile(jobs, log_file, ui)
-        if recipe.source.git_dir == (checkout := Checkout(fork.checkout)).git.git_dir:
+        if recipe.source.git_dir == (checkout := Checkout(recipe.fork.checkout)).git.git_dir:
             editor.write_commands(workspace, checkout)
         shutil.rmtree(folder, ignore_errors=True)  # one without a record was never finished
         with storage.staged(folder) as staging:
@@ -185,8 +186,7 @@ def _make(fork: Fork, recipe: Recipe, folder: Path, jobs: int | None) -> None:
             if ui:
                 _add_web_ui_notices(ui, staging)
             log_file.rename(staging / "build.log")
-            record = _record(fork, recipe, staging)
-            storage.write_atomically(staging / RECORD, record.model_dump_json(indent=2) + "\n")
+            storage.write_atomically(staging / RECORD, recipe.record.model_dump_json(indent=2) + "\n")
 
 
 def _copy_results(workspace: Workspace, folder: Path) -> None:
@@ -236,28 +236,3 @@ def _copy_patches(recipe: Recipe, patches: Path) -> None:
 def _add_web_ui_notices(ui: web_ui.WebUi, folder: Path) -> None:
     components.write(folder, [*components.read(folder), *components.read(ui.folder)])
     shutil.copyfile(ui.folder / web_ui.LICENCES, folder / "licenses" / web_ui.LICENCES)
-
-
-def _record(fork: Fork, recipe: Recipe, folder: Path) -> BuildRecord:
-    source = recipe.source
-    return BuildRecord(
-        id=recipe.id,
-        profile=recipe.name,
-        fork=fork.name,
-        version=recipe.version,
-        upstream_url=re.sub(r"(?<=://)[^/]*@", "", fork.upstream.url),  # without credentials
-        upstream_commit=source.upstream_commit,
-        upstream_time=source.upstream_time,
-        pypi=recipe.pypi,
-        tree=source.tree,
-        patches={p.name: storage.sha256_of(folder / "patches" / p.name) for p in source.patches},
-        unexported=source.unexported,
-        foreign=recipe.foreign,
-        native=recipe.native,
-        lean=recipe.lean,
-        options=recipe.options,
-        targets=recipe.targets,
-        toolchain=recipe.toolchain.versions,
-        web_ui=recipe.web_ui,
-        release=recipe.release,
-    )

@@ -10,7 +10,6 @@ from typing import NoReturn
 from forkctl import storage
 from forkctl.builds import strangers
 from forkctl.builds.binaries import Build
-from forkctl.builds.profiles import architectures
 from forkctl.errors import InputError
 from forkctl.host import gpu
 
@@ -40,7 +39,7 @@ def needed_variables(build: Build) -> dict[str, str]:
     """With these its programs find their libraries, and the cards that they have code for."""
     env = {"LD_LIBRARY_PATH": build.library_path()}
     if build.backend == "cuda":
-        env |= gpu.environment(architectures(build.record.options if build.record else {}))
+        env |= gpu.environment(build.architectures)
     return env
 
 

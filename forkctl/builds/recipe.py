@@ -1,12 +1,14 @@
 """Turns a profile and a source tree into everything that identifies a build."""
 
+import hashlib
 import platform
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from forkctl import storage
-from forkctl.builds import profiles
+from forkctl.builds import names, profiles
 from forkctl.builds.binaries import BuildRecord
 from forkctl.builds.lean import overlay
 from forkctl.builds.lean.kernels import Kernels
@@ -65,6 +67,7 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Recipe:
+    fork: Fork
     name: str
     source: SourceTree
     options: dict[str, str]
@@ -73,11 +76,15 @@ class Recipe:
     lean: Kernels | None
     version: str
     """What the binaries give as their commit."""
-    pypi: PypiPin | None
     foreign: bool = False
     """Whether it holds code from another ref than the pin, and so is confined."""
     web_ui: bool = False
     release: str | None = None
+
+    @property
+    def pypi(self) -> PypiPin | None:
+        pin = self.fork.upstream
+        return pin.pypi if self.source.upstream_commit == pin.commit else None
 
     @property
     def native(self) -> bool:
@@ -104,6 +111,39 @@ class Recipe:
         extras = [*([overlay.VERSION] if self.lean else []), *(["web-ui"] if self.web_ui else [])]
         return storage.digest(self.configuration, *inputs, *extras, WORKAROUNDS)
 
+    @property
+    def record(self) -> BuildRecord:
+        """What the finished build will have."""
+        source = self.source
+        return BuildRecord(
+            id=self.id,
+            profile=self.name,
+            fork=self.fork.name,
+            version=self.version,
+            upstream_url=re.sub(r"(?<=://)[^/]*@", "", self.fork.upstream.url),  # without credentials
+            upstream_commit=source.upstream_commit,
+            upstream_time=source.upstream_time,
+            pypi=self.pypi,
+            tree=source.tree,
+            patches={patch.name: hashlib.sha256(patch.whole()).hexdigest() for patch in source.patches},
+            unexported=source.unexported,
+            foreign=self.foreign,
+            native=self.native,
+            lean=self.lean,
+            options=self.options,
+            targets=self.targets,
+            toolchain=self.toolchain.versions,
+            web_ui=self.web_ui,
+            release=self.release,
+        )
+
+    @property
+    def folder(self) -> Path:
+        """Of the finished build."""
+        return (
+            self.fork.builds_dir / f"{names.as_file_name(self.name)}{'-lean' if self.lean else ''}-{self.id}"
+        )
+
 
 def make_recipe(
     fork: Fork, profile: Profile, source: SourceTree, overrides: Overrides, like: BuildRecord | None = None
@@ -128,11 +168,12 @@ def make_recipe(
     if with_cuda:
         options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(architectures)
     lean = overrides.lean if with_cuda else None
-    pypi = fork.upstream.pypi if source.upstream_commit == fork.upstream.commit else None
     tests = overrides.tests if is_on(options.get("LLAMA_BUILD_TESTS", "ON")) else ()
     targets = dict.fromkeys([*profile.targets, *(t for t in tests if read_file(source, f"tests/{t}.cpp"))])
     foreign = source.upstream_commit != fork.upstream.commit or ":with=" in profile.name
+    web_ui = profile.web_ui or overrides.web_ui
     return Recipe(
+        fork,
         profile.name,
         source,
         options,
@@ -140,9 +181,8 @@ def make_recipe(
         toolchain,
         lean,
         version,
-        pypi,
         foreign,
-        profile.web_ui or overrides.web_ui,
+        web_ui,
         overrides.release,
     )
 

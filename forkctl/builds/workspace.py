@@ -51,12 +51,12 @@ class Workspace:
         self._confined = recipe.foreign and not strangers.trusted()
 
     @contextlib.contextmanager
-    def held(self, pin: str) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         """Against other forkctl processes. A ref gets a copy."""
         with storage.locked(self.root, "the same compiler output"):
             loans.take_back(self.root)
             with (
-                loans.lent(self.root, self.recipe.source, pin)
+                loans.lent(self.root, self.recipe.source, self.recipe.fork.upstream.commit)
                 if self.recipe.foreign
                 else contextlib.nullcontext()
             ):

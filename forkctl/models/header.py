@@ -58,6 +58,11 @@ class Header:
         return [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int) and n > 0]
 
     @property
+    def weights(self) -> int:
+        """In bytes."""
+        return sum(tensor.size for tensor in self.tensors)
+
+    @property
     def matrix_types(self) -> dict[str, int]:
         """Bytes by type, the largest first."""
         sizes: dict[str, int] = {}

@@ -25,19 +25,18 @@ SBOM = "sbom.cdx.json"
 CUDA_RUNTIME = ("libcudart.so", "libcublas.so", "libcublasLt.so")
 
 
-def objections(made: BuildRecord | Recipe) -> list[str]:
-    """Why it should not be shipped. A recipe can be asked before the time is spent on it."""
-    unexported = made.source.unexported if isinstance(made, Recipe) else made.unexported
+def objections(made: BuildRecord) -> list[str]:
+    """Why it should not be shipped."""
     reasons = [
         (made.native, "it is tuned to the CPU that built it (GGML_NATIVE), and may crash on others"),
         (made.lean, "it is lean, and refuses most models"),
-        (unexported, "it has changes that are in no patch, so nobody could build it again"),
+        (made.unexported, "it has changes that are in no patch, so nobody could build it again"),
     ]
     return [reason for applies, reason in reasons if applies]
 
 
 def require_fit(planned: Build | Recipe, force: bool) -> None:
-    made = planned.record if isinstance(planned, Build) else planned
+    made = planned.record
     if made is None:
         raise InputError(
             f"{planned.name} was not built by forkctl, so nothing is known of how it was made.",
@@ -52,7 +51,7 @@ def require_fit(planned: Build | Recipe, force: bool) -> None:
 
 
 def require_version(planned: Build | Recipe, release: str | None) -> None:
-    made = planned.record if isinstance(planned, Build) else planned
+    made = planned.record
     if release and made and made.release != release:
         raise InputError(
             f"{planned.name} was not built as {release}, so its programs would give another version.",

@@ -36,12 +36,12 @@ def bindings(pin: PypiPin) -> Path:
 
 def require_match(planned: Build | Recipe) -> PypiPin:
     """ctypes cannot see a changed struct: bindings for another commit would corrupt parameters in silence."""
-    made = planned.record if isinstance(planned, Build) else planned
+    made = planned.record
     if made is None:
         raise InputError(
             f"{planned.name} was not built by forkctl, so its commit is unknown.", "Name a profile."
         )
-    commit = made.source.upstream_commit if isinstance(made, Recipe) else made.upstream_commit
+    commit = made.upstream_commit
     fix = "Move the fork to the commit that a release binds: `forkctl rebase pypi:VERSION`."
     if made.pypi is None:
         raise InputError(f"fork.yaml names no llama-cpp-python release for the pin {commit[:9]}.", fix)

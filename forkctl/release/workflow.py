@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from forkctl.builds import builder
-from forkctl.builds.binaries import Build
 from forkctl.builds.recipe import Overrides
 from forkctl.fork import Fork
 from forkctl.release import image, package, previous, signing, wheel
@@ -29,9 +28,9 @@ def release(
     planned = builder.plan(fork, name, overrides)
     package.require_fit(planned, force)
     package.require_version(planned, overrides.release)
-    version = planned.record.release if isinstance(planned, Build) and planned.record else overrides.release
+    version = planned.record.release if planned.record else None
     before = previous.find(fork, since, version)
-    build = builder.finish(fork, planned, overrides.jobs)
+    build = builder.finish(planned, overrides.jobs)
     return package.package(
         build,
         output,
@@ -47,4 +46,4 @@ def release(
 def python_wheel(fork: Fork | None, name: str, overrides: Overrides, output: Path) -> Path:
     planned = builder.plan(fork, name, overrides)
     wheel.require_match(planned)
-    return wheel.make_wheel(builder.finish(fork, planned, overrides.jobs), output)
+    return wheel.make_wheel(builder.finish(planned, overrides.jobs), output)

@@ -28,7 +28,7 @@ def build_only(experiment: Experiment) -> Answer:
     """Compiles the builds, and names their folders as --build takes them."""
     plan, _ = replace(experiment, gpus_elsewhere=True).plan()
     builds = [
-        builder.finish(experiment.fork, target.recipe or target.build, experiment.overrides.jobs)
+        builder.finish(target.recipe or target.build, experiment.overrides.jobs)
         for target in plan.targets.values()
     ]
     return Answer(",".join(str(b.bin_dir.parent if b.record else b.bin_dir) for b in builds) + "\n")

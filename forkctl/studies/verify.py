@@ -7,7 +7,6 @@ from pathlib import Path
 import httpx
 
 from forkctl.builds.binaries import BuildRecord
-from forkctl.builds.profiles import architectures
 from forkctl.errors import ForkctlError
 from forkctl.host import gpu
 from forkctl.measure import child
@@ -29,9 +28,10 @@ def verify(archive: Path, key: Path | None, model: str) -> Iterator[str]:
 def generate(unpacked: Unpacked, model_name: str) -> str:
     """Returns what was shown, in words."""
     build = unpacked.build
-    built_for = architectures(build.record.options if build.record else {})
     devices = (
-        sorted(gpu.devices(), key=lambda d: not d.runs(built_for))[:1] if build.backend == "cuda" else []
+        sorted(gpu.devices(), key=lambda d: not d.runs(build.architectures))[:1]
+        if build.backend == "cuda"
+        else []
     )
     if build.backend == "cuda" and not devices and not build.libraries("libggml-cpu-*"):
         return "No tokens were generated: there is no NVIDIA GPU here, and this build cannot start without a driver."

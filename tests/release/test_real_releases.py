@@ -40,7 +40,7 @@ def test_the_amx_tile_configuration_survives_the_optimiser(tmp_path):
     target = "ggml/src/CMakeFiles/ggml-cpu.dir/ggml-cpu/amx/mmq.cpp.o"
     recipe = builder.plan(Fork.load(ROOT), "cpu:stock", Overrides(cmake=options))
     workspace = Workspace(replace(recipe, targets=(target,)))
-    with workspace.held(recipe.source.upstream_commit):
+    with workspace.held():
         workspace.compile(1, tmp_path / "log")
     rows_of_each_tile = bytes([8, 8, 16, 16, 16, 16, 16, 16])
     assert (workspace.build / target).read_bytes().count(rows_of_each_tile)

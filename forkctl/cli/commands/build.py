@@ -38,7 +38,7 @@ def command(names: tuple[str, ...], as_json: bool, models: tuple[str, ...], **ch
     plans = [
         builder.plan(fork, name, overrides) for name in names
     ]  # every mistake shows before any compiling
-    builds = [builder.finish(fork, plan, overrides.jobs) for plan in plans]
+    builds = [builder.finish(plan, overrides.jobs) for plan in plans]
     if as_json:
         items = [
             {

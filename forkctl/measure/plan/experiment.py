@@ -71,9 +71,7 @@ class Experiment:
         for name in draft.companions:
             catalog.obtain(name, self.fork, self.base)
         targets = {
-            name: Target(builder.finish(self.fork, target.recipe, self.overrides.jobs))
-            if target.recipe
-            else target
+            name: Target(builder.finish(target.recipe, self.overrides.jobs)) if target.recipe else target
             for name, target in draft.targets.items()
         }
         # The binaries can answer more exactly than their source did.
@@ -95,8 +93,7 @@ class Experiment:
     def _target(self, planned: Build | Recipe) -> Target:
         if isinstance(planned, Build):
             return Target(planned)
-        assert self.fork
-        return Target(Build(planned.name, builder.folder_of(self.fork, planned) / "bin", None), planned)
+        return Target(Build(planned.name, planned.folder / "bin", None), planned)
 
 
 def _kv_types(matrix: Matrix) -> list[str]:

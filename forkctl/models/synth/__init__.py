@@ -37,7 +37,7 @@ def make(name: str) -> Path:
         if not path.exists():
             partial = path.with_name(f".{path.name}.partial")
             partial.unlink(missing_ok=True)  # what a killed process left would count against the free space
-            resources.require_disk(path, sum(tensor.size for tensor in header.tensors), f"synth:{name}")
+            resources.require_disk(path, header.weights, f"synth:{name}")
             try:
                 write(partial, header)
                 partial.replace(path)

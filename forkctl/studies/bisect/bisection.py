@@ -76,7 +76,7 @@ class Bisection:
             for target in (
                 started._at(started.state.line[:1]).plan()[0].targets.values()
             ):  # it cannot be skipped
-                builder.finish(fork, target.recipe or target.build, experiment.overrides.jobs)
+                builder.finish(target.recipe or target.build, experiment.overrides.jobs)
             path.mkdir(parents=True, exist_ok=True)
             storage.write_atomically(path / FILE, started.state.model_dump_json(indent=2))
         return started

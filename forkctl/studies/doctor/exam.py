@@ -22,6 +22,7 @@ from forkctl.studies.quality.sample import TextSample
 _FIRST_ROUNDS, _SURE_ROUNDS = 3, 8
 _SLOWER = 0.97
 """A smaller loss is not worth a switch."""
+_USUAL_SLOTS, _MOST_STREAMS = 4, 32
 _SCORING_SECONDS = 8
 _CONTEXTS = (128, 256, 512, 1024, 2048)
 
@@ -33,11 +34,11 @@ class Work:
     streams: int
 
 
-WORKS = (
-    Work("prompts", "prompt", 1),
-    Work("one stream", "generation", 1),
-    Work("4 streams", "generation", 4),
-)
+def works_for(slots: int | None) -> list[Work]:
+    """Several streams fill the slots that the user has asked for, since other kernels serve larger batches."""
+    streams = min(slots or _USUAL_SLOTS, _MOST_STREAMS)
+    several = [Work(f"{streams} streams", "generation", streams)] if streams > 1 else []
+    return [Work("prompts", "prompt", 1), Work("one stream", "generation", 1), *several]
 
 
 @dataclass(frozen=True)
@@ -73,18 +74,19 @@ class Exam:
     off: Mapping[str, str]
     own: Mapping[str, str]
     """The variables that `serve` would set."""
+    works: Collection[Work]
 
     def first(self) -> Result:
         """What looks slower is timed again in fresh rounds, so that noise cannot turn a fast path off."""
-        summary = self._run("", {}, WORKS, _FIRST_ROUNDS, with_outputs=True)
-        timings = _timings(summary, WORKS)
+        summary = self._run("", {}, self.works, _FIRST_ROUNDS, with_outputs=True)
+        timings = _timings(summary, self.works)
         suspects = [timing.work for timing in timings.values() if timing.versus.ratio < _SLOWER]
         if suspects and not _fault(summary):
             timings |= _timings(self._run("again", {}, suspects, _SURE_ROUNDS, with_outputs=False), suspects)
         return Result(summary, tuple(timings.values()), _fault(summary), _quality(summary))
 
     def cure(self, found: Result) -> dict[str, str]:
-        works = WORKS if found.fault else [timing.work for timing in found.slow]
+        works = self.works if found.fault else [timing.work for timing in found.slow]
 
         def cures(trial: dict[str, str]) -> bool:
             name = f"cure-{len(list(found.summary.run.path.glob('cure-*'))) + 1}"

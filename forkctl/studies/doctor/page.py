@@ -1,5 +1,6 @@
 """What `doctor` says, and the block to share. That block holds no path, host name, model name or free text."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from typing import Any
 
 from forkctl import __version__
 from forkctl.builds.binaries import Build
-from forkctl.builds.profiles import architectures
 from forkctl.measure import arguments
 from forkctl.report.document import Block, Bullets, Heading, Lead, Paragraph, Table
 from forkctl.report.writers import data, markdown, text
@@ -16,18 +16,22 @@ from forkctl.stats import words
 from forkctl.stats.quality import show_kl
 from forkctl.studies.doctor.exam import Result, Timing, forks_cells
 
+# The first whose pattern is in the reason that the server logs.
 _REMEDIES = {
     r"flash attention": "Give `-fa on`.",
     r"cache in f16": "Give such types to -ctk and -ctv.",
+    r"(\w+=1) tries": r"Run `doctor` with \1 to see.",
     r"^(\w+)=\w+$": r"Unset \1.",
-    r"draft": "Give `--spec-type none`, if the drafts gain less.",
-    r"backend.sampling": "Leave --backend-sampling out.",
-    r"sampl|top-k": "Use the default samplers.",
+    r"^(.*) is set$": r"Go without \1.",
+    r"(\w+) must not be 0": r"Unset \1, on such a GPU.",
+    r"(\w+) unset": r"Unset \1, and keep the whole model on one GPU.",
+    r"build has (\w+)": r"Build without \1.",
+    r"build with CUDA": "Point CUDA_HOME at a later toolkit, or use a release.",
+    r"draft model": "Give `--spec-type none`, if the drafts gain less.",
     r"^it needs [a-z]+-[a-z]+$": "Turn that on first.",
-    r"Ampere|no GPU|CUDA": "Use a CUDA build, on an NVIDIA GPU from Ampere on.",
-    r"memory": "Give a smaller context with -c.",
-    r"layer|several GPUs|leaves the GPU|experts are|not on the GPU": "Keep the whole model on one GPU.",
-    r"type|weights": "Take a quantisation such as Q4_K_M or Q8_0.",
+    r"Ampere|no GPU|no CUDA": "Use a CUDA build, on an NVIDIA GPU from Ampere on.",
+    r"all layers|several GPUs|leaves the GPU|experts are|not on the GPU": "Keep the whole model on one GPU.",
+    r"type|matrices in|experts in": "If its types are the cause, take a quantisation such as Q4_K_M or Q8_0.",
 }
 _PLAIN_VALUE = re.compile(
     r"[-\d.,]+|on|off|auto|all|none|layer|row|tensor|b?f\d+|i?q\d\w*|(draft|ngram)-[a-z\d,-]+"
@@ -39,6 +43,7 @@ class Page:
     result: Result
     build: Build
     flags: Sequence[str]
+    variables: Mapping[str, str]
     cure: Mapping[str, str]
 
     @property
@@ -50,7 +55,9 @@ class Page:
         result, cure = self.result, " ".join(f"{name}={value}" for name, value in self.cure.items())
         if result.fault or result.slow:
             what = f"wrong here: {result.fault}" if result.fault else f"slower here {self._at(result.slow)}"
-            return f"The fork is {what}. {cure} cures that, and `forkctl serve` uses it from now on."
+            in_the_way = [name for name in self.cure if name in os.environ]
+            when = f"once you unset {words.listed(in_the_way)}" if in_the_way else "from now on"
+            return f"The fork is {what}. {cure} cures that, and `forkctl serve` uses it {when}."
         right = "is right here" if result.quality and result.quality.verdict else "could not be scored here"
         if faster := [timing for timing in result.timings if timing.versus.verdict == "faster"]:
             return f"The fork {right}, and is faster {self._at(faster)}."
@@ -72,7 +79,7 @@ class Page:
             [
                 path.name,
                 "on" if path.on else "off",
-                f"{words.capital(path.reason)}. {_remedy(path)}" if path.reason else "",
+                f"{words.capital(path.reason)}. {remedy(path)}" if path.reason else "",
             ]
             for path in self.fast_paths
         ]
@@ -111,12 +118,13 @@ class Page:
         manifest, record = self.result.summary.manifest, self.build.record
         machine, (model,) = manifest.machine, manifest.models.values()
         cards = [f"{g.name} ({words.size(g.memory_bytes)}, capability {g.capability})" for g in machine.gpus]
-        made = [record.version, *architectures(record.options)] if record else ["made elsewhere"]
+        made = [record.version, *self.build.architectures] if record else ["made elsewhere"]
         made += [f"CUDA {self.build.cuda_version}"] if self.build.cuda_version else []
         flags = [
             word if (arguments.is_flag(word) and "=" not in word) or _PLAIN_VALUE.fullmatch(word) else "..."
             for word in self.flags
         ]
+        flags += [f"{name}={v if _PLAIN_VALUE.fullmatch(v) else '...'}" for name, v in self.variables.items()]
         weights = "random weights" if model.synthetic else "real weights"
         return [
             f"GPU: {', '.join([*cards, f'driver {machine.driver}']) if cards else 'none'}",
@@ -132,7 +140,7 @@ class Page:
             "conclusion": self.conclusion,
             "fault": result.fault,
             "cure": dict(self.cure),
-            "fast_paths": [path.model_dump() | {"remedy": _remedy(path) or None} for path in self.fast_paths],
+            "fast_paths": [path.model_dump() | {"remedy": remedy(path) or None} for path in self.fast_paths],
             "quality": result.quality.as_json() if result.quality else None,
             "metrics": [
                 {"name": t.work.name, "metric": t.work.metric, "concurrency": t.work.streams}
@@ -148,7 +156,7 @@ class Page:
         return "for " + words.listed([f"{t.work.name} ({words.change(t.versus.ratio)})" for t in timings])
 
 
-def _remedy(path: FastPath) -> str:
+def remedy(path: FastPath) -> str:
     if not path.reason:
         return ""
     found = (

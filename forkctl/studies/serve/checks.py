@@ -6,16 +6,14 @@ import socket
 from forkctl.errors import InputError
 from forkctl.host import gpu, resources
 from forkctl.models.header import Header
+from forkctl.stats import words
 from forkctl.studies.serve import given
 from forkctl.studies.serve.given import Given
 
-_ON_THE_CPU = ("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-ot", "--override-tensor")
-_ELSEWHERE = (
-    "--rpc",
-    "LLAMA_ARG_RPC",
-    "LLAMA_ARG_CPU_MOE",
-    "LLAMA_ARG_N_CPU_MOE",
-    "LLAMA_ARG_OVERRIDE_TENSOR",
+_ON_OTHER_MACHINES = ("--rpc", "LLAMA_ARG_RPC")
+_OFF_THE_GPU = (
+    *("-cmoe", "--cpu-moe", "LLAMA_ARG_CPU_MOE", "-ncmoe", "--n-cpu-moe", "LLAMA_ARG_N_CPU_MOE"),
+    *("-ot", "--override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR", "GGML_CUDA_ENABLE_UNIFIED_MEMORY"),
 )
 
 
@@ -39,27 +37,22 @@ def require_free(host: str, port: str) -> None:
 
 def require_room(name: str, header: Header, user: Given) -> None:
     """Only the weights count, since llama-server fits the context to what is left."""
-    weights = sum(tensor.size for tensor in header.tensors)
+    if user.has(_ON_OTHER_MACHINES):
+        return
+    weights, layers = header.weights, user.last(given.GPU_LAYERS)
     vram = sum(device.memory_bytes for device in gpu.devices()) if user.last(given.DEVICE) != "none" else 0
-    layers = user.last(given.GPU_LAYERS)
-    every_layer = layers == "all" or (
-        layers.isdecimal() and int(layers) > max(header.numbers("block_count"), default=0)
-    )
-    embedding = sum(
-        tensor.size for tensor in header.tensors if "token_embd" in tensor.name
-    )  # it stays on the host
-    if vram and every_layer and not user.has((*_ON_THE_CPU, *_ELSEWHERE)) and weights - embedding > vram:
+    blocks = max(header.numbers("block_count"), default=0)
+    every_layer = layers == "all" or (layers.isdecimal() and int(layers) > blocks)
+    on_the_host = sum(tensor.size for tensor in header.tensors if "token_embd" in tensor.name)
+    if vram and every_layer and not user.has(_OFF_THE_GPU) and weights - on_the_host > vram:
         raise InputError(
-            f"{name} has {_gib(weights)} of weights, and -ngl {layers} puts them in {_gib(vram)} of GPU memory.",
+            f"{name} has {words.size(weights)} of weights, and -ngl {layers} puts them in "
+            f"{words.size(vram)} of GPU memory.",
             "Leave -ngl out, and the layers that do not fit stay on the CPU. Or take a smaller quantisation.",
         )
     memory = vram + resources.total_memory()
-    if weights > memory and not user.has(_ELSEWHERE[:2]):
+    if weights > memory:
         raise InputError(
-            f"{name} has {_gib(weights)} of weights, and this machine has {_gib(memory)} of memory in all.",
+            f"{name} has {words.size(weights)} of weights, and this machine has {words.size(memory)} of memory in all.",
             "Take a smaller quantisation. With --force it is read from disk for every token, which is very slow.",
         )
-
-
-def _gib(size: int) -> str:
-    return f"{size / resources.GIB:.1f} GiB"

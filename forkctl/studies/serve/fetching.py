@@ -1,5 +1,6 @@
 """Makes llama.cpp's -hf work in a build that has no HTTPS, or no network: forkctl fetches the model instead."""
 
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -11,8 +12,6 @@ from forkctl.models import hub, names
 from forkctl.studies.serve import given
 from forkctl.studies.serve.given import Given
 
-_FILE = ("-hff", "--hf-file", "LLAMA_ARG_HF_FILE")
-_TOKEN = ("-hft", "--hf-token")
 _HTTPS = ("LLAMA_OPENSSL", "LLAMA_CURL", "LLAMA_BUILD_BORINGSSL", "LLAMA_BUILD_LIBRESSL")
 _SEE_IMAGES = ("llama-server", "llama-cli", "llama-mtmd-cli")
 
@@ -23,11 +22,11 @@ def with_local_models(build: Build, program: str, args: Sequence[str], fork: For
     repository, draft = user.last(given.REPOSITORY), user.last(given.DRAFT_REPOSITORY)
     if can_fetch or not (repository or draft):
         return args
-    if token := user.last(_TOKEN):
+    if token := user.last(given.HUB_TOKEN):
         os.environ["HF_TOKEN"] = token
     added = ["-md", str(hub.obtain(names.parse(draft), fork))] if draft else []
     if repository:
-        file = user.last(_FILE)
+        file = user.last(given.HUB_FILE)
         model = names.parse(f"hf://{repository.partition(':')[0]}/{file}" if file else repository)
         path = hub.obtain(model, fork)
         added += ["-m", str(path)]
@@ -39,6 +38,10 @@ def with_local_models(build: Build, program: str, args: Sequence[str], fork: For
             added += ["--mmproj", str(found)]
         if program == "llama-server" and not user.has(given.ALIAS):
             added += ["--alias", repository]
-    for name in (given.REPOSITORY[-1], given.DRAFT_REPOSITORY[-1], _FILE[-1]):
+    replaced = (*given.REPOSITORY, *given.DRAFT_REPOSITORY, *given.HUB_FILE, *given.HUB_TOKEN)
+    for name in replaced:
         os.environ.pop(name, None)
-    return [*arguments.without(args, (*given.REPOSITORY, *given.DRAFT_REPOSITORY, *_FILE, *_TOKEN)), *added]
+    kept = [
+        word for group in arguments.grouped(args) if not arguments.has(group[:1], replaced) for word in group
+    ]
+    return [*itertools.takewhile(lambda word: not arguments.is_flag(word), args), *kept, *added]

@@ -13,6 +13,8 @@ HOST = ("--host", "LLAMA_ARG_HOST")
 PORT = ("--port", "LLAMA_ARG_PORT")
 KEY = ("--api-key", "--api-key-file", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
 REPOSITORY = ("-hf", "-hfr", "--hf-repo", "LLAMA_ARG_HF_REPO")
+HUB_FILE = ("-hff", "--hf-file", "LLAMA_ARG_HF_FILE")
+HUB_TOKEN = ("-hft", "--hf-token")
 ALIAS = ("-a", "--alias", "LLAMA_ARG_ALIAS")
 PROJECTOR = ("-mm", "--mmproj", "LLAMA_ARG_MMPROJ")
 ANY_PROJECTOR = (
@@ -35,16 +37,16 @@ CACHE_TYPES = (
 class Given:
     def __init__(self, flags: Sequence[str]) -> None:
         """In the order in which llama.cpp reads them, so the last wins."""
-        self._pairs = [
+        self.pairs = [
             pair for file in (environment.SYSTEM_CONFIG, user_settings()) for pair in _defaults(file)
         ]
-        self._pairs += [(name, value) for name, value in os.environ.items() if name.isupper()]
-        self._pairs += [(flag.lstrip("-"), value) for flag, value in arguments.pairs([*flags, ""])]
+        self.pairs += [(name, value) for name, value in os.environ.items() if name.isupper()]
+        self.pairs += [(flag.lstrip("-"), value) for flag, value in arguments.pairs([*flags, ""])]
 
     def values(self, names: Sequence[str]) -> list[str]:
         """`names` are the spellings of a flag, and its variable."""
         bare = {name.lstrip("-") for name in names}
-        return [value for name, value in self._pairs if name in bare]
+        return [value for name, value in self.pairs if name in bare]
 
     def has(self, names: Sequence[str]) -> bool:
         return bool(self.values(names))

@@ -11,7 +11,7 @@ from forkctl.builds import builder, installed, web_ui
 from forkctl.builds.binaries import Build
 from forkctl.builds.lean.kernels import Kernels
 from forkctl.builds.lean.overlay import LayoutError
-from forkctl.builds.profiles import architectures, profile_files
+from forkctl.builds.profiles import profile_files
 from forkctl.builds.recipe import Overrides, Recipe
 from forkctl.builds.toolchain import compilers, cuda, runtime
 from forkctl.errors import ForkctlError, InputError
@@ -52,11 +52,9 @@ class Source:
                 log.info("The first start builds the web UI into a copy of this build.")
             return found[0]
         planned = builder.plan(self.fork, self.name, replace(self.overrides, lean=kernels, web_ui=with_ui))
-        if isinstance(planned, Build):
-            return planned
-        assert self.fork
-        log.info("The first start builds %s.", self.name)
-        return Build(self.name, builder.folder_of(self.fork, planned) / "bin", None)
+        if isinstance(planned, Recipe):
+            log.info("The first start builds %s.", self.name)
+        return builder.expected(planned)
 
     def obtain(self, kernels: Kernels | None, with_ui: bool) -> Build:
         build = next(iter(self.at_hand(kernels)), None)
@@ -66,7 +64,7 @@ class Source:
         if self._lacks_ui(build, with_ui) and (planned := self._with_ui(kernels)):
             chosen = planned
         try:
-            build = builder.finish(self.fork, chosen, self.overrides.jobs)
+            build = builder.finish(chosen, self.overrides.jobs)
         except LayoutError as error:
             log.info("%s It is built in full.", error.message)
             return self.obtain(None, with_ui)
@@ -127,7 +125,7 @@ def bundled_copy() -> Fork:
 def objection(build: Build) -> InputError | None:
     """Why it would leave this machine's GPUs unused."""
     cards, version = gpu.devices(), build.cuda_version
-    if not (cards and version and build.record):
+    if not (cards and version):
         return None
     if not cuda.driver_runs(version):
         major = int(version.partition(".")[0])
@@ -136,7 +134,7 @@ def objection(build: Build) -> InputError | None:
             f"Install driver {cuda.LEAST_DRIVER.get(major, 'a newer one')} or later, "
             "or give `--build cuda` to compile them for this driver.",
         )
-    if not any(card.runs(architectures(build.record.options)) for card in cards):
+    if not any(card.runs(build.architectures) for card in cards):
         return InputError(
             f"These programs have no code for the {cards[0].name}.",
             "Give `--build cuda` to compile some for it.",

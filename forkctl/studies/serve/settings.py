@@ -2,20 +2,18 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-
-import psutil
 
 from forkctl.builds.binaries import Build
 from forkctl.builds.lean.kernels import Kernels
 from forkctl.fork import Fork
-from forkctl.host import gpu, resources
+from forkctl.host import gpu
+from forkctl.measure.target import Target
 from forkctl.models import catalog
 from forkctl.models.catalog import Model
 from forkctl.models.header import Header
 from forkctl.studies.serve import given
 from forkctl.studies.serve.given import Given
-from forkctl.studies.serve.memory import Known
+from forkctl.studies.serve.memory import Known, Setting
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +22,7 @@ _LEAST_STEP_FOR_DRAFTS = 2e-3
 """Seconds to read the weights once. docs/serving.md has the measurements on either side of it."""
 
 
-@dataclass(frozen=True)
-class Additions:
-    args: tuple[str, ...]
-    env: dict[str, str]
-
-
-def for_speed(model: Model, build: Build, flags: Sequence[str], known: Known) -> Additions:
+def for_speed(model: Model, build: Build, flags: Sequence[str], known: Known) -> Setting:
     user = Given(flags)
     tuned = [setting for setting in known.tuned if not user.has(setting.names)]
     args = [word for setting in tuned for word in setting.args]
@@ -41,24 +33,22 @@ def for_speed(model: Model, build: Build, flags: Sequence[str], known: Known) ->
     if model.header and not known.drafts_decided and _mtp_pays(model.header, build, both):
         log.info("The model drafts with its own MTP head; `-- --spec-type none` turns that off.")
         args += ["--spec-type", "draft-mtp"]
-    # llama.cpp counts the host's cores, whatever the affinity or the cgroup allows.
-    if not both.has(given.THREADS) and (cpus := resources.usable_cpus()) < (
-        psutil.cpu_count(logical=False) or 0
-    ):
+    if not both.has(given.THREADS) and (cpus := Target(build).thread_limit):
         args += ["-t", str(cpus)]
-    return Additions(tuple(args), env)
+    return Setting(args=tuple(args), env=env)
 
 
 def _mtp_pays(header: Header, build: Build, user: Given) -> bool:
     """Checking a draft reads a dense model's weights once, but other experts for each token."""
     slots, cards = user.last(given.SLOTS), gpu.devices()
-    weights = sum(tensor.size for tensor in header.tensors)
     return (
         any(".nextn." in tensor.name for tensor in header.tensors)
         and not (header.numbers("expert_count") or header.synthetic or user.has(given.DRAFTS))
         and not (slots.isdecimal() and int(slots) > _MOST_SLOTS_FOR_DRAFTS)
-        and bool(cards and build.cuda_version)
-        and weights >= _LEAST_STEP_FOR_DRAFTS * (cards[0].bandwidth or 0)
+        and bool(cards and build.backend == "cuda")
+        and user.last(given.DEVICE) != "none"
+        and user.last(given.GPU_LAYERS) != "0"
+        and header.weights >= _LEAST_STEP_FOR_DRAFTS * (cards[0].bandwidth or 0)
     )
 
 

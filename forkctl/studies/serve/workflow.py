@@ -29,7 +29,7 @@ HOST, PORT = "127.0.0.1", "9931"
 
 _OTHER_MODEL = ("-m", "--model", "-mu", "--model-url", *given.REPOSITORY[:-1])
 _NO_UI = ("--no-ui", "--no-webui", "--path", "LLAMA_ARG_NO_UI", "LLAMA_ARG_STATIC_PATH")
-_SECRET_FLAGS = ("--api-key", "-hft", "--hf-token")
+_SECRET_FLAGS = ("--api-key", *given.HUB_TOKEN)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Server:
     model: Model
     own: tuple[str, ...]
     """The flags that name the model's files."""
-    speed: settings.Additions
+    speed: memory.Setting
     cure: dict[str, str]
     source: programs.Source
 
@@ -67,7 +67,7 @@ def serve(request: Request) -> NoReturn:
     log.info("%s", _in_shell(server, request.flags, hide_keys=True))
     for host in hosts:
         log.info("Serving %s at %s", request.model, _address(host, port, user))
-        if not re.fullmatch(r"localhost|127\..*|::1|.*\.sock", host) and not user.has(given.KEY):
+        if not re.fullmatch(r"localhost|127\..*|::1|.*\.sock", host) and not any(user.values(given.KEY)):
             log.warning("Anyone who can reach %s can use it. --api-key-file asks them for a key.", host)
     launch.launch(server.build, PROGRAM, _args(server, request.flags), server.speed.env | server.cure)
 
@@ -84,14 +84,17 @@ def prepare(request: Request, *, with_ui: bool, make: bool = True) -> Server:
     user = Given(request.flags)
     model = catalog.locate(request.model)
     source = programs.choose(request.fork, request.build, request.overrides)
-    if model.header and not request.force:
-        checks.require_room(request.model, model.header, user)
+
+    def require_room() -> None:
+        if model.header and not request.force:
+            checks.require_room(request.model, model.header, user)
+
+    require_room()
     was_here = model.path.exists()
     if make and not was_here:
         converts = request.model.startswith("synth:") or source.fork
         model = catalog.obtain(request.model, source.fork if converts else programs.bundled_copy())
-        if model.header and not request.force:
-            checks.require_room(request.model, model.header, user)
+        require_room()
     own = ["-m", str(model.path)]
     projector = None if user.has(given.ANY_PROJECTOR) else _projector(model, make, was_here)
     own += ["--mmproj", str(projector)] if projector else []
@@ -149,7 +152,7 @@ def _in_shell(server: Server, flags: Sequence[str], hide_keys: bool) -> str:
     build, args, env = server.build, _args(server, flags), server.speed.env | server.cure
     if hide_keys:
         args = [
-            "HIDDEN" if before in _SECRET_FLAGS else word
+            "HIDDEN" if arguments.has([before], _SECRET_FLAGS) else word
             for before, word in zip(["", *args], args, strict=False)
         ]
     if build.foreign:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -114,6 +115,8 @@ def test_another_machine_starts_anew(faulty_build, small_gguf, monkeypatch):
         (RTX_3090, 16, {"general.name": "forkctl synth:a"}, (), False),
         (RTX_3090, 16, {}, ("-np", "8"), False),
         (RTX_3090, 16, {}, ("--spec-type", "none"), False),
+        (RTX_3090, 16, {}, ("-ngl", "0"), False),
+        (RTX_3090, 16, {}, ("-dev", "none"), False),
         (None, 16, {}, (), False),
     ],
 )
@@ -122,7 +125,7 @@ def test_mtp_is_on_where_reading_the_weights_takes_long(monkeypatch, card, size,
 
     def added(tensor):
         header = Header({"general.architecture": "a"} | more, (Tensor(tensor, (1,), "F32", size * GB),))
-        build = SimpleNamespace(cuda_version="13.0.88")
+        build = Build("cuda", Path(), SimpleNamespace(toolchain={"cuda": "13.0.88"}))
         return settings.for_speed(Model("m", None, header), build, flags, Known()).args
 
     assert added("blk.9.nextn.eh_proj.weight") == (("--spec-type", "draft-mtp") if drafts else ())
@@ -134,6 +137,8 @@ def test_a_model_that_does_not_fit(words, monkeypatch):
     with pytest.raises(InputError, match="Leave -ngl out"):
         words("-ngl", "99")
     assert words() and words("-ngl", "1")
+    monkeypatch.setenv("GGML_CUDA_ENABLE_UNIFIED_MEMORY", "1")
+    assert words("-ngl", "99")
     monkeypatch.setattr(resources, "total_memory", lambda: 1000)
     with pytest.raises(InputError, match="smaller quantisation"):
         words()
@@ -161,6 +166,21 @@ def test_a_build_at_hand_needs_no_compiler_and_an_edit_makes_a_new_one(fork, mon
     assert source.at_hand(None) == []
 
 
+@pytest.mark.slow
+def test_a_dry_run_knows_the_build_that_is_yet_to_be_made(fork):
+    source = programs.choose(fork, None, Overrides())
+    expected = source.expected(None, with_ui=False)
+    assert not expected.bin_dir.exists() and source.obtain(None, with_ui=False) == expected
+
+
+@pytest.mark.parametrize("flag", ["--api-key", "--api_key", "--hf_token"])
+def test_the_log_shows_no_key(flag, faulty_build, small_gguf, monkeypatch, caplog):
+    monkeypatch.setattr(workflow.launch, "launch", lambda *_: None)
+    with caplog.at_level("INFO", "forkctl"):
+        workflow.serve(Request(str(small_gguf), ("--port", "0", flag, "sesame"), build=str(faulty_build)))
+    assert f"{flag} HIDDEN" in caplog.text and "sesame" not in caplog.text
+
+
 def test_a_lean_build_serves_the_models_that_it_covers():
     kept = Kernels.of(["Q4_K", "Q6_K"], [128, 256], ["q8_0"])
     assert kept.cover(Kernels.of(["Q4_K"], [128]))
@@ -176,7 +196,7 @@ def test_forks_share_finished_builds_but_not_a_refs(make_fork, fork):  # noqa: F
     assert adopted.record == first.record and adopted.bin_dir.is_relative_to(other.root)
     assert subprocess.check_output(adopted.program("llama-server")) == b"fork\n"
     recipe = builder.plan(fork, "cpu:stock")
-    builder.finish(other, replace(recipe, foreign=True))
+    builder.finish(replace(recipe, fork=other, foreign=True))
     assert builder.plan(fork, "cpu:stock") == recipe
 
 
