@@ -38,14 +38,17 @@ class CommandError(ForkctlError):
         super().__init__(f"`{shlex.join(command)}` {outcome}" + (f":\n{tail}" if tail else ""))
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    by_lower = {each.lower(): each for each in sorted(known)}
+    near = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    return f"Did you mean `{by_lower[near[0]]}`?" if near else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A fix for an unknown name: the nearest known one, or all of them."""
     names = sorted(known)
-    by_lower = {n.lower(): n for n in names}
-    near = difflib.get_close_matches(name.lower(), by_lower, n=1)
-    if near:
-        return f"Did you mean `{by_lower[near[0]]}`?"
-    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    listing = f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+    return did_you_mean(name, names) or listing
 
 
 def install_extra(name: str) -> str:

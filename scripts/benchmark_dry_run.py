@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from forkctl.measure.plan.matrix import MAX_CELLS
+from forkctl.measure.plan.limits import MAX_CELLS
 
 MATRICES = {
     "2 cells": "env: {A: [1, 2]}",

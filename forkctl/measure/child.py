@@ -18,6 +18,8 @@ from forkctl.measure import privacy
 from forkctl.text import printable
 
 MAX_LOG_BYTES = 32 << 20
+MALFORMED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
+"""What reading an answer raises if it has another shape than it should."""
 _MAX_MESSAGE = 1000
 
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")

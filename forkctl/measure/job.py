@@ -27,6 +27,7 @@ _CONVERSATIONS = 4
 _ARRIVAL_SECONDS = 10
 _LOGGED_REQUESTS = 200
 _MOST_ARRIVALS = 1000
+_GRAMMARS = ("--grammar", "--grammar-file", "-j", "--json-schema", "-jf", "--json-schema-file")
 _TEMPLATE_TOKENS = 256  # for a chat template's own text, in each turn
 
 
@@ -118,6 +119,11 @@ class Job:
     def request_comment(self) -> str:
         """For the end of a shell command, which has no other place for them."""
         return f"  # and in each request: {json.dumps(self.request)}" if self.request else ""
+
+    @property
+    def ignores_eos(self) -> bool:
+        """Whether filler is asked for with `ignore_eos`, which the server refuses beside a grammar."""
+        return not (self.sets(_GRAMMARS) or self.request.keys() & {"grammar", "json_schema"})
 
     @property
     def chosen_pad(self) -> str | None:

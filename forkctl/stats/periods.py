@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from forkctl.stats.steps import Ints
 
-UPSTREAM_PAD = 256
 REACH = 3
 """A slow step counts for a mark up to this many tokens before it."""
 

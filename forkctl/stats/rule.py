@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from forkctl.measure import arguments
+from forkctl.measure.execute import outcome
 from forkctl.runs.folder import Run
-from forkctl.runs.record import Manifest, Settings
+from forkctl.runs.record import Manifest, Output, Settings
 from forkctl.stats import labels, levels, requests, risks, words
 from forkctl.stats.pairing import Comparison
 from forkctl.stats.summary import NO_SPEED, CellSummary, Summary
@@ -65,10 +66,6 @@ class Standing:
         return next((each for each in self.found if each.kind in CONSENT_LIFTS), None)
 
 
-def allows_loss(manifest: Manifest) -> bool:
-    return bool(manifest.matrix.get("allow_loss"))
-
-
 def allowing_loss(run: Run) -> Run:
     matrix = run.manifest.matrix | {"allow_loss": True}
     return replace(run, manifest=run.manifest.model_copy(update={"matrix": matrix}))
@@ -79,11 +76,12 @@ def standings(
 ) -> dict[str, Standing]:
     """By cell id. `known` gives each cell's risk, for a study that has checked the quality in its own way."""
     whole, found = requests.speeds(summary.run), {}
+    failed = {name: summary.run.outputs[name] for name in outcome.failed_checks(summary.run)}
     for cell in summary.cells:
         name = cell.cell.id
         risk = known[name] if known else _risk(summary.manifest, cell)
         objections = (
-            _failure(summary.run, cell),
+            _failure(cell, failed.get(name)),
             _unsound(cell, risk),
             _drafts_from_filler(summary, cell),
             Objection("limit", breach) if (breach := levels.breach(cell)) else None,
@@ -95,7 +93,7 @@ def standings(
             whole.get(name),
             risk,
             tuple(filter(None, objections)),
-            allow_loss or allows_loss(summary.manifest),
+            allow_loss or bool(summary.manifest.matrix.get("allow_loss")),
         )
     return found
 
@@ -110,20 +108,16 @@ def _risk(manifest: Manifest, cell: CellSummary) -> Risk | None:
     return Risk(words.listed(what))
 
 
-def _failure(run: Run, cell: CellSummary) -> Objection | None:
+def _failure(cell: CellSummary, check: Output | None) -> Objection | None:
+    """`check` is its output check, if it failed that."""
     if cell.failures:
         times = f"{len(cell.failures)} of {words.count(len(cell.measurements), 'time')}"
         return Objection("failed", f"it failed {times} ({_cause(cell.failures[-1].failure or NO_SPEED)})")
     served = [request for m in cell.measurements if m.sample for request in m.sample.requests]
     if lost := sum(request.failed for request in served):
         return Objection("failed", f"{lost:,} of its {words.count(len(served), 'request')} failed")
-    own = run.outputs.get(cell.cell.id)
-    # If the check works for no cell of a workload, it is the check that does not suit the model or the build.
-    peers = (
-        other.id for other in run.manifest.cells if other.settings.workload == cell.cell.settings.workload
-    )
-    if own and own.failed and any(name in run.outputs and not run.outputs[name].unchecked for name in peers):
-        return Objection("failed", f"it failed in the output check ({_cause(own.unchecked or '')})")
+    if check:
+        return Objection("failed", f"it failed in the output check ({_cause(check.unchecked or '')})")
     return None if cell.measurements else Objection("failed", "it was not measured")
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from forkctl.measure.variables import UPSTREAM_PAD
 from forkctl.runs.record import Sample
 from forkctl.stats import periods, words
 from forkctl.stats.intervals import Floats
-from forkctl.stats.periods import REACH, UPSTREAM_PAD, Spans
+from forkctl.stats.periods import REACH, Spans
 from forkctl.stats.steps import Ints, Steps, steps_of
 
 # After a prompt, the first steps build and capture a new graph wherever the stream starts.

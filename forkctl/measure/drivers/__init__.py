@@ -57,12 +57,8 @@ class Driver(Protocol):
 
 
 @functools.cache
-def _modules() -> tuple[str, ...]:
+def names() -> tuple[str, ...]:
     return tuple(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
-
-
-def names() -> list[str]:
-    return list(_modules())
 
 
 def get(name: str) -> Driver:

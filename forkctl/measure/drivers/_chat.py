@@ -9,7 +9,7 @@ import httpx
 
 from forkctl.measure import privacy
 from forkctl.measure.child import CellError
-from forkctl.measure.drivers import _completion, _figures, _load, _script, _stream, _timing
+from forkctl.measure.drivers import _figures, _load, _script, _stream, _timing
 from forkctl.measure.drivers._client import Client, Refused
 from forkctl.measure.drivers._load import Failed, Turn
 from forkctl.measure.job import Job
@@ -171,7 +171,7 @@ class _Chat:
         body = {"messages": request.messages, limit: most, "seed": _load.seed_of(job, 0), **extras, **more}
         if running:
             body["model"] = running.model
-        if extended and fixed and _completion.ignores_eos(job):
+        if extended and fixed and job.ignores_eos:
             body["ignore_eos"] = True
         if extended and not job.traffic:
             body["cache_prompt"] = request.follows

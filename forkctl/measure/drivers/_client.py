@@ -10,13 +10,11 @@ from typing import Any, Protocol
 import httpx
 import psutil
 
-from forkctl.measure.child import CellError, Child
+from forkctl.measure.child import MALFORMED, CellError, Child
 from forkctl.measure.drivers import _common, _stream
 from forkctl.measure.drivers._transport import Transport
 
 LISTENING = r"listening on http://127\.0\.0\.1:(\d+)\D"
-MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
-"""What reading an answer raises if it has another shape than it should."""
 
 _LISTENING_SOMEWHERE = "HTTP server listening"  # ik_llama.cpp, which does not say what port 0 became
 _MAX_BYTES_A_TOKEN = 4096

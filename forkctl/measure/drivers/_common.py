@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 
-from forkctl.errors import suggest
+from forkctl.errors import did_you_mean
 from forkctl.measure import arguments
 from forkctl.measure.drivers import Problem
 from forkctl.measure.job import Job
@@ -29,10 +29,8 @@ def filler(words: int, seed: str) -> str:
 def unknown_flag(job: Job, program: str) -> str | None:
     for flag in arguments.flags(job.settings.args):
         if not job.target.takes(program, flag):
-            known = arguments.flags_in_help(job.target.help(program) or "")
-            hint = suggest(flag, known)
-            cause = f"{program} of {job.settings.build} has no flag {flag}."
-            return f"{cause} {hint}" if hint.startswith("Did") else cause
+            hint = did_you_mean(flag, arguments.flags_in_help(job.target.help(program) or ""))
+            return f"{program} of {job.settings.build} has no flag {flag}." + (f" {hint}" if hint else "")
     return None
 
 

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from forkctl.measure import arguments
 from forkctl.measure.child import CellError
 from forkctl.measure.drivers import _figures, _load, _stream, _timing
 from forkctl.measure.drivers._client import Client
 from forkctl.measure.drivers._load import Turn
 from forkctl.measure.job import Job
 from forkctl.runs.record import Sample
-
-_GRAMMARS = ("--grammar", "--grammar-file", "-j", "--json-schema", "-jf", "--json-schema-file")
 
 
 def measure(job: Job, client: Client) -> Sample:
@@ -35,16 +32,8 @@ def measure(job: Job, client: Client) -> Sample:
     return _figures.sample(job, _load.run(job, converse), prompt_rate)
 
 
-def ignores_eos(job: Job) -> bool:
-    """The server refuses that with a grammar, which then must not end before the tokens are counted."""
-    return not arguments.has(job.settings.args, _GRAMMARS) and not job.request.keys() & {
-        "grammar",
-        "json_schema",
-    }
-
-
 def _generate(client: Client, job: Job, prompt: list[int], count: int, **more: Any) -> Turn:
-    body = {"prompt": prompt, "n_predict": count, "ignore_eos": ignores_eos(job), "cache_prompt": False}
+    body = {"prompt": prompt, "n_predict": count, "ignore_eos": job.ignores_eos, "cache_prompt": False}
     body |= {"seed": _load.seed_of(job, 0), "id_slot": 0} | more | job.request
     sent, chunks = client.stream(body)
     generation = _stream.parse(chunks)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
 
-from forkctl.errors import suggest
+from forkctl.errors import did_you_mean
 from forkctl.measure.drivers import Problem
 from forkctl.measure.job import Job
 from forkctl.measure.traffic import fields
@@ -53,7 +53,7 @@ def check(
 
 def _ignored(name: str, server: str, is_ik: bool) -> Problem | None:
     """For a field that the server is known not to read."""
-    fix, hint = None, suggest(name, fields.KNOWN)
+    fix = None
     if server == OLLAMA and name not in fields.OLLAMA:
         fix = "Set it in the model's Modelfile."
     elif server == VLLM and name in fields.LLAMA - fields.VLLM:
@@ -65,5 +65,5 @@ def _ignored(name: str, server: str, is_ik: bool) -> Problem | None:
         elif name in _FLAGS_ONLY and not is_ik:
             fix = f"Use the flag {_FLAGS_ONLY[name]}."
         elif name not in fields.LLAMA:
-            fix = "Remove it." if name in fields.KNOWN else hint if hint.startswith("Did") else None
+            fix = "Remove it." if name in fields.KNOWN else did_you_mean(name, fields.KNOWN)
     return Problem(f"{server} ignores `{name}` in a request.", fix) if fix else None

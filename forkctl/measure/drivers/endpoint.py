@@ -19,7 +19,7 @@ from forkctl.builds import archive
 from forkctl.builds.binaries import Build
 from forkctl.errors import ForkctlError, InputError, suggest
 from forkctl.measure import drivers, privacy
-from forkctl.measure.child import Cancelled, CellError
+from forkctl.measure.child import MALFORMED, Cancelled, CellError
 from forkctl.measure.drivers import Problem, _chat, _client, _keys, _load, _requests, _stream
 from forkctl.measure.job import Job
 from forkctl.measure.target import Target
@@ -262,7 +262,7 @@ def _connect(url: str, key: str, limit: float, job: Job | None = None) -> Iterat
         cause = f"it cannot be reached: {error}"
     except httpx.HTTPError as error:
         cause = f"the connection broke off: {_stream.error_message(error)}"
-    except _client.MALFORMED as error:
+    except MALFORMED as error:
         cause = f"its answer is not OpenAI's: {error!a:.200}"
     except _client.Refused as error:
         hints = dict.fromkeys((401, 403), f" (its key belongs in {_keys.VARIABLE})")
@@ -287,7 +287,7 @@ def _briefly(url: str, key: str, ask: Callable[[_client.Client], ResultT], secon
 
 def _refusal(ask: Callable[[], object]) -> _client.Refused | None:
     try:
-        with contextlib.suppress(httpx.RemoteProtocolError, *_client.MALFORMED):
+        with contextlib.suppress(httpx.RemoteProtocolError, *MALFORMED):
             ask()
     except _client.Refused as refusal:
         return refusal
@@ -313,14 +313,14 @@ def _models(client: _client.Client, base: str) -> list[dict[str, Any]]:
     except _client.Refused as refusal:
         if refusal.status not in (400, 404, 405, 501):
             raise
-    except _client.MALFORMED:
+    except MALFORMED:
         pass
     return []
 
 
 def _version(client: _client.Client, url: str) -> str | None:
     for path, key, product in _VERSIONS:
-        with contextlib.suppress(CellError, httpx.RemoteProtocolError, *_client.MALFORMED):
+        with contextlib.suppress(CellError, httpx.RemoteProtocolError, *MALFORMED):
             return product + _stream.error_message(client.get(url + path)[key])
     return None
 

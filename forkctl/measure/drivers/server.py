@@ -122,8 +122,3 @@ def require_gpu(job: Job, child: Child) -> None:
     named = "--device" in job.placement(PROGRAM)  # then the server would not have started without it
     if job.expects_gpu and not named and not re.search(r"CUDA\d\w* (model )?buffer size", child.log):
         raise CellError("this CUDA build did not put the model on a GPU")
-
-
-def ignores_eos(job: Job) -> bool:
-    """Whether filler is asked for with `ignore_eos`."""
-    return _completion.ignores_eos(job)

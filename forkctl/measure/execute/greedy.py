@@ -40,7 +40,7 @@ def decode(cell: str, job: Job, log_file: Path) -> Output:
                 "prompt": client.filler(depth - len(opening), "output") + opening,
                 "n_predict": _TOKENS,
                 "temperature": 0,
-                "ignore_eos": server.ignores_eos(job),
+                "ignore_eos": job.ignores_eos,
                 "cache_prompt": False,
                 "return_tokens": True,
                 "id_slot": 0,

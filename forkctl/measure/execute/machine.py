@@ -3,15 +3,14 @@
 import contextlib
 import os
 import platform
-import threading
 import time
 from collections.abc import Sequence
-from typing import Self
 
 import psutil
 import pynvml
 
 from forkctl.host import gpu, resources
+from forkctl.measure.execute import polling
 from forkctl.runs.record import Conditions, Gpu, Machine
 
 _INTERVAL = 0.5
@@ -41,27 +40,17 @@ def describe() -> Machine:
 
 
 class Monitor:
-    """Watches from before a child starts until it has ended."""
-
     def __init__(self, devices: Sequence[gpu.Device]) -> None:
         self._devices = devices
         self._clocks: list[int] = []
         self._peaks: dict[str, int] = {}
         self._throttling: set[str] = set()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-
-    def __enter__(self) -> Self:
         self._started, self._others_before = time.monotonic(), _cpu_seconds_of_others()
-        self._sample(own_processes=0)
-        if self._devices:
-            self._thread.start()
-        return self
 
-    def __exit__(self, *_error: object) -> None:
-        self._stop.set()
-        if self._devices:
-            self._thread.join()
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """From before a child starts until it has ended."""
+        self._sample(own_processes=0)
+        return polling.every(_INTERVAL, lambda: self._sample(own_processes=1))
 
     def conditions(self) -> Conditions:
         seconds = time.monotonic() - self._started
@@ -87,10 +76,6 @@ class Monitor:
             other_cpu_load=round(load, 2),
             disturbances=tuple(disturbances),
         )
-
-    def _watch(self) -> None:
-        while not self._stop.wait(_INTERVAL):
-            self._sample(own_processes=1)
 
     def _sample(self, own_processes: int) -> None:
         for device in self._devices:

@@ -15,15 +15,15 @@ def failures(run: Run) -> list[str]:
         cell if count == tries[cell] else f"{cell} ({count} of {tries[cell]} times)"
         for cell, count in sorted(failed.items())
     ]
-    # If the check works for no cell of a workload, it is the check that does not suit the model or the build.
-    checked = [(cell, run.outputs[cell.id]) for cell in run.manifest.cells if cell.id in run.outputs]
-    suited = {cell.settings.workload for cell, output in checked if not output.unchecked}
-    names += [
-        f"{cell.id} (in the output check)"
-        for cell, output in checked
-        if output.failed and cell.settings.workload in suited
-    ]
+    names += [f"{cell} (in the output check)" for cell in failed_checks(run)]
     if not names:
         return []
     more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
     return [f"These cells failed: {', '.join(names[:_NAMED])}{more}. Their logs are in {run.path / 'logs'}."]
+
+
+def failed_checks(run: Run) -> list[str]:
+    """If the check works for no cell of a workload, it is the check that does not suit the model or the build."""
+    checked = [(cell, run.outputs[cell.id]) for cell in run.manifest.cells if cell.id in run.outputs]
+    suited = {cell.settings.workload for cell, output in checked if not output.unchecked}
+    return [cell.id for cell, output in checked if output.failed and cell.settings.workload in suited]

@@ -4,10 +4,11 @@ The child may have gone on meanwhile, so the client's times are wrong and its ti
 """
 
 import logging
-import threading
 import time
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import TypeVar
+
+from forkctl.measure.execute import polling
 
 log = logging.getLogger(__name__)
 
@@ -20,26 +21,12 @@ _ATTEMPTS = 3
 
 class _Watch:
     def __init__(self) -> None:
-        self.paused = False
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=_clocks(), daemon=True)
+        self.paused, self._last = False, _clocks()
 
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_error: object) -> None:
-        self._stop.set()
-        self._thread.join()
-
-    def _watch(self, wall: float, cpu: float) -> None:
-        stopping = False
-        while not stopping:
-            stopping = self._stop.wait(_BEAT_SECONDS)
-            wall_now, cpu_now = _clocks()
-            # A beat is also late while forkctl's other threads are busy, but then it uses the CPU.
-            self.paused |= (wall_now - wall) - (cpu_now - cpu) > _LEAST_PAUSE_SECONDS
-            wall, cpu = wall_now, cpu_now
+    def beat(self) -> None:
+        (wall, cpu), self._last = self._last, _clocks()
+        # A beat is also late while forkctl's other threads are busy, but then it uses the CPU.
+        self.paused |= (self._last[0] - wall) - (self._last[1] - cpu) > _LEAST_PAUSE_SECONDS
 
 
 def _clocks() -> tuple[float, float]:
@@ -50,8 +37,10 @@ def _clocks() -> tuple[float, float]:
 def unbroken(work: Callable[[], ResultT], what: str) -> tuple[ResultT, bool]:
     """Repeats `work` if a pause fell into it. Also says whether the last attempt was free of one."""
     for attempt in range(1, _ATTEMPTS + 1):
-        with _Watch() as watch:
+        watch = _Watch()
+        with polling.every(_BEAT_SECONDS, watch.beat):
             result = work()
+        watch.beat()
         if not watch.paused or attempt == _ATTEMPTS:
             break
         log.info("forkctl was paused, so %s is taken again.", what)

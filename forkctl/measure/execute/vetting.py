@@ -7,13 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from forkctl.measure.child import CellError
+from forkctl.measure.child import MALFORMED, CellError
 from forkctl.runs.metrics import METRICS
 from forkctl.runs.record import Sample, Settings
 
 log = logging.getLogger(__name__)
 
-_MALFORMED = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError)
 _FASTEST = {"generation": 1e7, "prompt": 1e9}
 """Tokens a second: about a thousand times what real hardware makes of a small model."""
 _CLOCK_SLACK_SECONDS = 60
@@ -24,7 +23,7 @@ def reading() -> Iterator[None]:
     """Output that has another shape than its reader expects fails the cell, whichever driver read it."""
     try:
         yield
-    except _MALFORMED as error:
+    except MALFORMED as error:
         log.debug("The output cannot be read:", exc_info=True)
         raise CellError(f"its output cannot be read: {error!a:.200}") from None
 

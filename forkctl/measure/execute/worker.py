@@ -68,10 +68,8 @@ class Worker:
         driver = drivers.of(job)
         command, log_name = driver.command(job), f"logs/{round:04}-{cell.id}.log"
         sample = failure = None
-        with (
-            machine.Monitor(lane.devices) as monitor,
-            Meter(lane.devices if job.expects_gpu else ()) as meter,
-        ):
+        monitor, meter = machine.Monitor(lane.devices), Meter(lane.devices if job.expects_gpu else ())
+        with monitor.watching(), meter.watching():
             started, clock = time.time(), time.monotonic()
             try:
                 with driver.session(job, self.folder.path / log_name) as session, vetting.reading():
@@ -131,6 +129,6 @@ def _must_pass_check(job: Job) -> bool:
     return (
         drivers.of(job).PROGRAM == server.PROGRAM
         and not (job.target.driver or job.target.is_ik)
-        and server.ignores_eos(job)
+        and job.ignores_eos
         and (has_room or not job.sets(server.CONTEXT, "LLAMA_ARG_CTX_SIZE"))
     )

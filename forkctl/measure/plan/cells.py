@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from forkctl.declaration import UNDECLARED, Declared
+from forkctl.declaration import Declared
 from forkctl.errors import InputError
 from forkctl.measure import drivers, variables
 from forkctl.measure.job import Job
@@ -28,10 +28,10 @@ class Plan:
     unread: tuple[str, ...]
     """llama.cpp variables of the matrix that no build in it reads."""
     notes: tuple[str, ...]
-    declared: Declared = field(default_factory=UNDECLARED.copy)
+    declared: Declared
     """The fork's variables."""
-    prompts: Mapping[str, Traffic] = field(default_factory=dict)
-    companions: Mapping[str, Model] = field(default_factory=dict)
+    prompts: Mapping[str, Traffic]
+    companions: Mapping[str, Model]
     """The draft models and projectors."""
 
     def job(self, cell: Cell) -> Job:
@@ -62,9 +62,9 @@ def expand(
     targets: Mapping[str, Target],
     models: Mapping[str, Model],
     base: Path,
-    declared: Declared = UNDECLARED,
-    prompt_sets: Mapping[str, Traffic] | None = None,
-    companions: Mapping[str, Model] | None = None,
+    declared: Declared,
+    prompts: Mapping[str, Traffic],
+    companions: Mapping[str, Model],
 ) -> Plan:
     """`base` is the folder that paths in `args` are relative to, and `companions` their drafts and projectors."""
     files = Files(base, companions)
@@ -78,8 +78,7 @@ def expand(
     # Beside builds that are started, a running server is measured as it is. Alone, its driver refuses flags.
     as_it_is = [name for name, target in targets.items() if target.driver and models]
     lengths = {
-        name: max(request.length or 0 for request in found.requests)
-        for name, found in (prompt_sets or {}).items()
+        name: max(request.length or 0 for request in found.requests) for name, found in prompts.items()
     }
     chosen: dict[tuple[int, ...], Settings] = {}
     for settings, places in matrix.combinations(lengths):
@@ -114,12 +113,19 @@ def expand(
             f"{name} is running already, so it is measured once, without `args` or `flags`."
             for name in as_it_is
         ]
-    notes += [note for found in (prompt_sets or {}).values() for note in found.notes]
-    prompts = prompt_sets or {}
+    notes += [note for found in prompts.values() for note in found.notes]
     draft = Plan(
-        matrix, targets, models, (), tuple(sorted(unread)), tuple(dict.fromkeys(notes)), declared, prompts
+        matrix,
+        targets,
+        models,
+        (),
+        tuple(sorted(unread)),
+        tuple(dict.fromkeys(notes)),
+        declared,
+        prompts,
+        companions,
     )
-    return replace(draft, cells=_cells(draft, list(chosen.values())), companions=companions or {})
+    return replace(draft, cells=_cells(draft, list(chosen.values())))
 
 
 def _cells(draft: Plan, chosen: Sequence[Settings]) -> tuple[Cell, ...]:

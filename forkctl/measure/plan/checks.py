@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from forkctl.errors import InputError, suggest
+from forkctl.errors import InputError, did_you_mean
 from forkctl.host import gpu
 from forkctl.measure import arguments, drivers, environment, variables
 from forkctl.measure.drivers import Problem
@@ -88,8 +88,8 @@ def _unread(plan: Plan) -> Iterator[Problem]:
         elif name.startswith("LLAMA_ARG_") and "llama-server" not in programs:
             yield Problem(f"{cause}: only llama-server reads LLAMA_ARG_*.", "Give the flag in `args`.")
         else:
-            hint = suggest(name, known | {variables.GRAPHS} - {name})
-            yield Problem(f"{cause}.", hint if hint.startswith("Did") else "Check its name, or remove it.")
+            hint = did_you_mean(name, known | {variables.GRAPHS} - {name})
+            yield Problem(f"{cause}.", hint or "Check its name, or remove it.")
 
 
 def _is_compile_option(plan: Plan, name: str) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from forkctl.errors import suggest
+from forkctl.errors import did_you_mean
 from forkctl.measure import arguments, drivers, variables
 from forkctl.measure.drivers import Problem, bench, server
 from forkctl.measure.job import Job
@@ -186,12 +186,5 @@ def _unknown_to_source(jobs: Sequence[Job]) -> Iterator[Problem]:
             else:
                 possible.add(flag)
     for flag in sorted(unknown.keys() - possible):
-        hint = suggest(flag, unknown[flag])
-        fix = (
-            "Write a space in place of `=`."
-            if "=" in flag
-            else hint
-            if hint.startswith("Did")
-            else "Remove it."
-        )
-        yield Problem(f"No program of the matrix has a flag {flag}.", fix)
+        fix = "Write a space in place of `=`." if "=" in flag else did_you_mean(flag, unknown[flag])
+        yield Problem(f"No program of the matrix has a flag {flag}.", fix or "Remove it.")

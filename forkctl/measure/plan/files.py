@@ -34,9 +34,9 @@ _PLAIN_DRAFTING = "draft-simple"
 
 @dataclass(frozen=True)
 class Files:
-    base: Path = Path()
+    base: Path
     """The folder that paths are relative to."""
-    models: Mapping[str, Model] | None = None
+    models: Mapping[str, Model]
     """The drafts and projectors, by the names that they were given."""
 
     def placed(self, args: tuple[str, ...]) -> tuple[str, ...]:
@@ -63,7 +63,7 @@ class Files:
     def drafting(self, settings: Settings, target: Target) -> tuple[str, ...]:
         """The flags without which llama-server would load the cell's draft model and never use it."""
         drafts = {value for name, value in given(settings) if name in DRAFT}
-        headers = [model.header for model in (self.models or {}).values() if str(model.path) in drafts]
+        headers = [model.header for model in self.models.values() if str(model.path) in drafts]
         if not headers or any(name in ("--spec-type", "LLAMA_ARG_SPEC_TYPE") for name, _ in given(settings)):
             return ()
         # llama.cpp recognises these two kinds by itself.

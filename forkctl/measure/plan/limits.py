@@ -6,20 +6,19 @@ from typing import Any
 
 from forkctl.errors import InputError
 
+MAX_CELLS = 10_000
 MAX_VALUE_BYTES = 100_000
 """Linux starts no program with an argument or a variable of over 128 KiB."""
 MAX_SETTINGS = 500_000
 MAX_BYTES = 50_000_000
 
 
-def enforce(
-    name: str, axes: Mapping[str, Sequence[Any]], cells: int, exclusions: int, most_cells: int
-) -> None:
+def enforce(name: str, axes: Mapping[str, Sequence[Any]], cells: int, exclusions: int) -> None:
     """`cells` may be any number. The other limits count every cell as large as the largest."""
-    if cells > most_cells:
+    if cells > MAX_CELLS:
         count = f"{cells:,}" if cells < 10**15 else "over 10^15"
         raise InputError(
-            f"{name}: the matrix has {count} cells, and the limit is {most_cells:,}.",
+            f"{name}: the matrix has {count} cells, and the limit is {MAX_CELLS:,}.",
             "Shorten its axes, or split it into several runs.",
         )
     if cells * (len(axes) + exclusions) > MAX_SETTINGS:

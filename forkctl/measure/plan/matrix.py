@@ -19,7 +19,6 @@ from forkctl.runs.limits import Limit
 from forkctl.runs.record import Settings
 from forkctl.typed import Count, Switch, as_list, parse_seconds
 
-MAX_CELLS = 10_000
 MAX_ROUNDS = 10_000
 MAX_REQUESTS = 10_000
 _GENERATE = 1024
@@ -204,7 +203,7 @@ def load(
     matrix = own.model_copy(update=changes | {"names": names})
     if matrix.finds_capacity:
         _check_search(matrix)
-    limits.enforce(document.name, matrix._axes, matrix.size, len(matrix.exclude), MAX_CELLS)
+    limits.enforce(document.name, matrix._axes, matrix.size, len(matrix.exclude))
     for index, rule in enumerate(own.exclude if not overrides.keys() & Axes.model_fields.keys() else ()):
         if not any(rule.matches(settings) for settings, _ in matrix.combinations()):
             raise InputError(

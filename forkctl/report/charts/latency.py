@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, MultipleLocator, NullLocator
 
+from forkctl.measure.variables import UPSTREAM_PAD
 from forkctl.report.charts.canvas import BLUE, GREY, RED, canvas, fit, svg_of
 from forkctl.stats import stalls, words
-from forkctl.stats.periods import UPSTREAM_PAD
 from forkctl.stats.stalls import Latency, Points
 from forkctl.stats.steps import Steps, steps_of
 from forkctl.stats.summary import Group

@@ -28,7 +28,7 @@ def test_a_disturbed_gpu_is_flagged(monkeypatch, throttle, processes, disturbanc
     monkeypatch.setattr(gpu, "ask", lambda query, *_: answers.get(query))
     monkeypatch.setattr(machine, "_INTERVAL", 0.001)
     monkeypatch.setattr(machine, "_cpu_seconds_of_others", lambda: 0.0)
-    with machine.Monitor([CARD]) as monitor:
+    with (monitor := machine.Monitor([CARD])).watching():
         while monitor.conditions().sm_clock_mhz is None:
             time.sleep(0.005)
     conditions = monitor.conditions()

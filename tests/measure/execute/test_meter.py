@@ -24,7 +24,7 @@ def card(monkeypatch):
 
 
 def test_memory_counts_from_before_the_child_and_energy_only_between_the_marks(card):
-    with Meter([card]) as meter:
+    with (meter := Meter([card])).watching():
         card.used, card.millijoules = 1300 * MIB, 50_000  # loading
         meter.mark()
         card.used, card.millijoules = 1400 * MIB, 250_000
@@ -36,7 +36,7 @@ def test_memory_counts_from_before_the_child_and_energy_only_between_the_marks(c
 
 def test_a_card_with_no_energy_counter_has_no_energy(card):
     card.millijoules = None
-    with Meter([card]) as meter:
+    with (meter := Meter([card])).watching():
         meter.mark()
         meter.mark()
     assert "energy" not in meter.metrics(Window(began=0, ended=2, tokens=400))
