@@ -45,6 +45,9 @@ class Upstream(userfile.Section):
     def _commit(cls, value: str) -> str:
         return _hexadecimal(value, 40)
 
+    def at(self, url: str) -> Self:
+        return self.model_copy(update={"url": url})
+
 
 class _ForkFile(userfile.Section):
     name: str = pydantic.Field("fork", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")

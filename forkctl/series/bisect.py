@@ -35,7 +35,7 @@ def bisect(fork: Fork, good: str, bad: str, command: Sequence[str] | None = None
     first, last = (fetching.fetch_ref(fork, ref).commit for ref in (good, bad))
     if first == last:
         raise InputError(f"{good} and {bad} are the same commit.", "Name an older and a newer one.")
-    line = remote.history(remote.locate(fork.upstream.url, fork.root), first, last)
+    line = remote.history(remote.of(fork), first, last)
     log.info("Bisecting %d commits, in about %d steps", len(line) - 1, (len(line) - 2).bit_length() + 2)
 
     with sandbox(fork) if command else contextlib.nullcontext() as box:

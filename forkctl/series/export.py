@@ -122,7 +122,7 @@ def describe(files: journal.Files, folder: Path) -> dict[str, str]:
 
 def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
     """The patch file for a commit, proven to give that commit back. It keeps what it can of the old one's text."""
-    text = mail.parse(old.content, old.name) if old.content else None
+    text = old.mail if old.content else None
     if text and old.reverse:
         text = replace(text, notes=f"{text.notes}This is the reverse of the patch described above.\n\n")
     edits, files = folders.split(git, commit) if old.folder else (None, ())
@@ -143,7 +143,7 @@ def rewrite(git: Git, commit: Commit, old: PatchFile) -> PatchFile:
 
 def reproduces(git: Git, patch: PatchFile, commit: Commit, applied: Commit | None = None) -> bool:
     """`applied` is the commit that was made from the file, perhaps by a forkctl that read its header otherwise."""
-    described = mail.parse(patch.content, patch.name).description, applied and applied.description
+    described = patch.mail.description, applied and applied.description
     return commit.description in described and stack.gives(git, patch, commit.parents[0], commit.tree)
 
 
@@ -165,7 +165,7 @@ def exportable(checkout: Checkout, base: str) -> list[Commit]:
         raise ForkctlError(
             "llama.cpp/ is on the branch `upstream`, which marks the pin.", "Run `git switch fork` there."
         )
-    if git.run("merge-base", "--is-ancestor", base, "HEAD", check=False).returncode:
+    if not git.is_ancestor(base, "HEAD"):
         raise ForkctlError(
             f"HEAD of llama.cpp/ does not descend from the pinned commit, {base[:9]}.",
             "Go back to the branch `fork`. To move the pin, use `forkctl rebase REF`.",
@@ -177,14 +177,13 @@ def exportable(checkout: Checkout, base: str) -> list[Commit]:
 
 def require_exportable(git: Git, history: Sequence[Commit], base: str, then: str) -> None:
     """Refuses a commit that cannot be a patch. `base` names the commit below them, for the advice."""
-    trees = [commits.read(git, first.parents[0]).tree for first in history[:1]] + [c.tree for c in history]
-    for before, commit in zip(trees, history, strict=False):
+    for commit in history:
         subject = commit.description.subject
         if len(commit.parents) > 1:
             problem, fix = "is a merge", "git rebase --force-rebase"
         elif subject.startswith(commits.UNSQUASHED):
             problem, fix = "is still to be squashed", "git rebase -i --autosquash"
-        elif commit.tree == before:
+        elif commit.tree == git.tree(commit.parents[0]):
             problem, fix = "is empty", "git rebase --force-rebase --no-keep-empty"
         elif not subject:
             problem, fix = "has no message", "git rebase -i"

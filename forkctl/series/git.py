@@ -82,6 +82,12 @@ class Git:
         result = self.run("rev-parse", "--quiet", "--verify", "--end-of-options", revision, check=False)
         return result.text if result.returncode == 0 else None
 
+    def tree(self, revision: str) -> str:
+        return self.text("rev-parse", f"{revision}^{{tree}}")
+
+    def is_ancestor(self, commit: str, of: str) -> bool:
+        return not self.run("merge-base", "--is-ancestor", commit, of, check=False).returncode
+
     def changes(self, old: str, new: str) -> dict[str, str]:
         """The paths that differ between two trees, each with its letter: A, D, M or T."""
         items = self.fields("diff-tree", "-r", "-z", "--no-renames", "--name-status", old, new)

@@ -131,7 +131,7 @@ def _range(ready: Ready, source: str) -> tuple[str, ranges.Range]:
         log.info("Taking the branch %s of llama.cpp/.", ref)
         url, origin, ref = str(fork.checkout), f"llama.cpp#{ref}", f"HEAD..heads/{ref}"
     else:
-        url = remote.locate(fork.upstream.url, fork.root)
+        url = remote.of(fork)
         origin = f"{remote.public(fork.upstream.url)}#{ref}"
     return origin, ranges.find(fork, url, ref)
 

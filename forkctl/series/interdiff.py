@@ -1,6 +1,6 @@
 """Tells what has changed in the source tree, patch by patch, where a diff of patches/ shows diffs of diffs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from forkctl.fork import Fork
@@ -39,9 +39,7 @@ def since(fork: Fork, name: str | None = None) -> Interdiff:
         name = name or ("HEAD" if revision.has_fork(fork, "HEAD") else None)
         if name:
             pin, series = revision.series_at(fork, name, "Name a commit, tag or branch that has the fork.")
-            base = fetching.fetch_pin(
-                replace(fork, upstream=pin.model_copy(update={"url": fork.upstream.url}))
-            )
+            base = fetching.fetch_other(fork, pin)
             entries = stack.build(base, series)
         with borrowing(store.repository(), checkout.git) as git:
             present, old = ({n: commits.read(git, id) for n, id in some} for some in (state.entries, entries))

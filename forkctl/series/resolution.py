@@ -52,7 +52,7 @@ def take(checkout: Checkout, rebase: Rebase, taken: Collection[str]) -> list[Ent
         )
         checkout.keep(folded[-1].id)
     entries = []
-    if tree == commits.read(git, rebase.head).tree:
+    if tree == git.tree(rebase.head):
         log.info("Dropped %s: nothing is left of it.", patch.name)
     else:
         entries.append(Entry(patch.name, commits.write(git, tree, rebase.head, description)))
@@ -67,7 +67,7 @@ def take(checkout: Checkout, rebase: Rebase, taken: Collection[str]) -> list[Ent
 
 def _resolved_files(checkout: Checkout, rebase: Rebase) -> str:
     git = checkout.git
-    if git.run("merge-base", "--is-ancestor", rebase.head, "HEAD", check=False).returncode:
+    if not git.is_ancestor(rebase.head, "HEAD"):
         raise ForkctlError(
             f"HEAD of llama.cpp/ has left {rebase.head[:9]}, where the {rebase.command} stopped.",
             f"Go back with `git reset --soft {rebase.head[:12]}`, which keeps the files as they are, or run "

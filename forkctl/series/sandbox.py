@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from forkctl import process, storage
-from forkctl.fork import Fork, Upstream
+from forkctl import process, storage, userfile
+from forkctl.fork import FOLDERS_FORMAT, Fork, Upstream
 from forkctl.series import apply, commits
 from forkctl.series.check import Trial
 from forkctl.series.git import scratch
@@ -39,8 +39,8 @@ class Sandbox:
         fork, original = self.fork, self.original
         with store.receiving():
             store.record(trial.commit)
-        target = Upstream(url=remote.locate(original.upstream.url, original.root), commit=trial.commit)
-        fork.file.write_bytes(pin.new_file(target, original.name))
+        target = Upstream(url=remote.of(original), commit=trial.commit)
+        fork.file.write_bytes(pin.new_file(target, **userfile.read(original.file, FOLDERS_FORMAT).data))
         shutil.rmtree(fork.patches_dir, ignore_errors=True)
         fork.patches_dir.mkdir()
         with scratch(store.repository().objects) as git:

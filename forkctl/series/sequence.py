@@ -187,7 +187,7 @@ def _finish(fork: Fork, git: Git, state: State, rebase: Rebase, seen: Seen) -> R
     files = export.changed_files(fork, list(old.values()), new) | _other_files(fork, rebase)
     target = Upstream.model_validate(rebase.pin)
     if fork.file not in files:
-        target = target.model_copy(update={"url": fork.upstream.url})
+        target = target.at(fork.upstream.url)
         if target != fork.upstream:
             files[fork.file] = pin.rewrite(fork.file.read_bytes(), target)
     text = files.get(fork.file)
@@ -216,7 +216,7 @@ def _folded(git: Git, rebase: Rebase) -> tuple[Entry, ...]:
             name, earlier = entries.pop()
             about = commits.read(git, earlier).description
         parent = stack.tip(rebase.pin["commit"], entries)
-        if commit.tree != commits.read(git, parent).tree:
+        if commit.tree != git.tree(parent):
             entries.append(Entry(name, commits.write(git, commit.tree, parent, about)))
     return tuple(entries)
 

@@ -47,8 +47,9 @@ def source_tree(fork: Fork, patches: Sequence[str] | None = None) -> SourceTree:
 
 
 def source_at(git: Git, base: str, head: str, patches: Sequence[PatchFile]) -> SourceTree:
-    tree = git.text("rev-parse", f"{head}^{{tree}}")
-    return SourceTree(git.git_dir, tree, base, commits.read(git, base).committed, tuple(patches), False)
+    return SourceTree(
+        git.git_dir, git.tree(head), base, commits.read(git, base).committed, tuple(patches), False
+    )
 
 
 def read_file(source: SourceTree, path: str) -> bytes | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from forkctl.fork import Fork
 from forkctl.series.checkout import journal
 from forkctl.series.checkout.repository import Checkout
-from forkctl.series.patches import arrival, mail, quilt
+from forkctl.series.patches import arrival, quilt
 from forkctl.series.upgrade.files import Conflicts
 
 
@@ -17,8 +17,8 @@ class PatchStatus:
     added: int
     removed: int
     upstream_status: str | None
-    origin: str | None = None
-    in_pin: str | None = None
+    origin: str | None
+    in_pin: str | None
     """For an imported patch that has reached the pin, what shows it."""
 
 
@@ -35,19 +35,11 @@ class SeriesStatus:
 
 def series_status(fork: Fork) -> SeriesStatus:
     listing = quilt.scan(fork)
-    contents = {patch.name: mail.parse(patch.content, patch.name) for patch in listing.patches}
     checkout = Checkout(fork.checkout)
     state = checkout.state()
     in_pin = arrival.in_pin(fork, listing.patches, state.base if state else None)
-    rows = tuple(_describe(patch, contents[patch.name], in_pin.get(patch.name)) for patch in listing.patches)
-    unreadable = tuple(
-        f"patches/{name}:{c.fault.line}: {c.fault.cause}"
-        if c.fault
-        else f"patches/{name} holds no readable diff."
-        for patch, (name, c) in zip(listing.patches, contents.items(), strict=True)
-        if c.fault or not (c.parts or patch.files)
-    )
-    problems = listing.errors + unreadable + listing.unlisted
+    rows = tuple(_describe(patch, in_pin.get(patch.name)) for patch in listing.patches)
+    problems = (*listing.errors, *filter(None, map(_fault, listing.patches)), *listing.unlisted)
 
     if not state:
         foreign = fork.checkout.is_file() or any(fork.checkout.glob("*"))
@@ -76,19 +68,18 @@ def series_status(fork: Fork) -> SeriesStatus:
     return SeriesStatus(rows, words, tuple(commits or ()), tuple(files), problems)
 
 
-def _describe(patch: quilt.PatchFile, content: mail.Mail, in_pin: str | None) -> PatchStatus:
-    diffs = [diff for part in content.parts for diff in part]
+def _fault(patch: quilt.PatchFile) -> str | None:
+    if fault := patch.mail.fault:
+        return f"patches/{patch.name}:{fault.line}: {fault.cause}"
+    return None if patch.mail.parts or patch.files else f"patches/{patch.name} holds no readable diff."
+
+
+def _describe(patch: quilt.PatchFile, in_pin: str | None) -> PatchStatus:
+    diffs = [diff for part in patch.mail.parts for diff in part]
     marks = [line[0] for diff in diffs for hunk in diff.hunks for line in hunk.lines]
     added, removed = map(marks.count, "-+" if patch.reverse else "+-")
     added += sum(len(file.content.splitlines()) for file in patch.files if b"\0" not in file.content)
     files = len({diff.new or diff.old for diff in diffs}) + len(patch.files)
-    return PatchStatus(
-        patch.name,
-        content.description.subject,
-        files,
-        added,
-        removed,
-        content.upstream_status,
-        content.description.origin or None,
-        in_pin,
-    )
+    about = patch.mail.description
+    stated = next(iter(about.field("Upstream-Status")), None)
+    return PatchStatus(patch.name, about.subject, files, added, removed, stated, about.origin or None, in_pin)

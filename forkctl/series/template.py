@@ -1,10 +1,8 @@
 """The files that `init` gives a fork. The fork keeps a record of them, from which `upgrade` tells its own edits."""
 
-import contextlib
 import json
 import re
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -13,7 +11,7 @@ import pydantic
 
 from forkctl import __version__, storage
 from forkctl.errors import InputError
-from forkctl.fork import FILE_NAME, Fork
+from forkctl.fork import FILE_NAME, Fork, Upstream
 from forkctl.series.commits import decode, encode
 from forkctl.series.patches import folders, quilt
 from forkctl.series.upstream import pin
@@ -37,9 +35,19 @@ def bundled_fork() -> Fork:
     return Fork.load(package / "bundled" if (package / "bundled" / FILE_NAME).exists() else package.parent)
 
 
-def added_by(patch: quilt.PatchFile) -> dict[str, folders.NewFile]:
+def _added_by(patch: quilt.PatchFile) -> dict[str, folders.NewFile]:
     """The files in its folder, by their names in the fork."""
     return {f"patches/{patch.name.removesuffix('.patch')}/{file.path}": file for file in patch.files}
+
+
+@dataclass(frozen=True)
+class Version:
+    """A template, read as a fork."""
+
+    pin: Upstream
+    patches: tuple[quilt.PatchFile, ...]
+    files: dict[str, str]
+    """All but the series."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class Template:
         fork = bundled_fork()
         patterns = _COPIED if empty else (*_COPIED, "patches/**/*", FILE_NAME)
         series = [] if empty else quilt.load(fork, warn=False)
-        added = {name: file for patch in series for name, file in added_by(patch).items()}
+        added = {name: file for patch in series for name, file in _added_by(patch).items()}
         homes = {patch.folder for patch in series}
         paths = [path for pattern in patterns for path in sorted(fork.root.glob(pattern))]
         files = {name: decode(file.content) for name, file in added.items()} | {
@@ -80,11 +88,8 @@ class Template:
         first = cls._read(_FIRST_RELEASE)
         if any(f"patches/{patch.name}" in first.files for patch in quilt.scan(fork).patches):
             return first
-        with first.unpacked() as old:
-            files = {name: text for name, text in first.files.items() if not name.startswith("patches/")}
-            return replace(
-                first, empty=True, files=files | {FILE_NAME: decode(pin.new_file(old.upstream, format=1))}
-            )
+        old = first.opened()
+        return replace(first, empty=True, files=old.files | {FILE_NAME: decode(pin.new_file(old.pin, 1))})
 
     @classmethod
     def _read(cls, path: Path) -> Self:
@@ -113,15 +118,18 @@ class Template:
     def record(self) -> str:
         return json.dumps(asdict(self), indent=1) + "\n"
 
-    @contextlib.contextmanager
-    def unpacked(self) -> Iterator[Fork]:
+    def opened(self) -> Version:
         with tempfile.TemporaryDirectory(prefix="forkctl-") as folder:
             for name, text in self.files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(encode(text))
             for name in self.files.keys() & self.executable:
                 folders.make_executable(Path(folder, name))
-            yield Fork.load(Path(folder))
+            fork = Fork.load(Path(folder))
+            series = quilt.load(fork, warn=False)
+        listed = {"patches/series", *(f"patches/{patch.name}" for patch in series)}
+        listed |= {name for patch in series for name in _added_by(patch)}
+        return Version(fork.upstream, series, {n: text for n, text in self.files.items() if n not in listed})
 
 
 def _numbers(version: str) -> list[int]:

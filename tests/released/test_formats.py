@@ -15,9 +15,12 @@ import pytest
 import forkctl
 from forkctl.builds.profiles import load_profile
 from forkctl.measure.traffic import files
+from forkctl.series import upgrade
 from forkctl.series.apply import apply
+from forkctl.series.export import export
 from forkctl.studies.review.page import evidence
 from forkctl.studies.review.record import Review
+from tests.series.world import files_of, git
 
 STORED = Path(__file__).with_name("format1")
 
@@ -39,6 +42,50 @@ def test_the_fork_and_its_series(fork):
     assert (fork.checkout / "NOTES").exists()
     assert (fork.default_matrices.gpu, fork.default_matrices.cpu) == ("pad-graphs", "cpu")
     assert fork.variables["LLAMA_KV_PAD_MIN"].kind == "pad"
+
+
+@pytest.fixture
+def second(fork):
+    """The fork of 0.2.0, which has the same upstream."""
+    return forkctl.Fork.load(
+        fork.root.with_name("0.2.0").joinpath("fork").rename(fork.root.with_name("second"))
+    )
+
+
+def test_the_second_releases_series_gives_the_commits_that_it_gave(second):
+    stored = files_of(second.patches_dir)
+    assert apply(second).state.head == "695e1882fc5ac84c1cef4ae98d5d1a7a2e3e7b6d"
+    assert not export(second).changes and files_of(second.patches_dir) == stored
+    assert (second.name, second.default_matrices.cpu) == ("mine", "stock-cpu")
+    assert {name: variable.kind for name, variable in second.variables.items()} == {
+        "MY_PAD": "pad",
+        "MY_SWITCH": "switch",
+    }
+
+
+def test_the_second_releases_profiles_and_matrices_mean_what_they_meant(second):
+    profiles = {file.stem: load_profile(second, file.stem) for file in second.profiles_dir.glob("*.yaml")}
+    assert (profiles["mine"].patches, profiles["mine"].targets) == (("add-a-kernel",), ("llama-server",))
+    assert profiles["release"].web_ui and "test-backend-ops" in profiles["cuda-test"].targets
+    meant = json.loads((STORED / "0.2.0/matrices.json").read_text())
+    assert {
+        name: forkctl.load_matrix(second.matrices_dir / name, {}, False, second.variables).resolved()
+        for name in meant
+    } == meant
+
+
+def test_the_second_releases_fork_upgrades_with_its_patches_and_variables(second):
+    stored = files_of(second.patches_dir)
+    upgrade.start(second)
+    now = forkctl.Fork.load(second.root)
+    assert (now.format, now.name, now.upstream, now.variables) == (
+        2,
+        "mine",
+        second.upstream,
+        second.variables,
+    )
+    assert files_of(second.patches_dir) == stored
+    assert git(second.checkout, "rev-parse", "HEAD") == "695e1882fc5ac84c1cef4ae98d5d1a7a2e3e7b6d"
 
 
 @pytest.mark.parametrize("name", ["script", "release"])

@@ -74,9 +74,12 @@ def test_bisect_runs_a_command_in_a_fork_pinned_at_each_step(world):
     world.advance(l3="merged")
     slow = commit(world.upstream, "Slow down", {"slow": ""})
     world.advance("other", l1="later")
+    with world.fork.file.open("a") as file:
+        file.write("variables: {MINE: switch}\ndefault_matrices: {cpu: my-matrix}\n")
     (world.root / "gate.sh").write_text(
         "forkctl export --check && grep -q $FORKCTL_BISECT_COMMIT fork.yaml || exit 200\n"
         "grep -qx pad llama.cpp/src/kv.cpp || exit 200\n"
+        "grep -q MINE fork.yaml && grep -q my-matrix fork.yaml || exit 200\n"
         "mkdir -p results; touch results/$FORKCTL_BISECT_COMMIT; test ! -e llama.cpp/slow\n"
     )
     (world.checkout / "README").write_text("mine")

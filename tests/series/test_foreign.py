@@ -120,7 +120,7 @@ def test_the_advice_on_a_strip_level_works(world):
     text = EDIT.replace("/src", "/third_party/src")
     with pytest.raises(ForkctlError) as error:
         use(world, text)
-    use(world, text, re.search(r"`x\.patch (-p\d)`", error.value.fix)[1])
+    use(world, text, re.search(r"`(-p\d)` after the patch's name", error.value.fix)[1])
     assert other(world) == source("other", l10="ten")
 
 

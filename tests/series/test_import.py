@@ -272,12 +272,14 @@ def test_what_only_shares_a_name_with_an_earlier_import_replaces_nothing(world, 
 
 
 @pytest.mark.parametrize("options", [(), ("--reverse",), ("--format=email",)])
-def test_git_log_is_taken_oldest_first(world, options):
+@pytest.mark.parametrize("squash", [False, True])
+def test_git_log_is_taken_oldest_first(world, options, squash):
     steps = ("Try", other(l10="bad")), ("Take it back", other()), ("Do it well", other(l20="good"))
     branch(world.upstream, *steps)
     text = git(world.upstream, "log", "-p", *options, "master..topic") + "\n"
-    importing.start(world.fork, "log.patch", content=text.encode())
-    assert (added(world), read(world)) == ([subject for subject, _ in steps], source("other", l20="good"))
+    importing.start(world.fork, "log.patch", content=text.encode(), squash=squash)
+    assert read(world) == source("other", l20="good")
+    assert len(added(world)) == 1 if squash else added(world) == [subject for subject, _ in steps]
 
 
 def test_the_dates_order_a_revert_of_what_the_fork_has(world):

@@ -196,7 +196,7 @@ class Checkout:
         """Put all work under a ref: the commits, then what is staged, then the files."""
         head = self.head()
         for tree, subject in ((self.staged(), "Staged changes"), (self.snapshot(), "Uncommitted changes")):
-            if tree and tree != self.git.resolve(f"{head}^{{tree}}"):
+            if tree and tree != self.git.tree(head):
                 about = commits.Description(
                     "forkctl", "forkctl@localhost", int(time.time()), "+0000", subject, ""
                 )

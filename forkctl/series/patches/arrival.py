@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from forkctl.fork import Fork
-from forkctl.series import commits, three_way
+from forkctl.series import three_way
 from forkctl.series.git import Git, borrowing
 from forkctl.series.patches import mail, origins
 from forkctl.series.patches.diffs import PatchError
@@ -16,7 +16,7 @@ from forkctl.series.upstream import remote, store
 
 def in_pin(fork: Fork, series: Sequence[PatchFile], applied_on: str | None) -> dict[str, str]:
     """The evidence for each such patch, by name. `applied_on` is the pin that the checkout was made from."""
-    imported = {patch: origin for patch in series if (origin := mail.parse(patch.content, patch.name).description.origin)}
+    imported = {patch: origin for patch in series if (origin := patch.mail.description.origin)}
     if not imported or not store.holds(fork.upstream.commit):
         return {}
     found = dict(_by_history(fork, imported))
@@ -31,7 +31,7 @@ def in_pin(fork: Fork, series: Sequence[PatchFile], applied_on: str | None) -> d
 
 def _by_content(git: Git, commit: str, patches: Sequence[PatchFile]) -> Iterator[str]:
     """Takes them out last first, since a later patch may have changed what an earlier one added."""
-    tree = commits.read(git, commit).tree
+    tree = git.tree(commit)
     for patch in reversed(patches):
         with contextlib.suppress(PatchError):
             if without := _undone(git, tree, patch):
@@ -58,7 +58,7 @@ def _undone(git: Git, tree: str, patch: PatchFile) -> str | None:
     original = origins.recover(git, tree, Change.of(git, tree, content, patch.strip, patch.reverse))
     if not original:
         return Change.of(git, tree, content, patch.strip, not patch.reverse).apply(git, tree).tree
-    if three_way.merge(git, original.before, tree, original.after, patch.name) != three_way.Merge(tree):
+    if original.onto(git, tree) != three_way.Merge(tree):
         return None
     back = three_way.merge(git, original.after, tree, original.before, patch.name)
     return tree if back.conflicts else back.tree

@@ -24,14 +24,23 @@ _HEADER = re.compile(
     rf"(?:{_NAMES})?(?P<binary>GIT binary patch\n(?:{_BLOCK})*|Binary files .*\n)?",
     re.MULTILINE,
 )
-_LEAD_IN = re.compile(r"(?:^(?:diff -|Index: |={20}|RCS file: |retrieving revision ).*\n){1,9}\Z", re.MULTILINE)
+_LEAD_IN = re.compile(
+    r"(?:^(?:diff -|Index: |={20}|RCS file: |retrieving revision ).*\n){1,9}\Z", re.MULTILINE
+)
 _SIGNATURE = re.compile(r"^-- *\n(?![+ -])(?:(?:cgit|GitLab|libgit2|\d+\.\d+)\b.*\n)?", re.MULTILINE)
 _QUOTED = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abfnrtv"\\])*"'
-_STAMP = re.compile(r" +(\d{4}-\d\d-\d\d \d\d:\d\d.*|\w{3} \w{3} +\d+ \d\d:\d\d.*|\((?:revision|working|nonex).*\))$")
+_STAMP = re.compile(
+    r" +(\d{4}-\d\d-\d\d \d\d:\d\d.*|\w{3} \w{3} +\d+ \d\d:\d\d.*|\((?:revision|working|nonex).*\))$"
+)
 # `diff -N` dates a missing file to the start of 1970, in its own time zone.
 _ABSENT = re.compile(r"1969-12-31|1970-01-01|(Dec 31|Jan +0?1) [\d:]+ 19(69|70)|\(nonexistent\)")
 _EMPTY = ("0" * 40, "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391")  # the ids of no file, and of an empty one
-_KINDS: dict[str, Kind] = {"new file mode": "create", "deleted file mode": "delete", "rename from": "rename", "copy from": "copy"}
+_KINDS: dict[str, Kind] = {
+    "new file mode": "create",
+    "deleted file mode": "delete",
+    "rename from": "rename",
+    "copy from": "copy",
+}
 
 _REMAKE = "Make the diff again with `git diff` or `diff -u`."
 _RECOUNT = "Correct the numbers in the @@ line, as `recountdiff` does, or make the diff again."
@@ -40,7 +49,10 @@ _UNUSABLE = {
         "this is the combined diff of a merge, which cannot be applied.",
         "Make the diff against one parent: `git diff MERGE^ MERGE`.",
     ),
-    r"\*{15}.*\n\*\*\* |[\d,]+[acd][\d,]+\n[<>]|diff -e ": ("this is a context or normal diff, not a unified one.", _REMAKE),
+    r"\*{15}.*\n\*\*\* |[\d,]+[acd][\d,]+\n[<>]|diff -e ": (
+        "this is a context or normal diff, not a unified one.",
+        _REMAKE,
+    ),
     r"((Binary files|Files|Symbolic links) .+ and .+ differ|File .+ while file .+)$": (
         "the diff says that these files differ, but not how.",
         "Make it with `git diff --binary`, or delete this line.",
@@ -50,7 +62,9 @@ _UNUSABLE = {
         f"Put those lines back. If text is in between: {_RECOUNT}",
     ),
 }
-_INDENTED = {rf"[ \t>]+\+\+\+ .*\n.*{_HUNK}": ("this diff is indented or quoted.", "Remove what is in front of it.")}
+_INDENTED = {
+    rf"[ \t>]+\+\+\+ .*\n.*{_HUNK}": ("this diff is indented or quoted.", "Remove what is in front of it.")
+}
 
 
 class PatchError(Exception):
@@ -93,7 +107,9 @@ class Hunk:
     def __str__(self) -> str:
         """Git searches from the new line number, which it takes for that of the first line even if there is none."""
         head = f"@@ -{self.start + bool(self.old)},{len(self.old)} +{self.new_start + 1},{len(self.new)} @@\n"
-        ends = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in self.lines)
+        ends = (
+            line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in self.lines
+        )
         return head + "".join(ends)
 
 
@@ -124,7 +140,9 @@ class FileDiff:
         opposite: dict[Kind, Kind] = {"create": "delete", "delete": "create"}
         sides = self.new, self.old, tuple(hunk.reversed() for hunk in self.hunks), self.fields
         binary = self.binary and (self.binary[::-1] if len(self.binary) == 2 else ())
-        return type(self)(self.line, opposite.get(self.kind, self.kind), *sides, self.modes[::-1], self.ids[::-1], binary)
+        return type(self)(
+            self.line, opposite.get(self.kind, self.kind), *sides, self.modes[::-1], self.ids[::-1], binary
+        )
 
 
 Parts = Sequence[Sequence[FileDiff]]
@@ -177,8 +195,14 @@ def _without_changes(prose: str, first: int, last: FileDiff) -> str:
     """The text after a diff, less git's signature. Refuses a line that was meant as part of the diff."""
     parts, adjacent = _SIGNATURE.split(prose, maxsplit=1), True  # whether all lines so far could be a hunk's
     for number, line in enumerate(parts[0].split("\n"), first):
-        if line.startswith(("+", "-")) and not re.match("-{3,} *$" if adjacent else r"-{3,} *$|- [^\s*]", line):
-            cause = f"the hunk at line {last.hunks[-1].line} counts too few lines" if last.hunks else "no hunk holds it"
+        if line.startswith(("+", "-")) and not re.match(
+            "-{3,} *$" if adjacent else r"-{3,} *$|- [^\s*]", line
+        ):
+            cause = (
+                f"the hunk at line {last.hunks[-1].line} counts too few lines"
+                if last.hunks
+                else "no hunk holds it"
+            )
             raise PatchError(number, f"this change would be left out: {cause}.", _RECOUNT)
         adjacent = adjacent and line[:1] in " \t\\"
     return "".join(parts)
@@ -200,8 +224,14 @@ def _hunk(lines: Sequence[str], at: int, first: int) -> tuple[Hunk, int]:
         if text[0] == "\\" and body:
             body[-1] = body[-1].removesuffix("\n")
             continue
-        if text[0] not in " +-" or (old * new > 1 and re.match(f"{_NAMES}@@ -", "\n".join(lines[at : at + 3]))):
-            raise PatchError(first + at, f"{counts} and is not complete here, or this line has lost its first space.", _RECOUNT)
+        if text[0] not in " +-" or (
+            old * new > 1 and re.match(f"{_NAMES}@@ -", "\n".join(lines[at : at + 3]))
+        ):
+            raise PatchError(
+                first + at,
+                f"{counts} and is not complete here, or this line has lost its first space.",
+                _RECOUNT,
+            )
         old, new = old - (text[0] != "+"), new - (text[0] != "-")
         if min(old, new) < 0:
             raise PatchError(first + at, f"{counts}, and this is one too many.", _RECOUNT)
@@ -221,7 +251,9 @@ def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff
             raise PatchError(line + 2, "an @@ line must follow the names of the file.", _REMAKE)
         created, deleted = no_old and not (minus and hunks[0].old), no_new and not (plus and hunks[0].new)
         return FileDiff(line, "create" if created else "delete" if deleted else "modify", minus, plus, hunks)
-    fields = {"diff": header["both"]} | {key: value.strip() for key, value in re.findall(_FIELD, header["fields"])}
+    fields = {"diff": header["both"]} | {
+        key: value.strip() for key, value in re.findall(_FIELD, header["fields"])
+    }
     kind: Kind = next((kind for key, kind in _KINDS.items() if key in fields), "modify")
     moved = [_unquote(fields[key]) for key in (f"{kind} from", f"{kind} to") if key in fields]
     old, new = _git_names(header["both"], moved)
@@ -232,11 +264,21 @@ def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff
         raise PatchError(line, "the lines of this header do not agree on the file's name.", _REMAKE)
     if moved:  # these names have no prefix, so they tell how long that of the others is
         fields["prefix"] = new.removesuffix(moved[1])
-    before, after, mode = [*re.findall(r"^(\w{4,40})\.\.(\w{4,40}) ?(\d*)", fields.get("index", "")), ("",) * 3][0]
-    modes = fields.get("old mode", fields.get("deleted file mode", mode)), fields.get("new mode", fields.get("new file mode", mode))
-    unchanged = before == after or all(any(known.startswith(id) for known in _EMPTY) for id in (before, after))
+    before, after, mode = [
+        *re.findall(r"^(\w{4,40})\.\.(\w{4,40}) ?(\d*)", fields.get("index", "")),
+        ("",) * 3,
+    ][0]
+    modes = (
+        fields.get("old mode", fields.get("deleted file mode", mode)),
+        fields.get("new mode", fields.get("new file mode", mode)),
+    )
+    unchanged = before == after or all(
+        any(known.startswith(id) for known in _EMPTY) for id in (before, after)
+    )
     if not (hunks or header["binary"] or (unchanged and (kind != "modify" or "new mode" in fields))):
-        raise PatchError(line + header[0].count("\n"), f"the changes to {new or old} are missing here.", _REMAKE)
+        raise PatchError(
+            line + header[0].count("\n"), f"the changes to {new or old} are missing here.", _REMAKE
+        )
     binary = tuple(re.findall(_BLOCK, header["binary"])) if header["binary"] else None
     return FileDiff(line, kind, old, new, hunks, fields, modes, (before, after), binary)
 

@@ -99,5 +99,7 @@ def as_diff(files: Sequence[NewFile]) -> bytes:
         for attribute, has_cr in (("!diff", False), ("-diff", True)):
             if group := [file for file in files if (b"\r" in file.content) == has_cr]:
                 (git.git_dir / "info" / "attributes").write_text(f"* {attribute}\n")
-                diff += git.run("diff-tree", "-r", "--binary", "--full-index", empty, add(git, empty, group)).stdout
+                diff += git.run(
+                    "diff-tree", "-r", "--binary", "--full-index", empty, add(git, empty, group)
+                ).stdout
     return diff

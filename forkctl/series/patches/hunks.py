@@ -52,7 +52,9 @@ def place(
         shift, done = shift + len(hunk.new) - len(hunk.old), hunk.start + len(hunk.old)
         joined = lines[: hunk.start][-1:] + hunk.new + lines[done:][:1]
         if not all(line.endswith("\n") for line in joined[:-1]):
-            raise MisfitError(hunk.line, f"the patch and {path} disagree on the line break at the file's end.")
+            raise MisfitError(
+                hunk.line, f"the patch and {path} disagree on the line break at the file's end."
+            )
     return exact, guessed
 
 
@@ -106,8 +108,12 @@ def misfit(path: str, lines: list[str], hunk: Hunk) -> MisfitError:
         cause = f"this hunk and {path} differ in white space, as after copying from a page or a mail."
     else:
         at, line = next(
-            (at, line) for at, line in enumerate(hunk.old, likeliest(lines, hunk)) if lines[at : at + 1] != [line]
+            (at, line)
+            for at, line in enumerate(hunk.old, likeliest(lines, hunk))
+            if lines[at : at + 1] != [line]
         )
         expected, *found = (repr(text.rstrip("\n")[:200]) for text in (line, *lines[at : at + 1]))
-        cause = f"this hunk expects {expected}, but {path}:{at + 1} is {''.join(found) or 'the end of the file'}."
+        cause = (
+            f"this hunk expects {expected}, but {path}:{at + 1} is {''.join(found) or 'the end of the file'}."
+        )
     return MisfitError(hunk.line, cause)

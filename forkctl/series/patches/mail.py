@@ -26,7 +26,10 @@ _NEXT_CHANGE = re.compile(
     rf"^(?:commit [0-9a-f]{{7}}.*\n(?:Author|Merge):|# HG changeset patch|From: .*\n{_FIELDS}{{0,9}}?Subject:)",
     re.M,
 )
-_ENCODED = re.compile(r"^Content-(Type: *multipart|Transfer-Encoding: *(quoted|base64))|format=.?flowed", re.I | re.M)
+_LOGGED_MAIL = re.compile(r"From (?!0{40})\w{40} (.*\n)+Subject: \[PATCH\]")
+_ENCODED = re.compile(
+    r"^Content-(Type: *multipart|Transfer-Encoding: *(quoted|base64))|format=.?flowed", re.I | re.M
+)
 _ANY_DIFF = re.compile(r"^(?:diff -|Index: |--- \S|---\r?$)", re.MULTILINE)
 _STAT = re.compile(r"^ \d+ files? changed.*\n(?: (?:create|delete|rename|copy|mode|rewrite) .*\n)*", re.M)
 _STAT_BEFORE_DIFF = re.compile(rf"{_STAT.pattern}\r?\n(?=diff --git )|{_FOLDER.pattern}\Z", re.MULTILINE)
@@ -53,14 +56,12 @@ class Mail:
     logged: tuple[int, ...] = ()
     """The author's time of each part, if the file is the output of `git log`."""
 
-    @property
-    def upstream_status(self) -> str | None:
-        return next(iter(self.description.field("Upstream-Status")), None)
-
 
 class _Piece(NamedTuple):
     """One mail or commit."""
 
+    text: str
+    line: int
     head: str
     above: str
     diff: str
@@ -71,8 +72,7 @@ class _Piece(NamedTuple):
 
 def parse(content: bytes, name: str) -> Mail:
     """Read mails or plain diffs, as any editor may have saved them."""
-    text, _ = userfile.decode(content)
-    pieces = [_read(piece, line) for piece, line in _split(text if text.endswith("\n") else f"{text}\n")]
+    pieces = list(_pieces(content))
     first = next((i for i, piece in enumerate(pieces) if piece.diff), 0)
     main = pieces[first]
     message, separator, notes = f"\n{_without_stat(main.above)}".rpartition("\n---\n")
@@ -92,8 +92,17 @@ def parse(content: bytes, name: str) -> Mail:
         main.head,
         message,
         (notes if notes.strip() else "") + _set_off(main.remarks, *later),
-        tuple(headers.of_plain(p.above, stem).time for p in pieces if p.diff and headers.GIT_LOG.match(p.above)),
+        tuple(_logged([piece for piece in pieces if piece.diff])),
     )
+
+
+def _logged(pieces: list[_Piece]) -> Iterator[int]:
+    """`git log --format=email` writes mails that have no numbers, diffstat or signature."""
+    for piece in pieces:
+        if headers.GIT_LOG.match(piece.above):
+            yield headers.of_plain(piece.above, "").time
+        elif _LOGGED_MAIL.match(piece.head) and not re.search(r"(?m)^(---|-- )\r?$", piece.text):
+            yield headers.of_mail(piece.head, "", "").time
 
 
 def has_folder(content: bytes) -> bool:
@@ -103,25 +112,23 @@ def has_folder(content: bytes) -> bool:
 
 def joined(content: bytes, diff: bytes) -> bytes:
     """A patch file, with the diff of its folder at the end."""
-    text = _FOLDER.sub("", userfile.decode(content)[0])
-    return encode(text if text.endswith("\n") else f"{text}\n") + diff
+    return encode(_FOLDER.sub("", userfile.decode(content)[0]).removesuffix("\n") + "\n") + diff
 
 
 def split(content: bytes) -> list[tuple[bytes, int]]:
     """Each mail or commit that has a diff, and its first line. One without, such as a cover letter, joins the next."""
-    text, _ = userfile.decode(content)
     found: list[tuple[bytes, int]] = []
-    waiting, first = "", 1
-    for piece, line in _split(text if text.endswith("\n") else f"{text}\n"):
-        waiting += piece
-        if _read(piece, line).diff:
-            found.append((encode(waiting), first))
-            waiting, first = "", line + piece.count("\n")
+    waiting = ""
+    for piece in _pieces(content):
+        if piece.diff:
+            found.append((encode(waiting + piece.text), piece.line - waiting.count("\n")))
+        waiting = "" if piece.diff else waiting + piece.text
     return [*found[:-1], (found[-1][0] + encode(waiting), found[-1][1])] if found else []
 
 
-def _split(text: str) -> Iterator[tuple[str, int]]:
-    """Each mail or commit, and the number of its first line. No line of a hunk can start one."""
+def _pieces(content: bytes) -> Iterator[_Piece]:
+    """No line of a hunk can start one."""
+    text = userfile.decode(content)[0].removesuffix("\n") + "\n"
     starts = sorted({0, *(match.start() for match in _NEXT_MAIL.finditer(text))})
     line = 1
     for start, end in zip(starts, [*starts[1:], len(text)], strict=True):
@@ -131,7 +138,7 @@ def _split(text: str) -> Iterator[tuple[str, int]]:
             diff = _own_stat(rest) or re.search(r"^(@@ -|diff --git )", rest, re.MULTILINE)
             following = diff and _NEXT_CHANGE.search(rest, diff.end())
             piece = rest[: following.start()] if following else rest
-            yield piece, line
+            yield _read(piece, line)
             rest, line = rest[len(piece) :], line + piece.count("\n")
 
 
@@ -159,7 +166,7 @@ def _read(text: str, line: int) -> _Piece:
         cause = "this diff stands above the mail's diffstat, so it may be a quotation, which `git am` would apply."
         fault = PatchError(files[0].line, cause, "Indent it if it is one. Otherwise delete the diffstat.")
     said = "".join(text.removesuffix("\r") + "\n" for text in above)
-    return _Piece(head.replace("\r\n", "\n"), said, diff, files, remarks.strip("\n"), fault)
+    return _Piece(text, line, head.replace("\r\n", "\n"), said, diff, files, remarks.strip("\n"), fault)
 
 
 def _decoded(head: str, body: str) -> tuple[str, str]:
@@ -176,7 +183,9 @@ def _decoded(head: str, body: str) -> tuple[str, str]:
         body = "\n" + decode(b"".join(part.read_bytes() for part in parts))
     said = re.sub(r"\AAuthor: (.*)\nEmail: (.*)", r"From: \1 <\2>", decode(result.stdout)).rstrip("\n") + "\n"
     head = re.sub(r"(?im)^(From|Date|Subject|Content-[\w-]+):.*\n([ \t].*\n)*", "", head)
-    return f"{head}{said}Content-Type: text/plain; charset=UTF-8\n", body if body.endswith("\n") else f"{body}\n"
+    return f"{head}{said}Content-Type: text/plain; charset=UTF-8\n", body if body.endswith(
+        "\n"
+    ) else f"{body}\n"
 
 
 def _without_stat(text: str) -> str:

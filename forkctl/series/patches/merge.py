@@ -25,8 +25,12 @@ def replay(git: Git, entries: Sequence[Entry], onto: str, style: str = "merge") 
     """Merge each commit in turn. One that conflicts gets its way, so that the next are judged on their own."""
     absorbed = 0
     for position, entry in enumerate(entries):
-        old, tree = commits.read(git, entry.commit), commits.read(git, onto).tree
-        merge = Merge(tree) if position < absorbed else three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, style)
+        old, tree = commits.read(git, entry.commit), git.tree(onto)
+        merge = (
+            Merge(tree)
+            if position < absorbed
+            else three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, style)
+        )
         if merge.conflicts and (count := _absorbed_together(git, entries[position:], onto, merge)):
             merge, absorbed = Merge(tree), position + count
         remains = not merge.conflicts and merge.tree != tree
@@ -34,14 +38,20 @@ def replay(git: Git, entries: Sequence[Entry], onto: str, style: str = "merge") 
         yield Step(entry, onto, merge, commit)
         if merge.conflicts:
             forced = three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, "theirs")
-            gone = [p for p in forced.conflicts if git.resolve(f"{entry.commit}^:{p}") and not git.resolve(f"{onto}:{p}")]
-            commit = commits.write(git, git.edit_tree(forced.tree, dict.fromkeys(gone)), onto, old.description)
+            gone = [
+                p
+                for p in forced.conflicts
+                if git.resolve(f"{entry.commit}^:{p}") and not git.resolve(f"{onto}:{p}")
+            ]
+            commit = commits.write(
+                git, git.edit_tree(forced.tree, dict.fromkeys(gone)), onto, old.description
+            )
         onto = commit or onto
 
 
 def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Merge) -> int:
     """How many patches upstream squashed into one. Alone, the first conflicts with what the others did."""
-    base, tree = commits.read(git, entries[0].commit).parents[0], commits.read(git, onto).tree
+    base, tree = commits.read(git, entries[0].commit).parents[0], git.tree(onto)
     for count, (previous, entry) in enumerate(pairwise(entries), 2):
         if git.changes(previous.commit, f"{entry.commit}^"):  # from here on, they are of another series
             break
@@ -50,6 +60,10 @@ def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Mer
         changes = git.changes(base, entry.commit)
         just_reverted = not changes.keys() >= set(first.conflicts)
         has_new_files = all(git.resolve(f"{onto}:{path}") for path, kind in changes.items() if kind == "A")
-        if not just_reverted and has_new_files and three_way.merge(git, base, onto, entry.commit, entry.name) == Merge(tree):
+        if (
+            not just_reverted
+            and has_new_files
+            and three_way.merge(git, base, onto, entry.commit, entry.name) == Merge(tree)
+        ):
             return count
     return 0

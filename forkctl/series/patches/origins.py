@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
+from forkctl.series import three_way
 from forkctl.series.git import Git
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.mail import Mail
@@ -25,6 +27,9 @@ class Original:
 
     before: str
     after: str
+
+    def onto(self, git: Git, tree: str) -> three_way.Merge:
+        return three_way.merge(git, self.before, tree, self.after, "patch")
 
 
 def wanted(change: Change) -> dict[str, Blob]:
@@ -45,16 +50,23 @@ def wanted(change: Change) -> dict[str, Blob]:
     return found
 
 
-def lacks_blobs(git: Git, change: Change) -> bool:
-    return any(id and not git.resolve(f"{id}^{{blob}}") for _, id in wanted(change).values())
-
-
-def find(git: Git, tree: str, change: Change, search: Iterator[None]) -> Original | None:
+def find(git: Git, tree: str, change: Change, search: Iterable[None]) -> Original | None:
     """`recover`, going on with the search for as long as blobs are lacking."""
-    while not (original := recover(git, tree, change)):
-        if not lacks_blobs(git, change) or next(search, "over"):
-            break
-    return original
+    for _ in chain([None], search):
+        if (original := recover(git, tree, change)) or not _lacks_blobs(git, change):
+            return original
+    return None
+
+
+def exact(git: Git, tree: str, change: Change, search: Iterable[None] = ()) -> Original | None:
+    """`recover`, if the patch names every file that it was made from, and the search brings them all."""
+    named = all(blob.id for blob in wanted(change).values())
+    found = named and any(not _lacks_blobs(git, change) for _ in chain([None], search))
+    return recover(git, tree, change) if found else None
+
+
+def _lacks_blobs(git: Git, change: Change) -> bool:
+    return any(id and not git.resolve(f"{id}^{{blob}}") for _, id in wanted(change).values())
 
 
 def recover(git: Git, tree: str, change: Change) -> Original | None:
@@ -81,7 +93,7 @@ def gather(fork: Fork, patch: Mail, change: Change, *, fetch: bool) -> Iterator[
     yield
     if not fetch:
         return
-    url = remote.locate(fork.upstream.url, fork.root)
+    url = remote.of(fork)
     if base := re.search(r"base-commit: ([0-9a-f]{40})", patch.notes):
         with contextlib.suppress(ForkctlError):
             remote.fetch(url, base[1])

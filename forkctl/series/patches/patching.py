@@ -24,11 +24,6 @@ class Blob(NamedTuple):
     id: str
 
 
-class MissingFileError(MisfitError):
-    better: tuple[int, str] | None = None
-    """A strip level at which the tree has the patch's files, and this one's path at that level."""
-
-
 class Result(NamedTuple):
     tree: str
     guessed: tuple[Hunk, ...]
@@ -62,9 +57,8 @@ class Change:
             present = listing(git, tree)
             sources = [diff for diff in group if diff.kind != "create"]
             for diff in (diff for diff in sources if diff.old not in present):
-                error = MissingFileError(diff.line, f"there is no file {diff.old}.")
-                error.better = paths.better_level(self.written[0], present, diff.line)
-                raise error
+                fix = paths.better_level(self.written[0], present, diff.line)
+                raise MisfitError(diff.line, f"there is no file {diff.old}.", fix)
             texts = read_texts(git, {diff.old: present[diff.old] for diff in sources if diff.hunks})
             text, options = "", set()
             for diff in group:
@@ -131,7 +125,10 @@ def listing(git: Git, tree: str) -> dict[str, Blob]:
 def read_texts(git: Git, blobs: Mapping[str, Blob]) -> dict[str, list[str]]:
     """The lines of each file."""
     contents = commits.read_blobs(git, [id for mode, id in blobs.values() if mode != _SUBMODULE])
-    texts = {path: decode(contents.get(id, f"Subproject commit {id}\n".encode())) for path, (_, id) in blobs.items()}
+    texts = {
+        path: decode(contents.get(id, f"Subproject commit {id}\n".encode()))
+        for path, (_, id) in blobs.items()
+    }
     return {path: re.findall(r"[^\n]*\n|[^\n]+", text) for path, text in texts.items()}
 
 
@@ -164,14 +161,22 @@ def _header(diff: FileDiff, blob: Blob | None) -> str:
     if diff.binary is not None:
         before, after = blob.id if blob else "0" * 40, "0" * 40 if diff.kind == "delete" else diff.ids[1]
         if blob and not before.startswith(diff.ids[0]):
-            raise MisfitError(diff.line, f"the binary file {diff.old} is not the one that the patch was made from.")
+            raise MisfitError(
+                diff.line, f"the binary file {diff.old} is not the one that the patch was made from."
+            )
         if len(after) < 40:
             cause = f"the diff says that {diff.new} differs, but not how."
-            raise PatchError(diff.line, cause, "Make it again with `git diff --binary` or `git format-patch`.")
+            raise PatchError(
+                diff.line, cause, "Make it again with `git diff --binary` or `git format-patch`."
+            )
         lines.append(f"index {before}..{after}")
-        lines += ["GIT binary patch", *(block.rstrip() + "\n" for block in diff.binary)] if diff.binary else ["Binary files a and b differ"]
+        lines.append("GIT binary patch" if diff.binary else "Binary files a and b differ")
+        lines += [block.rstrip() + "\n" for block in diff.binary]
     elif diff.hunks:
-        lines += [f"--- {source if blob else '/dev/null'}", f"+++ {'/dev/null' if diff.kind == 'delete' else target}"]
+        lines += [
+            f"--- {source if blob else '/dev/null'}",
+            f"+++ {'/dev/null' if diff.kind == 'delete' else target}",
+        ]
     return "".join(f"{line}\n" for line in lines) if len(lines) > 1 else ""
 
 
@@ -180,10 +185,14 @@ def _refusal(failure: CommandError, group: Sequence[FileDiff], texts: Mapping[st
     if failure.returncode not in (1, 128) or is_disk_full(failure.output):
         return failure
     for diff in group:
-        for hunk in (h for h in diff.hunks if f"failed: {diff.old}:{h.start + bool(h.old)}\n" in failure.output):
+        for hunk in (
+            h for h in diff.hunks if f"failed: {diff.old}:{h.start + bool(h.old)}\n" in failure.output
+        ):
             return hunks.misfit(diff.old, texts.get(diff.old, []), hunk)
         if f" {diff.new}: already exists" in failure.output:
             return MisfitError(diff.line, f"{diff.new} is to be new, but exists already.")
     cause = re.sub(r"(?m)^(error|fatal): | (at|on) line \d+", "", failure.output.strip()).replace("\n", "; ")
     named = [diff for diff in group if diff.new in cause] or [d for d in group if d.binary] or group
-    return (MisfitError if failure.returncode == 1 else PatchError)(named[0].line, f"git refuses this: {cause}")
+    return (MisfitError if failure.returncode == 1 else PatchError)(
+        named[0].line, f"git refuses this: {cause}"
+    )

@@ -38,15 +38,17 @@ def locate(parts: Parts, tree: Collection[str], strip: int | None) -> Parts:
     return groups
 
 
-def better_level(part: Sequence[FileDiff], tree: Collection[str], line: int) -> tuple[int, str] | None:
-    """The lowest strip level at which the tree has every file that the part changes, and the first one's path.
+def better_level(part: Sequence[FileDiff], tree: Collection[str], line: int) -> str | None:
+    """Advises the lowest strip level at which the tree has every file that the part changes.
 
-    None unless that first one is at `line`: the level in use is right for those before it.
+    None unless the first of those is at `line`: the level in use is right for those before it.
     """
     needed = [diff for diff in part if diff.kind != "create"]
     for level in range(len(_split(needed[0].old))) if needed and needed[0].line == line else ():
         if all(_exists(diff, level, tree) for diff in needed):
-            return level, _stripped(needed[0], level, tree).old
+            meant = _stripped(needed[0], level, tree).old
+            how = f"`forkctl import -p{level}`, or `-p{level}` after the patch's name in patches/series"
+            return f"If it means {meant}, give the strip level: {how}."
     return None
 
 
@@ -58,7 +60,9 @@ def _builds_on(diff: FileDiff, earlier: FileDiff, before: Collection[str]) -> bo
         return False
     if diff.kind == "create" or diff.old != earlier.new:
         return diff.new == earlier.new
-    edited = diff.kind == "rename" and earlier.kind == "modify" and "dissimilarity index" not in earlier.fields
+    edited = (
+        diff.kind == "rename" and earlier.kind == "modify" and "dissimilarity index" not in earlier.fields
+    )
     return edited or diff.old not in before or (diff.ids[0] == earlier.ids[1] != "")
 
 
@@ -88,7 +92,12 @@ def _stripped(diff: FileDiff, level: int, files: Collection[str]) -> FileDiff:
         # As in GNU patch, of `x.orig` and `x` the one that exists is meant, or else the simpler.
         names = [name for name in names if name in files] or names
         old = new = min(names, key=lambda name: (name.count("/"), len(name.rpartition("/")[2]), len(name)))
-        if diff.kind == "modify" and old not in files and not diff.fields and not (diff.hunks[0].start or diff.hunks[0].old):
+        if (
+            diff.kind == "modify"
+            and old not in files
+            and not diff.fields
+            and not (diff.hunks[0].start or diff.hunks[0].old)
+        ):
             diff = replace(diff, kind="create")
     for name in (old, new):
         if {"", "..", ".git"} & set(name.lower().split("/")):
@@ -105,7 +114,11 @@ def _level(part: Sequence[FileDiff], files: Collection[str]) -> int:
     if len(votes) == 1:
         return next(iter(votes))
     name = part[0].new or part[0].old
-    if not votes and all(diff.fields and diff.old == diff.new for diff in part) and not _OWN_FOLDER.match(name):
+    if (
+        not votes
+        and all(diff.fields and diff.old == diff.new for diff in part)
+        and not _OWN_FOLDER.match(name)
+    ):
         return 0  # git diff --no-prefix
     if votes:
         (low, one), (high, other) = sorted(votes.items())[:2]
@@ -143,7 +156,12 @@ def _prefix_length(diff: FileDiff, files: Collection[str], top: Collection[str])
     names = [_split(name) for name in (diff.old, diff.new) if name]
     firsts = {name[0] for name in names}
     nested = all(len(name) > 1 for name in names)
-    if nested and len(firsts) == 2 and (diff.fields or firsts <= _GIT_PREFIXES) and names[0][1:] == names[1][1:]:
+    if (
+        nested
+        and len(firsts) == 2
+        and (diff.fields or firsts <= _GIT_PREFIXES)
+        and names[0][1:] == names[1][1:]
+    ):
         return 1
     if nested and firsts <= {"a", "b"} and (len(names) == 1 or not firsts & set(top)):
         return 1

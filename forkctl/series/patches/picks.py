@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
@@ -16,13 +15,14 @@ from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
 from forkctl.series.patches.origins import Original
-from forkctl.series.patches.patching import Change, MissingFileError, listing, runs_backwards
+from forkctl.series.patches.patching import Change, listing, runs_backwards
 from forkctl.series.upstream.ranges import Range
 from forkctl.storage import digest
 
 log = logging.getLogger(__name__)
 
 MAX_PATCHES = 250
+_ADVICE = "Import the branch that it was made from, as URL#REF, or correct the patch."
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,10 @@ def of_commits(git: Git, found: Range, origin: str, *, squash: bool) -> list[Pic
     history = [commits.read(git, id) for id in found.commits]
     own = [commit for commit in history if len(commit.parents) == 1]
     picks = [
-        Pick(_with_origin(c.description, f"{origin}, commit:{c.id}"), _tree(git, c.parents[0]), c.tree)
+        Pick(_with_origin(c.description, f"{origin}, commit:{c.id}"), git.tree(c.parents[0]), c.tree)
         for c in ([] if squash else own)
     ]
-    base = _tree(git, found.base)
+    base = git.tree(found.base)
     if not squash and (own == history or _add_up(git, picks, base) == history[-1].tree):
         return picks
     if not squash:
@@ -63,7 +63,7 @@ def of_file(
     try:
         if whole.fault:
             raise whole.fault
-        backwards = runs_backwards(whole.parts, whole.logged or _logged_as_mails(content), listing(git, tree), strip)
+        backwards = runs_backwards(whole.parts, whole.logged, listing(git, tree), strip)
     except PatchError as error:
         raise InputError(f"{name}:{error.line}: {error.cause}", error.fix) from None
     if not whole.parts:
@@ -77,22 +77,16 @@ def of_file(
             original = _original(fork, git, tree, patch, strip, name)
         except PatchError as error:
             cause = f"{name}:{first + error.line - 1}: {error.cause}"
-            raise ForkctlError(cause, error.fix or _advice(error)) from None
+            raise ForkctlError(cause, error.fix or _ADVICE) from None
         about = patch.description
         if not about.origin:
             commit = "".join(re.findall(r"\AFrom (?!0{40})([0-9a-f]{40}) ", patch.head))
-            about = _with_origin(about, PurePath(name).name + (f", commit:{commit}" if commit else "") + batch)
+            about = _with_origin(
+                about, PurePath(name).name + (f", commit:{commit}" if commit else "") + batch
+            )
         picks.append(Pick(about, original.before, original.after, text))
         tree = _following(git, tree, original)
     return picks
-
-
-def _logged_as_mails(content: bytes) -> list[int]:
-    """Their times, if they are from `git log --format=email`, which writes no numbers, diffstat or signature."""
-    mails = [mail.parse(text, "") for text, _ in mail.split(content)]
-    unnumbered = all(re.match(r"From (?!0{40})\w{40} (.*\n)+Subject: \[PATCH\]", each.head) for each in mails)
-    bare = not re.search(rb"(?m)^(---|-- )\r?$", content)
-    return [each.description.time for each in mails] if unnumbered and bare else []
 
 
 def _original(fork: Fork, git: Git, tree: str, patch: Mail, strip: int | None, name: str) -> Original:
@@ -109,11 +103,7 @@ def _original(fork: Fork, git: Git, tree: str, patch: Mail, strip: int | None, n
             raise
         return original
     if result.guessed:
-        named = all(blob.id for blob in origins.wanted(change).values())
-        search: Iterator[None] = origins.gather(fork, patch, change, fetch=True)
-        while named and origins.lacks_blobs(git, change) and not next(search, "over"):
-            continue
-        if named and not origins.lacks_blobs(git, change) and (exact := origins.recover(git, tree, change)):
+        if exact := origins.exact(git, tree, change, origins.gather(fork, patch, change, fetch=True)):
             return exact
         log.warning("A hunk of %s is not at its line and fits in several places. Check the result.", name)
     return Original(tree, result.tree)
@@ -141,21 +131,17 @@ def _in_markers(git: Git, tree: str, change: Change, name: str) -> Original | No
     return original
 
 
-def _advice(error: PatchError) -> str:
-    if isinstance(error, MissingFileError) and error.better:
-        return f"If it means {error.better[1]}, give the strip level: `forkctl import -p{error.better[0]}`."
-    return "Import the branch that it was made from, as URL#REF, or correct the patch."
-
-
 def _following(git: Git, tree: str, original: Original) -> str:
     """The tree on which to try the next mail. After a conflict, that is the author's version of the files."""
     if original.before == tree:
         return original.after
-    merge = three_way.merge(git, original.before, tree, original.after, "patch")
+    merge = original.onto(git, tree)
     if not merge.conflicts:
         return merge.tree
     files = listing(git, original.after)
-    return git.edit_tree(tree, {path: files.get(path) for path in git.changes(original.before, original.after)})
+    return git.edit_tree(
+        tree, {path: files.get(path) for path in git.changes(original.before, original.after)}
+    )
 
 
 def _add_up(git: Git, picks: list[Pick], tree: str) -> str | None:
@@ -189,7 +175,3 @@ def _require_few(count: int, source: str) -> None:
             f"{source} has {count} commits, and one import makes at most {MAX_PATCHES} patches.",
             "Name a shorter range, or make one patch of them with --squash.",
         )
-
-
-def _tree(git: Git, commit: str) -> str:
-    return git.text("rev-parse", f"{commit}^{{tree}}")

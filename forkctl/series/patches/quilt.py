@@ -6,14 +6,16 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePath
 
 from forkctl import userfile
 from forkctl.errors import InputError, suggest
 from forkctl.fork import FOLDERS_FORMAT, Fork
 from forkctl.series.commits import encode
-from forkctl.series.patches import folders, mail
+from forkctl.series.patches import folders
 from forkctl.series.patches.folders import NewFile
+from forkctl.series.patches.mail import Mail, has_folder, joined, parse
 from forkctl.storage import digest
 
 log = logging.getLogger(__name__)
@@ -43,9 +45,17 @@ class PatchFile:
         rows = [f"\0{f.mode} {hashlib.sha256(f.content).hexdigest()} {f.path}" for f in self.files]
         return hashlib.sha256(self.content + encode("".join(rows))).hexdigest()
 
+    @cached_property
+    def mail(self) -> Mail:
+        return parse(self.content, self.name)
+
+    @property
+    def subject(self) -> str:
+        return self.mail.description.subject
+
     def whole(self) -> bytes:
         """One file that holds all of the patch."""
-        return mail.joined(self.content, folders.as_diff(self.files)) if self.files else self.content
+        return joined(self.content, folders.as_diff(self.files)) if self.files else self.content
 
     @property
     def options(self) -> str:
@@ -112,7 +122,7 @@ def _with_options(patch: PatchFile, options: str) -> PatchFile:
 
 def _folder_problems(fork: Fork, patch: PatchFile) -> Iterator[str]:
     folder = f"patches/{patch.name.removesuffix('.patch')}/"
-    if not patch.files and mail.has_folder(patch.content):
+    if not patch.files and has_folder(patch.content):
         yield (
             f"patches/{patch.name} says that it adds the files in {folder}, and there are none. Restore that "
             "folder, or rename it as you did the patch. If the patch adds no files now, delete the line that says so."

@@ -10,20 +10,19 @@ from typing import NamedTuple
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
-from forkctl.series import commits, three_way
+from forkctl.series import commits
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import folders, mail, origins
+from forkctl.series.patches import folders, origins
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.hunks import MisfitError
-from forkctl.series.patches.mail import Mail
-from forkctl.series.patches.patching import Change, MissingFileError
+from forkctl.series.patches.patching import Change
 from forkctl.series.patches.quilt import PatchFile, fingerprint, scan
 from forkctl.series.upstream import store
 from forkctl.storage import write_atomically
 
 log = logging.getLogger(__name__)
 
-READER = 3
+READER = 4
 """Raise it when the same patch files can give other commits than before."""
 
 
@@ -47,7 +46,7 @@ def gives(git: Git, patch: PatchFile, parent: str, tree: str) -> bool:
 
 
 def change_of(git: Git, parent: str, patch: PatchFile) -> Change:
-    return Change.of(git, parent, mail.parse(patch.content, patch.name), patch.strip, patch.reverse)
+    return Change.of(git, parent, patch.mail, patch.strip, patch.reverse)
 
 
 def build(
@@ -80,14 +79,13 @@ class _Builder:
     fix: str | None
 
     def commit(self, parent: str, patch: PatchFile) -> str:
-        content = mail.parse(patch.content, patch.name)
-        if not (content.parts or content.fault or patch.files):
+        if not (patch.mail.parts or patch.mail.fault or patch.files):
             raise InputError(
                 f"patches/{patch.name} holds no diff.",
                 "Write it with `git format-patch` or `git diff`, or take it out of patches/series.",
             )
         try:
-            tree = folders.add(self.git, self._tree(parent, patch, content), patch.files)
+            tree = folders.add(self.git, self._tree(parent, patch), patch.files)
         except folders.TakenError as error:
             raise ForkctlError(
                 f"patches/{patch.name} does not apply to upstream {self.base[:9]}:\n  {error.message}",
@@ -96,34 +94,31 @@ class _Builder:
             ) from None
         except PatchError as error:
             cause, fix = f"patches/{patch.name}:{error.line}: {error.cause}", error.fix
-            if isinstance(error, MissingFileError) and error.better:
-                level, meant = error.better
-                fix = f"If it means {meant}, give the strip level: `{patch.name} -p{level}` in patches/series."
             if not isinstance(error, MisfitError):
                 raise ForkctlError(cause, fix) from None
             raise ForkctlError(
                 f"patches/{patch.name} does not apply to upstream {self.base[:9]}:\n  {cause}",
                 fix or self.fix or _advice(patch),
             ) from None
-        if tree == self.git.resolve(f"{parent}^{{tree}}"):
+        if tree == self.git.tree(parent):
             raise InputError(
                 f"patches/{patch.name} changes nothing, or upstream has it already.",
                 "Take it out of patches/series.",
             )
-        return commits.write(self.git, tree, parent, content.description)
+        return commits.write(self.git, tree, parent, patch.mail.description)
 
-    def _tree(self, parent: str, patch: PatchFile, content: Mail) -> str:
-        change = Change.of(self.git, parent, content, patch.strip, patch.reverse)
+    def _tree(self, parent: str, patch: PatchFile) -> str:
+        change = change_of(self.git, parent, patch)
         try:
             result = change.apply(self.git, parent)
         except MisfitError as error:
-            merge = self._merge(parent, patch, change, self._search(patch, content, change))
-            if not merge:
+            if not (original := origins.find(self.git, parent, change, self._search(patch, change))):
                 raise
+            merge = original.onto(self.git, parent)
             if merge.conflicts:
                 cause = f"{error.cause} A three-way merge conflicts in {', '.join(merge.conflicts)}."
                 raise MisfitError(error.line, cause) from None
-            if not self.fix and merge.tree != self.git.resolve(f"{parent}^{{tree}}"):
+            if not self.fix and merge.tree != self.git.tree(parent):
                 log.warning(
                     "patches/%s was made for other code, and is merged three-way. Run `forkctl export` to store "
                     "the result: another machine may lack the files that it was made from.",
@@ -132,12 +127,8 @@ class _Builder:
             return merge.tree
         for hunk in result.guessed[:1]:
             doubt = "this hunk is not at its line and fits in several places"
-            merge = (
-                None
-                if origins.lacks_blobs(self.git, change)
-                else self._merge(parent, patch, change, iter(()))
-            )
-            if not merge or merge.conflicts or not all(blob.id for blob in origins.wanted(change).values()):
+            original = origins.exact(self.git, parent, change)
+            if not original or (merge := original.onto(self.git, parent)).conflicts:
                 log.warning(
                     "patches/%s:%d: %s. Check that the nearest is right.", patch.name, hunk.line, doubt
                 )
@@ -145,15 +136,7 @@ class _Builder:
                 raise MisfitError(hunk.line, f"{doubt}, and the nearest is not the one that it was made for.")
         return result.tree
 
-    def _merge(
-        self, parent: str, patch: PatchFile, change: Change, search: Iterator[None]
-    ) -> three_way.Merge | None:
-        original = origins.find(self.git, parent, change, search)
-        if not original:
-            return None
-        return three_way.merge(self.git, original.before, parent, original.after, patch.name)
-
-    def _search(self, patch: PatchFile, content: Mail, change: Change) -> Iterator[None]:
+    def _search(self, patch: PatchFile, change: Change) -> Iterator[None]:
         """An earlier patch makes the files that a later one starts from, once its own are there."""
         series = scan(self.fork).patches if self.fork else ()
         series = series if patch in series else tuple(self.patches)
@@ -163,7 +146,7 @@ class _Builder:
                 earlier.append(change_of(self.git, self.base, other))
         # Whoever pins through PyPI may have no way to reach the git server.
         fetch = bool(self.fork and not self.fork.upstream.pypi and not self.fix)
-        for _ in origins.gather(self.fork, content, change, fetch=fetch) if self.fork else [None]:
+        for _ in origins.gather(self.fork, patch.mail, change, fetch=fetch) if self.fork else [None]:
             for other_change in earlier:
                 origins.recover(self.git, self.base, other_change)
             yield

@@ -5,7 +5,6 @@ files that are not patches are merged first, and are written together with the s
 """
 
 import logging
-from dataclasses import dataclass, replace
 
 from forkctl import __version__
 from forkctl.errors import ForkctlError, InputError
@@ -14,8 +13,6 @@ from forkctl.series import commits, sequence, template
 from forkctl.series.checkout import journal
 from forkctl.series.checkout.repository import Checkout
 from forkctl.series.checkout.state import Rebase
-from forkctl.series.patches import quilt
-from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.sequence import Rebased
 from forkctl.series.template import RECORD, Template
 from forkctl.series.upgrade import files, names, patches
@@ -23,22 +20,6 @@ from forkctl.series.upgrade.files import Conflicts
 from forkctl.series.upstream import fetching, store
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Version:
-    pin: Upstream
-    patches: tuple[PatchFile, ...]
-    files: dict[str, str]
-    """All but the series."""
-
-    @classmethod
-    def of(cls, made_from: Template) -> "_Version":
-        with made_from.unpacked() as fork:
-            series = quilt.load(fork, warn=False)
-        listed = {"patches/series", *(f"patches/{patch.name}" for patch in series)}
-        listed |= {name for patch in series for name in template.added_by(patch)}
-        return cls(fork.upstream, series, {n: text for n, text in made_from.files.items() if n not in listed})
 
 
 def start(fork: Fork) -> Rebased | None:
@@ -81,14 +62,14 @@ def _run(fork: Fork, *, skip: bool) -> Rebased | None:
         if made_from == bundled:
             Conflicts(fork).clear()
             return None
-        old, new = _Version.of(made_from), _Version.of(bundled)
+        old, new = made_from.opened(), bundled.opened()
         pin = fork.upstream if made_from.empty else _choose_pin(fork, old.pin, new.pin)
         merged = files.merge(fork, old.files, new.files, pin, skip=skip) | {RECORD: bundled.record()}
         if text := merged.get(FILE_NAME):
             pin = files.as_fork(text).upstream
-        plan = patches.plan(ready, patches.Series(old.pin, old.patches), patches.Series(new.pin, new.patches))
+        plan = patches.plan(ready, old, new)
         merged |= names.rewritten(fork, merged, plan.successors)
-        commits.copy(store.repository(), ready.checkout.git, _fetch(fork, pin))
+        commits.copy(store.repository(), ready.checkout.git, fetching.fetch_other(fork, pin))
         rebase = Rebase(
             f"forkctl {__version__}",
             pin.model_dump(),
@@ -114,12 +95,8 @@ def _choose_pin(fork: Fork, old: Upstream, new: Upstream) -> Upstream:
     ):
         log.info("Keeping your pin, %s. The bundled one is %s.", own.commit[:9], new.commit[:9])
         return own
-    return own if own.commit == new.commit else new.model_copy(update={"url": own.url})
+    return own if own.commit == new.commit else new.at(own.url)
 
 
 def _time(fork: Fork, pin: Upstream) -> int:
-    return commits.read(store.repository(), _fetch(fork, pin)).committed
-
-
-def _fetch(fork: Fork, pin: Upstream) -> str:
-    return fetching.fetch_pin(replace(fork, upstream=pin.model_copy(update={"url": fork.upstream.url})))
+    return commits.read(store.repository(), fetching.fetch_other(fork, pin)).committed

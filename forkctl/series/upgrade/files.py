@@ -100,16 +100,15 @@ def merge(
     results: dict[str, str] = {}
     conflicts: dict[str, str] = {}
     for name, text in theirs.items():
+        if name in base and name not in ours:  # the user has deleted it
+            continue
         if name not in ours:
-            merged = (
-                None if name in base else texts.Merged(text, True)
-            )  # the user has deleted it, or it is new
+            merged = texts.Merged(text, True)
         elif name not in base:
             merged = texts.as_conflict(ours[name], text)
         else:
             merged = (texts.of_yaml if name.endswith(_YAML) else texts.by_line)(base[name], ours[name], text)
-        if merged:
-            (results if merged.clean else conflicts)[name] = merged.text
+        (results if merged.clean else conflicts)[name] = merged.text
     results = {FILE_NAME: ours[FILE_NAME]} | results | Conflicts(fork).resolve(conflicts, skip=skip)
 
     changes: dict[str, str | None] = {
@@ -141,7 +140,7 @@ def as_fork(text: str) -> Fork:
 
 
 def _pinned(text: str, target: Upstream) -> str:
-    same = as_fork(text).upstream.model_copy(update={"url": target.url}) == target
+    same = as_fork(text).upstream.at(target.url) == target
     return text if same else decode(pin.rewrite(encode(text), target))
 
 

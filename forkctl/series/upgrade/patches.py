@@ -6,28 +6,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from forkctl.errors import InputError
-from forkctl.fork import Upstream
 from forkctl.series import commits, three_way
 from forkctl.series.commits import Commit, Description
 from forkctl.series.git import Git, scratch
-from forkctl.series.patches import mail, naming, patching, quilt, stack
-from forkctl.series.patches.mail import Mail
+from forkctl.series.patches import naming, patching, quilt, stack
 from forkctl.series.patches.origins import Original
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.patches.stack import Entry
 from forkctl.series.sequence import Ready
+from forkctl.series.template import Version
 from forkctl.series.upgrade import texts
 from forkctl.series.upgrade.lineage import Lineage
 from forkctl.series.upgrade.names import FOLDED
 from forkctl.series.upstream import fetching, store
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Series:
-    pin: Upstream
-    patches: Sequence[PatchFile]
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,7 @@ class Plan:
     """For each name that leaves the series, the patch that has its code now."""
 
 
-def plan(ready: Ready, old: Series, new: Series) -> Plan:
+def plan(ready: Ready, old: Version, new: Version) -> Plan:
     with scratch(ready.checkout.git.objects) as git:
         base = {patch.name: patch for patch in old.patches}
         own = _identified(quilt.load(ready.fork, warn=False), base)
@@ -54,7 +47,7 @@ class _Planner:
 
     ready: Ready
     git: Git
-    series: tuple[Series, Series]
+    series: tuple[Version, Version]
     base: dict[str, PatchFile]
     own: dict[str, PatchFile]
     new: dict[str, PatchFile]
@@ -70,9 +63,9 @@ class _Planner:
         for key in order:
             name = own[key].name if key in own and (own[key].name != key or key not in new) else new[key].name
             if key in untouched or (key in own and key not in base):
-                if key in new and key not in base and _subject(own[key]) != _subject(new[key]):
+                if key in new and key not in base and own[key].subject != new[key].subject:
                     raise _clash(key)
-                self._keep(own[key])
+                self._append(own[key].name, self._own_commits[own[key].name])
             elif key in new:
                 self._take(new[key], name, base.get(key), own.get(key))
                 if (edited or own.keys() != base.keys()) and (doubts := self._lineage.doubts(key)):
@@ -90,7 +83,7 @@ class _Planner:
         """Whether forkctl has changed neither this patch nor any code that the user's version takes back."""
         if key not in self.new or self.new[key].name != key or not _same(self.base[key], self.new[key]):
             return False
-        commit = dict(self.ready.state.entries)[self.own[key].name]
+        commit = self._own_commits[self.own[key].name]
         return not self._lineage.undone_by(f"{commit}^", commit)
 
     def _sequence(self, removed: Collection[str]) -> list[str]:
@@ -98,7 +91,7 @@ class _Planner:
         order = _order([*self.base], [*self.own], [*self.new])
         order = [key for key in order if not (removed and self._stays_out(key, removed))]
         for key in [key for key in reversed(order) if key in self.own and key not in self.base]:
-            commit = dict(self.ready.state.entries)[self.own[key].name]
+            commit = self._own_commits[self.own[key].name]
             later = {key, *self._lineage.undone_by(f"{commit}^", commit)}
             place = max(index for index, other in enumerate(order) if other in later)
             order.insert(place, order.pop(order.index(key)))
@@ -152,16 +145,11 @@ class _Planner:
     def _edit(self, key: str) -> Original | None:
         """What tells the user's patch from the old one, once that is merged onto the same files."""
         before = self._lineage.old[key]
-        now = commits.read(self.git, dict(self.ready.state.entries)[self.own[key].name])
+        now = commits.read(self.git, self._own_commits[self.own[key].name])
         unedited = three_way.merge(self.git, before.parents[0], now.parents[0], before.id, key).tree
         return None if unedited == now.tree else Original(unedited, now.tree)
 
-    def _keep(self, patch: PatchFile) -> None:
-        self._append(patch.name, dict(self.ready.state.entries)[patch.name])
-
-    def _take(
-        self, patch: PatchFile, name: str, base: PatchFile | None = None, own: PatchFile | None = None
-    ) -> None:
+    def _take(self, patch: PatchFile, name: str, base: PatchFile | None, own: PatchFile | None) -> None:
         fork = self.ready.fork
         is_unlisted = not (own and own.name == name) and (fork.patches_dir / name).exists()
         if is_unlisted and PatchFile.read(fork, name).sha256 != patch.sha256:
@@ -169,7 +157,7 @@ class _Planner:
         commit = self._new_commits[patch.name]
         about, text = commit.description, patch.content
         if base and own:
-            before, now = _read(base), _read(own)
+            before, now = base.mail, own.mail
             about = _merged(before.description, now.description, about, name)
             if (now.preface, now.notes) != (before.preface, before.notes):
                 text = own.content  # it is written anew, and keeps those notes
@@ -179,7 +167,7 @@ class _Planner:
     def _add_edits(self, key: str, change: Original, name: str) -> None:
         """A step of their own, which is then folded into the patch `name` if the series has it."""
         old = self.own[key].name if key in self.own else key
-        about = _read(self.own.get(key) or self.base.get(key) or self.new[key]).description
+        about = (self.own.get(key) or self.base.get(key) or self.new[key]).mail.description
         about = replace(about, subject=f"Edits to {old.removesuffix('.patch')}", body="")
         parent = commits.write(self.git, change.before, self.ready.state.base, about)
         taken = [path.name for path in self.ready.fork.patches_dir.glob("*")]
@@ -197,6 +185,10 @@ class _Planner:
         if name in dict(self.result.todo):
             raise _clash(name)
         self.result.todo.append(Entry(name, commit))
+
+    @cached_property
+    def _own_commits(self) -> dict[str, str]:
+        return dict(self.ready.state.entries)
 
     @cached_property
     def _folded(self) -> dict[str, str]:
@@ -218,12 +210,10 @@ class _Planner:
     def _new_commits(self) -> dict[str, Commit]:
         return self._commits(self.series[1])
 
-    def _commits(self, series: Series) -> dict[str, Commit]:
+    def _commits(self, series: Version) -> dict[str, Commit]:
         if not series.patches:  # nor is its pin needed
             return {}
-        fork = self.ready.fork
-        pin = series.pin.model_copy(update={"url": fork.upstream.url})
-        base = fetching.fetch_pin(replace(fork, upstream=pin))
+        base = fetching.fetch_other(self.ready.fork, series.pin)
         entries = stack.build(base, series.patches)
         commits.copy(store.repository(), self.ready.checkout.git, base, [entry.commit for entry in entries])
         return {name: commits.read(self.git, commit) for name, commit in entries}
@@ -232,8 +222,8 @@ class _Planner:
 def _identified(series: Sequence[PatchFile], base: dict[str, PatchFile]) -> dict[str, PatchFile]:
     """Each patch under its name in `base`. One with another name is known by its subject."""
     names = {patch.name for patch in series}
-    gone = {_subject(patch): name for name, patch in base.items() if name not in names}
-    return {p.name if p.name in base else gone.pop(_subject(p), p.name): p for p in series}
+    gone = {patch.subject: name for name, patch in base.items() if name not in names}
+    return {p.name if p.name in base else gone.pop(p.subject, p.name): p for p in series}
 
 
 def _order(base: list[str], own: list[str], new: list[str]) -> list[str]:
@@ -273,14 +263,6 @@ def _merged(base: Description, own: Description, new: Description, name: str) ->
         log.warning("You and forkctl have both reworded %s. It keeps your message.", name)
     edited = {key: value for key, value in vars(own).items() if value != vars(base)[key]}
     return replace(replace(new, **edited), body=body.text.strip("\n") if body.clean else own.body)
-
-
-def _read(patch: PatchFile) -> Mail:
-    return mail.parse(patch.content, patch.name)
-
-
-def _subject(patch: PatchFile) -> str:
-    return _read(patch).description.subject
 
 
 def _same(one: PatchFile, other: PatchFile) -> bool:

@@ -1,5 +1,6 @@
 """Turns the pin, or a ref that the user typed, into a commit in the store."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -32,9 +33,14 @@ def fetch_pin(fork: Fork, origin: Origin | None = None) -> str:
                 f"fork.yaml pins commit {pin.commit}, but {pypi.PACKAGE} {pin.pypi.version} holds {found}.",
                 "Remove the `pypi` entry, or restore the commit and move the pin with `forkctl rebase REF`.",
             )
-    elif (found := remote.fetch(remote.locate(pin.url, fork.root), pin.commit)) != pin.commit:
+    elif (found := remote.fetch(remote.of(fork), pin.commit)) != pin.commit:
         raise InputError("upstream.commit in fork.yaml is the id of a tag.", f"Write its commit, {found}.")
     return pin.commit
+
+
+def fetch_other(fork: Fork, pin: Upstream) -> str:
+    """The pin of another version of the fork, from where this one has its upstream."""
+    return fetch_pin(replace(fork, upstream=pin.at(fork.upstream.url)))
 
 
 def fetch_ref(fork: Fork, ref: str) -> Upstream:

@@ -19,13 +19,10 @@ class _AsTyped(ruamel.yaml.resolver.VersionedResolver):
         return super().resolve(kind, value, implicit if value in ("", "<<", None) else (False, False))
 
 
-def new_file(pin: Upstream, name: str | None = None, format: int = FOLDERS_FORMAT) -> bytes:
-    content = {
-        "format": format,
-        **({"name": name} if name else {}),
-        "upstream": pin.model_dump(exclude_none=True),
-    }
-    return userfile.as_yaml(content).encode()
+def new_file(pin: Upstream, format: int = FOLDERS_FORMAT, **others: object) -> bytes:
+    return userfile.as_yaml(
+        {"format": format, **others, "upstream": pin.model_dump(exclude_none=True)}
+    ).encode()
 
 
 def rewrite(content: bytes, pin: Upstream) -> bytes:

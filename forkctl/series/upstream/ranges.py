@@ -68,7 +68,7 @@ def _fetch(fork: Fork, url: str, revision: str, sources: dict[str, str]) -> str:
     name = _STEPS_BACK.sub("", revision)
     if name == "pin":
         commit = fetching.fetch_pin(fork)
-        sources.setdefault(commit, remote.locate(fork.upstream.url, fork.root))
+        sources.setdefault(commit, remote.of(fork))
     else:
         commit = remote.fetch(url, name)
         sources[commit] = url
@@ -81,7 +81,7 @@ def _main_branches(fork: Fork, url: str, ref: str, tip: str, sources: dict[str, 
     A fork may leave `master` behind and develop on another default branch. GitHub's trial merge of a pull
     request starts from the branch that it is for.
     """
-    upstream = remote.locate(fork.upstream.url, fork.root)
+    git, upstream = store.repository(), remote.of(fork)
     pull = re.fullmatch(r"(?:refs/)?(pull/\d+)/head", ref)
     heads = remote.listed(url, *_MAIN, *([f"refs/{pull[1]}/merge"] if pull else []))
     first = next(iter(heads), None)
@@ -89,7 +89,11 @@ def _main_branches(fork: Fork, url: str, ref: str, tip: str, sources: dict[str, 
     for name in dict.fromkeys(name for name in (first, "HEAD") if name in _MAIN and name in heads):
         own = _fetch(fork, url, name, sources)
         _deepen(tip, [own], sources)
-        if (name == first and (pull or url == upstream)) or not _has(own, tip) or (pull and own != tip):
+        if (
+            (name == first and (pull or url == upstream))
+            or not git.is_ancestor(tip, own)
+            or (pull and own != tip)
+        ):
             found.append(own)
     try:
         for name in [*remote.listed(upstream, *_MAIN)][:1] if url != upstream else ():
@@ -99,7 +103,7 @@ def _main_branches(fork: Fork, url: str, ref: str, tip: str, sources: dict[str, 
         known = [_fetch(fork, url, name, sources) for name in remote.listed(url, *_FETCHED)]
         for commit in known:
             _deepen(tip, [commit], sources)
-        if not (known := [commit for commit in known if not _has(commit, tip)]):
+        if not (known := [commit for commit in known if not git.is_ancestor(tip, commit)]):
             log.warning(
                 "Upstream cannot be reached, so only the pin and the repository's own main branch are left out."
             )
@@ -117,16 +121,13 @@ def _require_unshared(
 ) -> None:
     """The HEAD of a developer's clone is any branch: the one that the ref is for, or one made from a part of it."""
     _deepen(tip, others, sources)
-    base = store.repository().run("merge-base", tip, head, check=False).text
-    if base and not any(_has(other, base) for other in others):
+    git = store.repository()
+    base = git.run("merge-base", tip, head, check=False).text
+    if base and not any(git.is_ancestor(base, other) for other in others):
         raise InputError(
             f"`{ref}` shares commits with the branch that its repository is on, so it is unclear where it starts.",
             f"Write HEAD..{ref} to leave them out, or a range such as master..{ref} to take them.",
         )
-
-
-def _has(branch: str, commit: str) -> bool:
-    return not store.repository().run("merge-base", "--is-ancestor", commit, branch, check=False).returncode
 
 
 def _deepen(tip: str, others: Sequence[str], sources: Mapping[str, str]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from forkctl import progress
 from forkctl.errors import CommandError, ForkctlError, InputError
+from forkctl.fork import Fork
 from forkctl.series.git import Git, is_disk_full
 from forkctl.series.upstream import store
 from forkctl.typed import resolve_path
@@ -22,6 +23,10 @@ def locate(url: str, base: Path) -> str:
     return url if re.match(r"[^/]+:", url) else str(resolve_path(url, base))
 
 
+def of(fork: Fork) -> str:
+    return locate(fork.upstream.url, fork.root)
+
+
 def fetch(url: str, ref: str) -> str:
     """Fetch a commit, tag or branch, and return the id of its commit."""
     if re.fullmatch("[0-9a-fA-F]{40}", ref) and store.holds(ref.lower()):
@@ -30,8 +35,7 @@ def fetch(url: str, ref: str) -> str:
         if git.run("check-ref-format", f"refs/heads/{ref}", check=False).returncode or ref.startswith("-"):
             raise InputError(f"`{ref}` is not a ref.", "Name a commit, tag or branch, or pypi:VERSION.")
         names = (ref, f"refs/{ref}", f"refs/tags/{ref}", f"refs/heads/{ref}")
-        listed = _contact(git, url, "ls-remote", "--", url, *names, *(f"{name}^{{}}" for name in names))
-        ids = {line.split()[1]: line.split()[0] for line in listed.splitlines()}
+        ids = _list(git, url, *names, *(f"{name}^{{}}" for name in names))
         name = next((name for name in names if name in ids), None)
         if name and store.holds(commit := ids.get(f"{name}^{{}}", ids[name])):
             return commit
@@ -59,11 +63,13 @@ def fetch(url: str, ref: str) -> str:
 def listed(url: str, *names: str) -> dict[str, str]:
     """The id of each of these refs that the repository has, in the order given."""
     with store.receiving() as git:
-        ids = {
-            name: id
-            for id, name in map(str.split, _contact(git, url, "ls-remote", "--", url, *names).splitlines())
-        }
+        ids = _list(git, url, *names)
     return {name: ids[name] for name in names if name in ids}
+
+
+def _list(git: Git, url: str, *names: str) -> dict[str, str]:
+    rows = _contact(git, url, "ls-remote", "--", url, *names).splitlines()
+    return {name: id for id, name in map(str.split, rows)}
 
 
 def _fetch_by_id(git: Git, url: str, prefix: str) -> str | None:

@@ -1,0 +1,2 @@
+format: 1
+description: For this machine's CPU.
