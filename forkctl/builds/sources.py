@@ -1,7 +1,9 @@
 """The source tree that a BUILD's name stands for. Only the plain profile touches the checkout."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePath
 
 from forkctl.builds import changes
 from forkctl.builds.names import BuildName, Ref
@@ -10,11 +12,14 @@ from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
 from forkctl.series import three_way
 from forkctl.series.check import PinnedSeries, Trial
-from forkctl.series.git import scratch
+from forkctl.series.commits import decode
+from forkctl.series.git import Git, scratch
 from forkctl.series.patches import quilt, stack
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.source import SourceTree, source_at, source_tree
 from forkctl.series.upstream import fetching, store
+
+_BUILDS_ON = "It builds on a patch that is left out. Use :upto=PATCH, or a profile that lists `patches`."
 
 
 class ConflictError(ForkctlError):
@@ -31,7 +36,8 @@ def patches_of(fork: Fork, profile: Profile) -> tuple[PatchFile, ...]:
 def source_of(fork: Fork, profile: Profile, name: BuildName) -> SourceTree:
     if name.variant in ("", "stock") and not name.ref:
         return source_tree(fork, profile.patches)
-    kept = chosen(patches_of(fork, profile), name)
+    series = patches_of(fork, profile)
+    kept = chosen(series, name)
     if name.variant == "with" and name.ref:
         return _with_change(fork, _trial(fork, kept, fetching.fetch_pin(fork), name), name.ref)
     if name.variant == "upto" and not name.ref:
@@ -39,7 +45,21 @@ def source_of(fork: Fork, profile: Profile, name: BuildName) -> SourceTree:
     commit = changes.fetch(fork, name.ref) if name.ref else fetching.fetch_pin(fork)
     source = _trial(fork, kept, commit, name).source
     assert source
+    if name.variant == "without":
+        _require_headers(source, next(patch for patch in series if patch not in kept), name)
     return source
+
+
+def _require_headers(source: SourceTree, left_out: PatchFile, name: BuildName) -> None:
+    """A patch that merges without another may still include its files, which a compiler says much later."""
+    present = Git(source.git_dir).fields("ls-tree", "-r", "-z", "--name-only", source.tree)
+    gone = {PurePath(file.path).name for file in left_out.files} - {PurePath(path).name for path in present}
+    for patch in source.patches:
+        included = re.findall(r'(?m)^\+#include "(?:.*/)?(.+)"', decode(patch.whole()))
+        if missing := gone.intersection(included):
+            raise ConflictError(
+                f"{name} cannot be built: patches/{patch.name} includes {min(missing)}.", _BUILDS_ON
+            )
 
 
 def chosen(patches: Sequence[PatchFile], name: BuildName) -> Sequence[PatchFile]:
@@ -61,7 +81,7 @@ def _trial(fork: Fork, patches: Sequence[PatchFile], commit: str, name: BuildNam
             f"{name} cannot be built: patches/{conflict.patch} conflicts in {', '.join(conflict.files)}.",
             f"`forkctl check {commit[:9]}` shows every patch there, and {name.profile}:stock@{name.ref} has none."
             if name.ref and name.variant != "with"
-            else "It builds on a patch that is left out. Use :upto=PATCH, or a profile that lists `patches`.",
+            else _BUILDS_ON,
         )
     return trial
 

@@ -23,6 +23,7 @@ from forkctl.studies.review.record import Review
 from tests.series.world import files_of, git
 
 STORED = Path(__file__).with_name("format1")
+SECOND_HEAD = "86d3753a19e155bc8783ef974929ca8316c51095"  # what 0.2.0 itself makes of its fork
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def second(fork):
 
 def test_the_second_releases_series_gives_the_commits_that_it_gave(second):
     stored = files_of(second.patches_dir)
-    assert apply(second).state.head == "695e1882fc5ac84c1cef4ae98d5d1a7a2e3e7b6d"
+    assert apply(second).state.head == SECOND_HEAD
     assert not export(second).changes and files_of(second.patches_dir) == stored
     assert (second.name, second.default_matrices.cpu) == ("mine", "stock-cpu")
     assert {name: variable.kind for name, variable in second.variables.items()} == {
@@ -85,7 +86,7 @@ def test_the_second_releases_fork_upgrades_with_its_patches_and_variables(second
         second.variables,
     )
     assert files_of(second.patches_dir) == stored
-    assert git(second.checkout, "rev-parse", "HEAD") == "695e1882fc5ac84c1cef4ae98d5d1a7a2e3e7b6d"
+    assert git(second.checkout, "rev-parse", "HEAD") == SECOND_HEAD
 
 
 @pytest.mark.parametrize("name", ["script", "release"])
