@@ -19,7 +19,7 @@ _RULED_OUT = {"failed": "failed", "output": "wrong", "loops": "loops", "forced":
 def headlines(summary: Summary, advice: Sequence[Advice]) -> list[Block]:
     if len(advice) == 1:
         return [Lead(advice[0].headline)]
-    items = [f"{title}: {each.headline}" for title, each in zip(_titles(summary), advice, strict=True)]
+    items = [f"{title}: {each.headline}" for title, each in zip(titles(summary), advice, strict=True)]
     return [Lead(_tally(summary, advice)), Bullets(_first(items, _MOST_HEADLINES))]
 
 
@@ -65,7 +65,7 @@ def _shared(summary: Summary) -> list[str]:
     return [part for part in first if all(part in title for title in others)]
 
 
-def _titles(summary: Summary) -> list[str]:
+def titles(summary: Summary) -> list[str]:
     """Only what tells the workloads apart."""
     shared = _shared(summary)
     parts = ([part for part in group.title.split(", ") if part not in shared] for group in summary.groups)
@@ -82,7 +82,7 @@ def table(summary: Summary, standings: Mapping[str, Standing], advice: Sequence[
     rows: list[list[str]] = []
     sections = {}
     room = max(2, _MOST_ROWS // len(summary.groups))
-    for group, title, own in zip(summary.groups[: _MOST_ROWS // 2], _titles(summary), advice, strict=False):
+    for group, title, own in zip(summary.groups[: _MOST_ROWS // 2], titles(summary), advice, strict=False):
         if len(summary.groups) > 1:
             apart = group.baseline.about_prompts and not only_prompts
             sections[len(rows)] = f"{title} (prompt speed)" if apart else title
@@ -145,7 +145,7 @@ def warnings(summary: Summary) -> list[str]:
 def passed_over(summary: Summary, advice: Sequence[Advice]) -> list[str]:
     items = [
         f"{title}: {text}" if len(advice) > 1 else text
-        for title, each in zip(_titles(summary), advice, strict=True)
+        for title, each in zip(titles(summary), advice, strict=True)
         for text in each.passed_over
     ]
     return _first(items, MOST_REMARKS)

@@ -62,9 +62,9 @@ class Page:
             return [] if run.profiles or run.divergences else [Paragraph("Nothing has been measured yet.")]
         blocks: list[Block] = [Heading("Recommendation")]
         brief = after_answer and sum(len(each.passed_over) for each in self.advice) <= answer.MOST_REMARKS
-        for group, advice in zip(groups, self.advice, strict=True):
+        for title, advice in zip(answer.titles(self.summary), self.advice, strict=True):
             text = " ".join(advice.steps) if brief else advice.text
-            blocks.append(Paragraph(f"For {group.title}: {text}" if groups[1:] else text))
+            blocks.append(Paragraph(f"For {title}: {text}" if groups[1:] else text))
             blocks += [Command(advice.usage)] if advice.usage else []
         return blocks
 

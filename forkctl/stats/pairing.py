@@ -86,12 +86,13 @@ class Pairs:
     def __init__(
         self,
         run: Run,
-        metric: Metric = "generation",
+        metric: Metric | None = None,
         value_of: Callable[[Measurement], float | None] | None = None,
     ) -> None:
-        """`value_of` gives a figure that is no metric of the table."""
+        """With no `metric`, each workload's main speed. `value_of` gives a figure that is not in the table."""
         manifest = run.manifest
-        value_of = value_of or (lambda measurement: rate_of(measurement, metric))
+        names = {cell.id: metric or cell.settings.workload.main_speed for cell in manifest.cells}
+        value_of = value_of or (lambda measurement: rate_of(measurement, names[measurement.cell]))
         logs = {
             cell: {
                 (m.round, m.sitting): math.log(value or _LEAST_SHARE)
@@ -104,7 +105,7 @@ class Pairs:
         self._groups: dict[str, dict[str, list[float]]] = defaultdict(dict)
         for cell, baseline in planned(manifest):
             own, base = logs[cell.id], logs[baseline]
-            if base or metric == "generation":  # not every workload has the others
+            if base or metric in (None, "generation"):  # not every workload has the others
                 self._groups[baseline][cell.id] = [own[key] - base[key] for key in own if key in base]
         self.size = sum(map(len, self._groups.values()))
         self._looks = intervals.looks(manifest.rounds) if manifest.auto else [manifest.rounds]

@@ -252,7 +252,10 @@ def against(run: Run, ids: Sequence[str]) -> Run:
 def cells_named(manifest: Manifest, ids: Sequence[str]) -> list[Cell]:
     known = {cell.id: cell for cell in manifest.cells}
     for name in set(ids) - known.keys():
-        listing = [f"  {cell}  {label}" for cell, label in labels.cell_labels(manifest).items()]
+        listing, models = [], labels.model_names(manifest)
+        for cell, label in labels.cell_labels(manifest).items():
+            workload = known[cell].settings.workload
+            listing.append(f"  {cell}  {label} ({labels.workload_title(workload, models[workload.model])})")
         raise InputError(f"The run has no cell `{name}`.", "\n".join(["Choose from:", *listing[:40]]))
     return [known[name] for name in ids]
 

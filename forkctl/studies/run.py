@@ -25,8 +25,7 @@ def dry_run(order: Order) -> Answer:
     return Answer(preview.of(replace(order, finds_capacity=True).experiment()))
 
 
-def run(order: Order, gates: Sequence[tuple[str, float]], allow_loss: bool = False) -> Answer:
-    """A gate is a metric, and the percentage by which a cell may be worse in it than its baseline."""
+def run(order: Order, gates: Sequence[verdicts.Gate], allow_loss: bool = False) -> Answer:
     if order.cluster:
         slurm.require()
     if order.run and (order.run / search.FILE).exists():

@@ -23,7 +23,9 @@ def test_it_is_verified(packed):
 
 
 def test_it_serves_as_a_build(packed, forkctl, small_gguf, tmp_path):
-    assert forkctl("serve", small_gguf, "--build", packed, "--", "--port", "0", cwd=tmp_path).stdout == "fork\n"
+    assert (
+        forkctl("serve", small_gguf, "--build", packed, "--", "--port", "0", cwd=tmp_path).stdout == "fork\n"
+    )
 
 
 def test_the_next_release_compares_itself_with_it(packed):

@@ -18,6 +18,9 @@ from forkctl.runs.served import Served
 from forkctl.stats import words
 from forkctl.stats.pairing import Comparison
 from forkctl.stats.summary import summarize
+from forkctl.stats.verdicts import gate
+from forkctl.studies.attribute import page as attribution
+from forkctl.studies.bisect import search
 from tests.report.test_advice import checked, pair, reading, timed
 from tests.report.test_reports import Page, prose, report, text_in
 from tests.stats.runs import MACHINE, cell, pad_run, run_of
@@ -55,6 +58,18 @@ def test_the_table_of_a_workload_about_prompts_has_their_speed_and_no_times_that
     text = prose(reading(2, a=(500, 8000), b=(400, 12000)))
     assert "Cell prompt times verdict quality tokens/s" in text and "CELL=b 12,000 1.50 faster" in text
     assert "50.0% faster than the baseline on prompts" in text
+
+
+def test_gates_attribution_and_bisection_also_go_by_the_prompt_speed_of_such_a_workload():
+    run = reading(2, a=(500, 8000), b=(1000, 4000))
+    (problem,) = gate(summarize(run), 5)
+    assert "worse in prompt speed" in problem and not gate(summarize(run), 5, "generation")
+    assert list(search.ratios_in(run)) == pytest.approx([0.5] * 6)
+    run = pair({"generate": 2, "prompt": 16000}, list(run.measurements))
+    first, second = run.manifest.cells
+    first = first.model_copy(update={"settings": second.settings.model_copy(update={"build": "cuda"})})
+    step = json.loads(attribution.render(run.changed(cells=(first, second)), "json"))[1]
+    assert (step["ratio"], step["tokens_per_second"]) == pytest.approx((0.5, 4000))
 
 
 def test_a_workload_is_called_what_the_user_typed():

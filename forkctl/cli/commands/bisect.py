@@ -19,7 +19,7 @@ from forkctl.cli import orders, results
     "--slower",
     metavar="PERCENT",
     type=click.FloatRange(0, 100, min_open=True, max_open=True),
-    help="Find the commit that cost this much generation speed. The options below belong to this one.",
+    help="Find the commit that cost this much speed. The options below belong to this one.",
 )
 @click.option("--budget", metavar="TIME", help="The most measuring for one commit. Default: 30m.")
 @orders.matrix_options

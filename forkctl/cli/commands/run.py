@@ -48,7 +48,7 @@ def _gate(text: str) -> tuple[str, float]:
 def command(
     dry_run: bool,
     fail_if_slower: float | None,
-    fail_if_worse: list[tuple[str, float]],
+    fail_if_worse: list[tuple[str | None, float]],
     slurm: bool,
     **choices: Any,
 ) -> None:
@@ -71,5 +71,5 @@ def command(
     free.append("allow_loss")
     cluster = take_cluster(choices, slurm)
     order = orders.take(choices, free, cluster)
-    gates = fail_if_worse if fail_if_slower is None else [("generation", fail_if_slower), *fail_if_worse]
+    gates = fail_if_worse if fail_if_slower is None else [(None, fail_if_slower), *fail_if_worse]
     results.show(run.dry_run(order) if dry_run else run.run(order, gates, bool(choices["allow_loss"])))

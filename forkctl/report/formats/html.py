@@ -1,6 +1,6 @@
 """One offline page, with pictures."""
 
-from forkctl.report import provenance
+from forkctl.report import answer, provenance
 from forkctl.report.charts import depth, latency, load, profile, quality, ratios
 from forkctl.report.document import Block, Heading, Picture
 from forkctl.report.page import Page
@@ -48,13 +48,13 @@ def _ratios(summary: Summary) -> list[Picture]:
 def _other_ratios(summary: Summary) -> list[Picture]:
     rows = [
         ratios.Row(
-            words.capital(metric.title) + (f" ({group.title})" if len(summary.groups) > 1 else ""),
+            words.capital(metric.title) + (f" ({title})" if len(summary.groups) > 1 else ""),
             cell.marked_label,
             measure.versus,
             measure.verdict,
         )
         for name, metric in METRICS.items()
-        for group in summary.groups
+        for group, title in zip(summary.groups, answer.titles(summary), strict=True)
         for cell in group.cells
         if name != group.workload.main_speed and (measure := cell.metrics.get(name)) and measure.versus
         if measure.verdict in ("better", "worse")
@@ -65,10 +65,9 @@ def _other_ratios(summary: Summary) -> list[Picture]:
 
 
 def _latency(summary: Summary) -> list[Picture]:
-    svg = latency.draw(summary.groups)
-    return (
-        [Picture(svg, "The time of each token. The line is the measurement of median speed.")] if svg else []
-    )
+    caption = "The time of each token. The line is the measurement of median speed."
+    svg = latency.draw([group for group in summary.groups if not group.baseline.about_prompts])
+    return [Picture(svg, caption)] if svg else []
 
 
 def _profile(summary: Summary) -> list[Picture]:

@@ -23,12 +23,12 @@ class Step:
     """The patch that this build adds."""
     cell: CellSummary
     own: Comparison | None
-    """Its generation speed over the build before it. None for the first, and if they share no round."""
+    """Its main speed over the build before it. None for the first, and if they share no round."""
     prompt: Comparison | None
 
     @property
     def idle(self) -> bool:
-        """Shown to gain nothing in generation, and not shown to gain on prompts."""
+        """Shown to gain nothing in that, and not shown to gain on prompts."""
         helps_prompts = self.prompt and self.prompt.verdict == "faster"
         return bool(self.own and self.own.verdict in ("same", "slower") and not helps_prompts)
 
@@ -50,7 +50,7 @@ def steps_of(summary: Summary) -> dict[str, list[Step]]:
             f"{run.path} is not a run of several builds in which nothing else varies.",
             "`forkctl attribute` with no RUN makes one.",
         )
-    own, prompt = Pairs(run, "generation").compare(), Pairs(run, "prompt").compare()
+    own, prompt = Pairs(run).compare(), Pairs(run, "prompt").compare()
     names = _names(summary.manifest)
 
     def steps(group: Group) -> list[Step]:
@@ -100,7 +100,7 @@ def _chart(found: dict[str, list[Step]]) -> str:
 def _table(steps: list[Step]) -> Table:
     rows = []
     for step in steps:
-        speed = step.cell.speed
+        speed = step.cell.main_speed
         name = step.name + step.cell.marked_label.removeprefix(step.cell.label)
         row = [name, words.figure(speed.mean, 4) if speed.mean else ""]
         if step.own:
@@ -108,7 +108,8 @@ def _table(steps: list[Step]) -> Table:
         else:
             row += ["", "", step.cell.status if not speed.mean else "" if step is steps[0] else "unpaired"]
         rows.append([*row, words.change(speed.versus.ratio) if speed.versus else ""])
-    return Table(["Patch", "tokens/s", "own gain", "95% interval", "verdict", "so far"], rows)
+    unit = "prompt tokens/s" if steps[0].cell.about_prompts else "tokens/s"
+    return Table(["Patch", unit, "own gain", "95% interval", "verdict", "so far"], rows)
 
 
 def _reading(steps: list[Step], margin: float) -> str:
@@ -126,11 +127,11 @@ def _reading(steps: list[Step], margin: float) -> str:
 
 
 def _as_data(step: Step) -> dict[str, Any]:
-    own, so_far = step.own, step.cell.speed.versus
+    own, so_far = step.own, step.cell.main_speed.versus
     return {
         "patch": step.name,
         "status": step.cell.status,
-        "tokens_per_second": step.cell.speed.mean,
+        "tokens_per_second": step.cell.main_speed.mean,
         **{key: own and getattr(own, key) for key in ("ratio", "low", "high", "verdict")},
         "ratio_so_far": so_far and so_far.ratio,
         "prompt_ratio": step.prompt and step.prompt.ratio,

@@ -20,7 +20,7 @@ from forkctl.studies.tune.page import headline
 
 @dataclass(frozen=True)
 class Ratio:
-    """The fork's generation speed over stock's, with the same pin, profile and settings."""
+    """The fork's main speed over stock's, with the same pin, profile and settings."""
 
     workload: str
     found: Comparison

@@ -44,7 +44,7 @@ def _pictures(entries: list[Entry]) -> list[Block]:
     from forkctl.studies.history import chart as timeline
 
     caption = (
-        "The fork's generation speed against stock's. Bars are 95% intervals, cut off at the edge. "
+        "The fork's speed against stock's. Bars are 95% intervals, cut off at the edge. "
         "A dotted line marks a new pin."
     )
     none = "No run here has the fork and stock with the same settings, as `--build cpu:stock,cpu` gives."
