@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -68,6 +68,15 @@ def staged(folder: Path) -> Iterator[Path]:
         staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def made_once(folder: Path, what: str, fill: Callable[[Path], object]) -> Path:
+    """`fill` is given an empty folder, unless this process or another has made `folder` already."""
+    with locked(folder, what):
+        if not folder.exists():
+            with staged(folder) as staging:
+                fill(staging)
+    return folder
 
 
 def sha256_of(path: Path) -> str:

@@ -15,7 +15,7 @@ from forkctl.errors import ForkctlError
 
 SUFFIXES = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar", ".zip")
 CHECKSUMS = "SHA256SUMS"
-COMPANION = "-cudart"
+COMPANION = "-cudart.tar.gz"
 
 _FETCH_AGAIN = "Copy or download it again."
 
@@ -114,20 +114,24 @@ def _unsafe(archive: Path, cause: object) -> ForkctlError:
     return ForkctlError(f"{archive} is not safe to unpack: {cause}.", "Do not use it.")
 
 
+def beside(archive: Path, suffix: str) -> Path:
+    """Another file of its release."""
+    return archive.with_name(archive.name.removesuffix(".tar.gz") + suffix)
+
+
 def unpacked(archive: Path) -> Path:
     """Its contents in the cache, with those of the companion beside it."""
-    companion = archive.with_name(archive.name.removesuffix(".tar.gz") + f"{COMPANION}.tar.gz")
+    companion = beside(archive, COMPANION)
     # Hashing a release would take longer than starting it. Whatever writes a file moves its ctime.
     files = [file.stat() for file in (archive, companion) if file.exists()]
     name = storage.digest(archive.resolve(), [(file.st_size, file.st_ctime_ns) for file in files])
-    folder = storage.cache_dir() / "archives" / name
-    with storage.locked(folder, archive.name):
-        if not folder.exists():
-            with storage.staged(folder) as staging:
-                unpack_checked(archive, staging)
-                if companion.is_file():
-                    unpack(companion, staging)
-    return folder
+
+    def fill(folder: Path) -> None:
+        unpack_checked(archive, folder)
+        if companion.is_file():
+            unpack(companion, folder)
+
+    return storage.made_once(storage.cache_dir() / "archives" / name, archive.name, fill)
 
 
 def unpack_checked(archive: Path, folder: Path) -> None:

@@ -93,7 +93,7 @@ class Build:
         if record is None:
             return self.name
         marks = [record.profile] if record.profile != self.name else []
-        marks += ["lean"] * bool(record.lean) + ["unexported"] * record.unexported
+        marks += [mark for mark in ("lean", "unexported") if getattr(record, mark)]
         return f"{self.name} ({', '.join(marks)})" if marks else self.name
 
     @property
@@ -161,8 +161,11 @@ class Build:
     @property
     def _holding_ggml(self) -> list[Path]:
         """With no library of its own, a back end is in libggml, as in ik_llama.cpp, or linked into the programs."""
-        programs = [self.bin_dir / name for name in ("llama-server", "llama-bench")]
-        return self.libraries("libggml.*") or list(filter(Path.exists, programs))
+        return self.libraries("libggml.*") or self._measured
+
+    @property
+    def _measured(self) -> list[Path]:
+        return [file for name in ("llama-server", "llama-bench") if (file := self.bin_dir / name).exists()]
 
     def code_of(self, program: str) -> list[Path]:
         """A program or library, and those libraries of this build that it loads."""
@@ -189,15 +192,12 @@ class Build:
 
     def fingerprint(self) -> str:
         """Of the code itself. The programs are mere stubs over libraries, so those count too."""
-        programs = [self.bin_dir / name for name in ("llama-server", "llama-bench")]
-        files = [*filter(Path.exists, programs), *self.libraries("libggml*"), *self.libraries("libllama*")]
+        files = [*self._measured, *self.libraries("libggml*"), *self.libraries("libllama*")]
         return storage.digest(sorted(storage.sha256_of(file) for file in files))
 
     def library_path(self) -> str:
         """LD_LIBRARY_PATH for its programs. It outranks $ORIGIN, so the build's own folder goes first."""
-        own = [
-            str(path) for path in self._built_dirs if os.pathsep not in str(path)
-        ]  # the list has no quoting
+        own = [path for path in map(str, self._built_dirs) if os.pathsep not in path]  # it has no quoting
         folders = [*own, *os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)]
         if self.backend == "cuda":
             folders += cuda.runtime_folders(self.cuda_version)

@@ -17,16 +17,14 @@ def is_address(name: str) -> bool:
 
 def archive_at(address: str) -> Path:
     """The folder in the cache that holds its contents."""
-    parts = urlsplit(address)
-    name = Path(unquote(parts.path)).name
-    folder = storage.cache_dir() / "archives" / storage.digest(address)
-    with storage.locked(folder, name):
-        if not folder.exists():
-            with storage.staged(folder) as staging:
-                _fetch(address, staging / name)
-                archive.unpack_checked(staging / name, staging)
-                (staging / name).unlink()
-    return folder
+    name = Path(unquote(urlsplit(address).path)).name
+
+    def fill(folder: Path) -> None:
+        _fetch(address, folder / name)
+        archive.unpack_checked(folder / name, folder)
+        (folder / name).unlink()
+
+    return storage.made_once(storage.cache_dir() / "archives" / storage.digest(address), name, fill)
 
 
 def _fetch(address: str, file: Path) -> None:

@@ -59,14 +59,15 @@ def obtain(source: SourceTree, foreign: bool) -> WebUi:
     folder = storage.cache_dir() / "web-ui" / tree[:16]
     if foreign and not folder.exists():
         folder = folder.with_name(f"ref-{source.tree[:16]}")
-    with storage.locked(folder, "the web UI"):
-        if not folder.exists():
-            resources.require_disk(folder, 2 * resources.GIB, "The web UI")
-            with storage.staged(folder) as staging, tempfile.TemporaryDirectory(dir=staging) as scratch:
-                materialize(source, Path(scratch, "src"))
-                strangers.drop_outward_links(Path(scratch, "src"))
-                _build(Path(scratch), app, staging, tree[:16], foreign and not strangers.trusted())
-    return WebUi(app, folder)
+
+    def fill(output: Path) -> None:
+        resources.require_disk(folder, 2 * resources.GIB, "The web UI")
+        with tempfile.TemporaryDirectory(dir=output) as scratch:
+            materialize(source, Path(scratch, "src"))
+            strangers.drop_outward_links(Path(scratch, "src"))
+            _build(Path(scratch), app, output, tree[:16], foreign and not strangers.trusted())
+
+    return WebUi(app, storage.made_once(folder, "the web UI", fill))
 
 
 def _build(scratch: Path, place: str, output: Path, version: str, confined: bool) -> None:
@@ -79,19 +80,13 @@ def _build(scratch: Path, place: str, output: Path, version: str, confined: bool
     }
 
     certificates = [Path(environment[name]) for name in _CERTIFICATES if name in environment]
-    node_files = strangers.installed_with(tools / "node")
+    read = [tools, *strangers.installed_with(tools / "node"), *certificates]
 
     def npm(task: str, network: Network, *words: str) -> None:
-        rules = (
-            strangers.rules(environment, [tools, *node_files, *certificates], [scratch], network)
-            if confined
-            else None
-        )
+        confine = strangers.rules(environment, read, [scratch], network).enforce if confined else None
         try:
             with progress.task(task):
-                process.run(
-                    [tools / "npm", *words], cwd=app, env=environment, before=rules.enforce if rules else None
-                )
+                process.run([tools / "npm", *words], cwd=app, env=environment, before=confine)
         except CommandError as error:
             raise ForkctlError(
                 f"The web UI did not build: {error}", f"npm must be able to reach its registry. {_WITHOUT}"

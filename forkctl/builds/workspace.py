@@ -55,11 +55,8 @@ class Workspace:
         """Against other forkctl processes. A ref gets a copy."""
         with storage.locked(self.root, "the same compiler output"):
             loans.take_back(self.root)
-            with (
-                loans.lent(self.root, self.recipe.source, self.recipe.fork.upstream.commit)
-                if self.recipe.foreign
-                else contextlib.nullcontext()
-            ):
+            loan = loans.lent(self.root, self.recipe.source, self.recipe.fork.upstream.commit)
+            with loan if self.recipe.foreign else contextlib.nullcontext():
                 yield
 
     def collect(self, function: Callable[[], None], folder: Path) -> None:
@@ -108,14 +105,13 @@ class Workspace:
         marker.unlink(missing_ok=True)
         # Upstream's build number counts its commits, which a shallow clone cannot know.
         options = {"LLAMA_BUILD_NUMBER": "0", "LLAMA_BUILD_COMMIT": self.recipe.version} | options
-        command: process.Command = [
-            compilers.build_tool("cmake"),
+        command = [
+            str(compilers.build_tool("cmake")),
             "-S",
-            self.source,
+            str(self.source),
             "-B",
-            self.build,
-            "-G",
-            "Ninja",
+            str(self.build),
+            "-GNinja",
         ]
         with self._without_generated_files() if fresh else contextlib.nullcontext():
             self._run([*command, *(f"-D{name}={value}" for name, value in options.items())], log_file)
@@ -203,12 +199,7 @@ class Workspace:
     def _rules(self, env: dict[str, str], scratch: Path) -> Rules:
         """The source can be written too, since older commits and ik_llama.cpp generate a file there."""
         tools = self.recipe.toolchain
-        programs = [
-            compilers.build_tool("cmake"),
-            compilers.build_tool("ninja"),
-            tools.cc.path,
-            tools.cxx.path,
-        ]
+        programs = [*map(compilers.build_tool, ("cmake", "ninja")), tools.cc.path, tools.cxx.path]
         programs += [Path(self._ccache)] if self._ccache else []
         programs += [tools.toolkit.nvcc, tools.cuda_host.path] if tools.toolkit and tools.cuda_host else []
         named = [Path(part) for value in self.recipe.options.values() for part in value.split(";")]

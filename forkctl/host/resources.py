@@ -25,9 +25,9 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def usable_cpus(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
+def usable_cpus() -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for group in _groups(cgroups, membership):
+    for group in _groups():
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),
             *_numbers(group / "cpu.cfs_period_us"),
@@ -37,17 +37,17 @@ def usable_cpus(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
     return min(limits)
 
 
-def usable_memory(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> int:
-    return _within_limits(psutil.virtual_memory().available, cgroups, membership)
+def usable_memory() -> int:
+    return _within_limits(psutil.virtual_memory().available)
 
 
 def total_memory() -> int:
-    return _within_limits(psutil.virtual_memory().total, CGROUPS, MEMBERSHIP)
+    return _within_limits(psutil.virtual_memory().total)
 
 
-def _within_limits(memory: int, cgroups: Path, membership: Path) -> int:
+def _within_limits(memory: int) -> int:
     limits = [memory]
-    for group in _groups(cgroups, membership):
+    for group in _groups():
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             limits += _numbers(group / name)
     return min(limits)
@@ -70,13 +70,13 @@ def require_disk(folder: Path, needed: int, purpose: str) -> None:
         )
 
 
-def _groups(cgroups: Path, membership: Path) -> Iterator[Path]:
+def _groups() -> Iterator[Path]:
     """This process's cgroups and their parents, of either version: each may set a limit."""
     with contextlib.suppress(OSError):
-        for line in membership.read_text().splitlines():
+        for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             group = Path(name.lstrip("/"))
-            yield from (cgroups / controllers / part for part in (group, *group.parents))
+            yield from (CGROUPS / controllers / part for part in (group, *group.parents))
 
 
 def _numbers(file: Path) -> list[int]:

@@ -22,6 +22,7 @@ from forkctl.builds.profiles import architectures
 from forkctl.errors import ForkctlError
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_KUBERNETES_DRIVER = "/usr/local/nvidia/lib64"
 _CERTIFICATES = "etc/ssl/certs/ca-certificates.crt"
 # glibc loads these itself, or NVIDIA's driver needs them once the container runtime has mounted it.
 _BESIDE_LIBC = ("libdl.so.2", "libpthread.so.0", "librt.so.1", "libm.so.6", "libresolv.so.2")
@@ -46,9 +47,7 @@ def write(path: Path, record: BuildRecord, files: Mapping[str, Path]) -> None:
     environment = {
         "PATH": "/app",
         "HOME": "/root",
-        "LD_LIBRARY_PATH": ":".join(
-            ["/app", "/usr/local/nvidia/lib64", *folders]
-        ),  # the second for Kubernetes
+        "LD_LIBRARY_PATH": ":".join(["/app", _KUBERNETES_DRIVER, *folders]),
         "SSL_CERT_FILE": f"/{_CERTIFICATES}",
         "LLAMA_ARG_HOST": "0.0.0.0",
         "LLAMA_ARG_PORT": "8080",

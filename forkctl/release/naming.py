@@ -3,11 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from forkctl.builds import archive, names
+from forkctl.builds import names
 from forkctl.builds.binaries import Build, BuildRecord
 from forkctl.builds.profiles import is_on
 
-COMPANION = archive.COMPANION
 NOTES, SBOM, IMAGE = ".notes.md", ".cdx.json", ".oci.tar"
 
 _NO_DEVICE = ("base", "cpu", "blas", "rpc")
@@ -17,16 +16,13 @@ def backends(build: Build) -> list[str]:
     """Besides the CPU's. Each is a library, unless the build is static."""
     assert build.record
     found = {re.split(r"[-.]", file.name)[1] for file in build.bin_dir.glob("libggml-*")}
-    return sorted(found.difference(_NO_DEVICE)) if found else _asked_for(build.record)
+    asked_for = [name for name in Build.BACKENDS if is_on(build.record.options.get(f"GGML_{name.upper()}"))]
+    return sorted(found.difference(_NO_DEVICE)) if found else asked_for
 
 
-def _asked_for(record: BuildRecord) -> list[str]:
-    return [name for name in Build.BACKENDS if is_on(record.options.get(f"GGML_{name.upper()}"))]
-
-
-def archive_name(record: BuildRecord, devices: Sequence[str] | None = None) -> str:
-    """`devices` are the build's `backends`. Without them, its options decide."""
-    devices = list(_asked_for(record) if devices is None else devices) or ["cpu"]
+def archive_name(record: BuildRecord, devices: Sequence[str]) -> str:
+    """`devices` are the build's `backends`."""
+    devices = devices or ["cpu"]
     cuda = "cuda" + record.toolchain.get("cuda", "").rpartition(".")[0]
     backend = "-".join(cuda if name == "cuda" else name for name in devices)
     # An option can give `release-cpu` a GPU, or take it from `cuda`.

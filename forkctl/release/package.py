@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from forkctl.builds.recipe import Recipe
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
 from forkctl.release import image, naming, notes, previous, programs_wheel, sbom, signing
-from forkctl.release.naming import COMPANION, archive_name
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,20 @@ MANIFEST = "manifest.json"
 FORMAT = 1
 SBOM = "sbom.cdx.json"
 CUDA_RUNTIME = ("libcudart.so", "libcublas.so", "libcublasLt.so")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The options of `forkctl package` that do not change the build."""
+
+    cuda_runtime: bool = False
+    image: bool = False
+    wheel: bool = False
+    key: Path | None = None
+    force: bool = False
+
+
+_PLAIN = Wanted()
 
 
 def objections(made: BuildRecord) -> list[str]:
@@ -35,68 +49,50 @@ def objections(made: BuildRecord) -> list[str]:
     return [reason for applies, reason in reasons if applies]
 
 
-def require_fit(planned: Build | Recipe, force: bool) -> None:
+def require_fit(planned: Build | Recipe, wanted: Wanted) -> BuildRecord:
     made = planned.record
     if made is None:
         raise InputError(
             f"{planned.name} was not built by forkctl, so nothing is known of how it was made.",
             "Package a profile, such as release or release-cpu.",
         )
-    if (reasons := objections(made)) and not force:
+    if (reasons := objections(made)) and not wanted.force:
         raise InputError(
             f"{planned.name} is not fit for release: {'; '.join(reasons)}.",
             "Use the release or release-cpu profile, after `forkctl export`. With --force it is packaged anyway, "
             "and the manifest says why it should not be.",
         )
-
-
-def require_version(planned: Build | Recipe, release: str | None) -> None:
-    made = planned.record
-    if release and made and made.release != release:
+    if wanted.cuda_runtime and "cuda" not in made.toolchain:
         raise InputError(
-            f"{planned.name} was not built as {release}, so its programs would give another version.",
-            "Package its profile instead, which compiles only the new version into it.",
+            f"{planned.name} is not a CUDA build, so it needs no CUDA runtime.", "Leave the option out."
         )
+    return made
 
 
 def package(
-    build: Build,
-    output: Path,
-    *,
-    cuda_runtime: bool = False,
-    force: bool = False,
-    with_image: bool = False,
-    with_wheel: bool = False,
-    key: Path | None = None,
-    since: previous.Contents | None = None,
+    build: Build, output: Path, wanted: Wanted = _PLAIN, since: previous.Contents | None = None
 ) -> list[Path]:
     """Returns the archives, the image and the wheel, then the checksum file, which keeps its other entries.
 
     The notes, the SBOM and the signatures lie beside them, and are not in the checksum file.
     """
-    require_fit(build, force)
-    record = build.record
-    assert record
-    if cuda_runtime and "cuda" not in record.toolchain:
-        raise InputError(
-            f"{build.name} is not a CUDA build, so it needs no CUDA runtime.", "Leave the option out."
-        )
+    record = require_fit(build, wanted)
     check_relocatable(build)
-    name, manifest = archive_name(record, naming.backends(build)), _manifest(build, record)
-    runtime = _runtime_files(record) if "cuda" in record.toolchain and (cuda_runtime or with_image) else {}
+    name, manifest = naming.archive_name(record, naming.backends(build)), _manifest(build, record)
+    runtime = _runtime_files(record) if build.cuda_version and (wanted.cuda_runtime or wanted.image) else {}
     notes_file, sbom_file = output / f"{name}{naming.NOTES}", output / f"{name}{naming.SBOM}"
     output.mkdir(parents=True, exist_ok=True)
     with progress.task(f"Packaging {name}"), tempfile.TemporaryDirectory() as scratch:
         files = _members(build, record, manifest, Path(scratch))
         # The companion has the same top folder, so unpacking both puts its libraries beside the programs.
         archives = {output / f"{name}.tar.gz": files}
-        if cuda_runtime:
-            archives[output / f"{name}{COMPANION}.tar.gz"] = runtime
-        images = [output / f"{name}{naming.IMAGE}"] if with_image else []
-        made = [*archives, *images]
-        for path in images:
-            image.write(path, record, files | runtime)
-        if with_wheel:
+        if wanted.cuda_runtime:
+            archives[output / f"{name}{archive.COMPANION}"] = runtime
+        made = [*archives]
+        if wanted.image:
+            made.append(output / f"{name}{naming.IMAGE}")
+            image.write(made[-1], record, files | runtime)
+        if wanted.wheel:
             made.append(programs_wheel.write(output, record, manifest, files))
         for path, members in archives.items():
             archive.write(path, name, members, record.upstream_time)
@@ -107,7 +103,7 @@ def package(
     downloads = notes.downloads(name, manifest, hashes)
     storage.write_atomically(notes_file, notes.render(record, contents, since, downloads))
     log.info("The release notes are in %s, and the SBOM is in %s.", notes_file, sbom_file)
-    _sign([*made, notes_file, sbom_file], key)
+    _sign([*made, notes_file, sbom_file], wanted.key)
     return [*made, checksums]
 
 
@@ -209,8 +205,8 @@ def _manifest(build: Build, record: BuildRecord) -> dict[str, Any]:
 
 
 def _runtime_files(record: BuildRecord) -> dict[str, Path]:
-    toolkit = cuda.available_toolkit(record.toolchain["cuda"])
-    if toolkit is None or toolkit.version() != record.toolchain["cuda"]:
+    toolkit = next((t for t in cuda.available_toolkits() if t.has_version(record.toolchain["cuda"])), None)
+    if toolkit is None:
         raise ForkctlError(
             f"The CUDA {record.toolchain['cuda']} toolkit that made this build is not here.",
             "Point CUDA_HOME at it.",

@@ -61,7 +61,6 @@ def write(
     texts = {
         f"{installed.PACKAGE}/{kind}/__init__.py": _LAUNCHER.format(patterns=runtime.PATTERNS),
         f"{info}/METADATA": "\n".join([*metadata, ""]),
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: forkctl\nRoot-Is-Purelib: false\nTag: {tag}\n",
         f"{info}/entry_points.txt": "\n".join(["[console_scripts]", *scripts, ""]),
     }
     return wheel.write(output / f"{name}-{version}-{tag}.whl", files, texts, record.upstream_time)

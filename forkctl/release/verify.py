@@ -36,8 +36,8 @@ def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
     """
     if not path.is_file():
         raise InputError(f"There is no archive at {path}.", "Name a .tar.gz made by `forkctl package`.")
-    companion = _beside(path, f"{naming.COMPANION}.tar.gz")
-    findings = [*_check_signatures(path, companion, key), *_check_hashes(_others(path))]
+    companion = archive.beside(path, archive.COMPANION)
+    findings = [*_check_signatures(path, companion, key), *filter(None, map(_check_hash, _others(path)))]
     with tempfile.TemporaryDirectory(prefix="forkctl-verify-") as scratch:
         findings.append(_unpack_checked(path, Path(scratch)))
         tops = list(Path(scratch).iterdir())
@@ -65,13 +65,9 @@ def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
         yield Unpacked(build, environment, (*findings, finding))
 
 
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(path.name.removesuffix(".tar.gz") + suffix)
-
-
 def _others(path: Path) -> list[Path]:
     """The files of its release that lie beside the archive, but for the companion."""
-    named = [_beside(path, suffix) for suffix in (naming.IMAGE, naming.SBOM, naming.NOTES)]
+    named = [archive.beside(path, suffix) for suffix in (naming.IMAGE, naming.SBOM, naming.NOTES)]
     return [
         file for file in (*named, *sorted(path.parent.glob(f"{installed.PACKAGE}_*.whl"))) if file.exists()
     ]
@@ -91,37 +87,29 @@ def _check_signatures(path: Path, companion: Path, key: Path | None) -> Iterator
         yield f"{file.name} was signed by the key {signing.check(file, allowed)}."
 
 
-def _check_hashes(files: list[Path]) -> Iterator[str]:
-    for file in files:
-        if listed := archive.read_checksums(file.with_name(archive.CHECKSUMS)).get(file.name):
-            if listed != storage.sha256_of(file):
-                raise _altered(file)
-            yield f"{file.name} has the hash in {archive.CHECKSUMS}."
-
-
-def _altered(file: Path) -> ForkctlError:
-    return ForkctlError(
-        f"{file.name} was altered: it does not have the hash in the {archive.CHECKSUMS} beside it.",
-        "Copy or download both again.",
-    )
+def _check_hash(file: Path, unpacked: Path | None = None) -> str | None:
+    """None if no checksum file beside it lists it."""
+    listed = archive.read_checksums(file.with_name(archive.CHECKSUMS)).get(file.name)
+    if listed and listed != storage.sha256_of(file):
+        for checksums in unpacked.glob(f"*/{archive.CHECKSUMS}") if unpacked else ():
+            archive.check_contents(checksums.parent, file.name)  # names the file, if it can
+        raise ForkctlError(
+            f"{file.name} was altered: it does not have the hash in the {archive.CHECKSUMS} beside it.",
+            "Copy or download both again.",
+        )
+    return listed and f"{file.name} has the hash in {archive.CHECKSUMS}."
 
 
 def _unpack_checked(path: Path, folder: Path) -> str:
     archive.unpack(path, folder)  # first, since it can tell a truncated archive from an altered one
-    listed = archive.read_checksums(path.with_name(archive.CHECKSUMS)).get(path.name)
-    if listed is None:
-        return f"No {archive.CHECKSUMS} beside {path.name} lists it, so its own hash was not checked."
-    if listed != storage.sha256_of(path):
-        for checksums in folder.glob(f"*/{archive.CHECKSUMS}") if naming.COMPANION not in path.name else ():
-            archive.check_contents(checksums.parent, path.name)  # names the file, if it can
-        raise _altered(path)
-    return f"{path.name} has the hash in {archive.CHECKSUMS}."
+    found = _check_hash(path, None if path.name.endswith(archive.COMPANION) else folder)
+    return found or f"No {archive.CHECKSUMS} beside {path.name} lists it, so its own hash was not checked."
 
 
 def _resolve_libraries(build: Build) -> tuple[dict[str, str], str]:
     environment, finding = {}, "Every library resolves"
     missing = _unresolved(build, {})
-    runtime = cuda.runtime_folders(build.record.toolchain.get("cuda") if build.record else None)
+    runtime = cuda.runtime_folders(build.cuda_version)
     if runtime and any(name.startswith(package.CUDA_RUNTIME) for name in missing):
         environment = {"LD_LIBRARY_PATH": ":".join(runtime)}
         missing = _unresolved(build, environment)

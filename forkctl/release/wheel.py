@@ -19,19 +19,21 @@ from forkctl.fork import PypiPin
 from forkctl.series.upstream import pypi
 
 _LOADED_BY_NAME = ("libllama.so", "libggml.so", "libmtmd.so")
+_ABOUT = "Wheel-Version: 1.0\nGenerator: forkctl\nRoot-Is-Purelib: false\nTag: {}\n"
 
 
 def bindings(pin: PypiPin) -> Path:
     """A folder with the release's `llama_cpp` package and its metadata."""
     folder = storage.cache_dir() / "upstream" / f"bindings-{pin.sha256[:12]}"
     wanted = re.compile(r"llama_cpp/.*|PKG-INFO|LICENSE\.md")
-    with storage.locked(folder, "llama-cpp-python's bindings"):
-        if not folder.exists():
-            with storage.staged(folder) as staging, tarfile.open(pypi.source_package(pin), "r|gz") as package:
-                for member in package:
-                    if wanted.fullmatch(name := member.name.partition("/")[2]):
-                        package.extract(member.replace(name=name), staging, filter="data")
-    return folder
+
+    def fill(staging: Path) -> None:
+        with tarfile.open(pypi.source_package(pin), "r|gz") as package:
+            for member in package:
+                if wanted.fullmatch(name := member.name.partition("/")[2]):
+                    package.extract(member.replace(name=name), staging, filter="data")
+
+    return storage.made_once(folder, "llama-cpp-python's bindings", fill)
 
 
 def require_match(planned: Build | Recipe) -> PypiPin:
@@ -68,11 +70,7 @@ def make_wheel(build: Build, output: Path) -> Path:
         f"llama_cpp/{n}": f for n, f in archive.contents(source / "llama_cpp").items() if f.suffix != ".pyc"
     }
     # A wheel holds no links, so each library goes in under the names that it is loaded by.
-    for library in [
-        *build.libraries("libggml*"),
-        *build.libraries("libllama.so"),
-        *build.libraries("libmtmd.so"),
-    ]:
+    for library in (found for name in ("libggml*", *_LOADED_BY_NAME) for found in build.libraries(name)):
         files[f"llama_cpp/lib/{elf.soname(library) or library.name}"] = library
     files |= {
         f"llama_cpp/lib/{name}": library for name in _LOADED_BY_NAME for library in build.libraries(name)
@@ -83,7 +81,6 @@ def make_wheel(build: Build, output: Path) -> Path:
         f"{info}/METADATA": re.sub(
             r"(?m)^Version: .*$", f"Version: {version}", (source / "PKG-INFO").read_text(), count=1
         ),
-        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: forkctl\nRoot-Is-Purelib: false\nTag: {tag}\n",
         f"{info}/forkctl-build.json": record.model_dump_json(indent=2),
     }
     return write(output / f"llama_cpp_python-{version}-{tag}.whl", files, texts, record.upstream_time)
@@ -106,13 +103,14 @@ def write(path: Path, files: Mapping[str, Path], texts: Mapping[str, str], secon
                 wheel.writestr(entry(name, bool(file.stat().st_mode & 0o100)), file.read_bytes())
             for name, text in texts.items():
                 wheel.writestr(entry(name), text)
+            wheel.writestr(entry(f"{wheel.dist_info_path}/WHEEL"), _ABOUT.format(path.stem.split("-", 2)[2]))
         Path(staging, path.name).replace(path)
     return path
 
 
 def _build_version(record: BuildRecord) -> str:
     backend = "cuda" if "cuda" in record.toolchain else "cpu"
-    words = [record.version.partition("+")[2] or "stock", backend, *["lean"] * bool(record.lean)]
+    words = [record.version.partition("+")[2] or "stock", backend, "lean" if record.lean else ""]
     return local_version(".".join(words))
 
 

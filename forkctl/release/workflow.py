@@ -4,6 +4,7 @@ from pathlib import Path
 
 from forkctl.builds import builder
 from forkctl.builds.recipe import Overrides
+from forkctl.errors import InputError
 from forkctl.fork import Fork
 from forkctl.release import image, package, previous, signing, wheel
 
@@ -13,34 +14,22 @@ def release(
     name: str,
     overrides: Overrides,
     output: Path,
-    *,
-    cuda_runtime: bool,
-    force: bool,
+    wanted: package.Wanted,
     since: str | None,
-    key: Path | None,
-    with_image: bool,
-    with_wheel: bool,
 ) -> list[Path]:
-    if key:
-        signing.require_usable(key)
-    if with_image:
+    if wanted.key:
+        signing.require_usable(wanted.key)
+    if wanted.image:
         image.require_tool()
     planned = builder.plan(fork, name, overrides)
-    package.require_fit(planned, force)
-    package.require_version(planned, overrides.release)
-    version = planned.record.release if planned.record else None
+    version = package.require_fit(planned, wanted).release
+    if overrides.release not in (None, version):
+        raise InputError(
+            f"{planned.name} was not built as {overrides.release}, so its programs would give another version.",
+            "Package its profile instead, which compiles only the new version into it.",
+        )
     before = previous.find(fork, since, version)
-    build = builder.finish(planned, overrides.jobs)
-    return package.package(
-        build,
-        output,
-        cuda_runtime=cuda_runtime,
-        force=force,
-        with_image=with_image,
-        with_wheel=with_wheel,
-        key=key,
-        since=before,
-    )
+    return package.package(builder.finish(planned, overrides.jobs), output, wanted, before)
 
 
 def python_wheel(fork: Fork | None, name: str, overrides: Overrides, output: Path) -> Path:

@@ -54,10 +54,9 @@ def generate(unpacked: Unpacked, model_name: str) -> str:
     except child.CellError as error:
         raise ForkctlError(f"The archive's llama-server failed with {model_name}: {error.message}") from None
     shown = f"llama-server generated {_TOKENS} tokens from {model_name} on {devices[0].name if devices else 'the CPU'}."
-    untried = " There is no NVIDIA GPU here, so the CUDA code was not run." * (
-        build.backend == "cuda" and not devices
-    )
-    return shown + untried + extras
+    if build.backend == "cuda" and not devices:
+        shown += " There is no NVIDIA GPU here, so the CUDA code was not run."
+    return shown + extras
 
 
 def _check_release(record: BuildRecord, server: child.Child, client: _client.Client) -> str:

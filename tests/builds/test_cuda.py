@@ -28,7 +28,7 @@ KERNELS = Kernels.of(["Q8_0"], [128])
 
 @pytest.fixture(scope="module")
 def toolkit():
-    return cuda.Toolkit(bundled.assemble(compilers.find_cc(compilers.find_cxx()).path))
+    return cuda.Toolkit(bundled.BUNDLES[0].assemble(compilers.find_cc(compilers.find_cxx()).path))
 
 
 def test_the_assembled_toolkit_links_a_program_that_will_load_the_real_driver(toolkit, tmp_path):

@@ -31,12 +31,14 @@ def script(path, body):
         ),
     ],
 )
-def test_cgroup_limits(tmp_path, membership, files):
+def test_cgroup_limits(tmp_path, monkeypatch, membership, files):
     for name, content in {**files, "self": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert resources.usable_cpus(tmp_path, tmp_path / "self") == 1
-    assert resources.usable_memory(tmp_path, tmp_path / "self") == 1_000_000
+    monkeypatch.setattr(resources, "CGROUPS", tmp_path)
+    monkeypatch.setattr(resources, "MEMBERSHIP", tmp_path / "self")
+    assert resources.usable_cpus() == 1
+    assert resources.usable_memory() == 1_000_000
 
 
 def test_jobs_are_capped_by_cores_and_memory():

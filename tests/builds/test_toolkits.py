@@ -156,7 +156,7 @@ class TestWithTheUsualToolkit:
     def test_it_replaces_one_that_is_too_old_and_leaves_out_the_display_card(self, machine, too_old, caplog):
         machine([61, 89], installed=[too_old])
         recipe = builder.plan(Fork.load(ROOT), "cuda", Overrides(cmake={"GGML_OPENMP": "OFF"}))
-        assert recipe.toolchain.toolkit.root == bundled.folder()
+        assert recipe.toolchain.toolkit.root == bundled.BUNDLES[0].folder
         assert recipe.options["CMAKE_CUDA_ARCHITECTURES"] == "89-real" and "--cuda-arch 61,89" in caplog.text
         assert [finding.state for finding in cuda_findings()] == ["ok", "note", "note"]
 

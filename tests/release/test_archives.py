@@ -79,22 +79,25 @@ def test_unfit_builds_are_refused(make_fork, tmp_path):
     (fork.checkout / "extra.c").touch()
     native = Overrides(cmake={"GGML_NATIVE": "ON"})
     with pytest.raises(InputError, match=r"GGML_NATIVE.*in no patch"):
-        package.require_fit(builder.plan(fork, "cpu", native), force=False)
+        package.require_fit(builder.plan(fork, "cpu", native), package.Wanted())
 
     build = builder.obtain(fork, "cpu", native)
-    assert check(package.package(build, tmp_path, force=True)[0]).count("Its manifest warns") == 2
+    assert (
+        check(package.package(build, tmp_path, package.Wanted(force=True))[0]).count("Its manifest warns")
+        == 2
+    )
 
     (build.bin_dir / "libllama.so").unlink()
     with pytest.raises(ForkctlError, match=r"llama-server needs libllama\.so"):
-        check(package.package(build, tmp_path, force=True)[0])
+        check(package.package(build, tmp_path, package.Wanted(force=True))[0])
     shutil.copy(build.bin_dir / "llama-server", build.bin_dir / "libcuda.so.1")
     with pytest.raises(ForkctlError, match="must never ship"):
-        package.package(build, tmp_path, force=True)
+        package.package(build, tmp_path, package.Wanted(force=True))
     with pytest.raises(ForkctlError, match="outside its own folder"):
         package.package(
             builder.obtain(fork, "cpu", Overrides(cmake={"CMAKE_INSTALL_RPATH": "/opt"})),
             tmp_path,
-            force=True,
+            package.Wanted(force=True),
         )
 
 

@@ -148,7 +148,7 @@ def test_only_the_given_key_and_untouched_files_verify(make_fork, tmp_path):
     key, public = new_key(tmp_path / "key")
     other = new_key(tmp_path / "other")[1]
     build = builder.obtain(make_fork(), "cpu")
-    path = package.package(build, tmp_path / "dist", key=key)[0]
+    path = package.package(build, tmp_path / "dist", package.Wanted(key=key))[0]
     fingerprint = sh("ssh-keygen", "-lf", public).split()[1]
     assert check(path, public).count(f"signed by the key {fingerprint}") == 3
     assert "signature was not checked" in check(path)
@@ -192,7 +192,7 @@ def test_only_the_given_key_and_untouched_files_verify(make_fork, tmp_path):
 @pytest.mark.skipif(bool(confinement.obstacle()), reason="this system cannot confine")
 def test_the_programs_of_an_archive_are_confined_unless_a_key_vouches_for_it(make_fork, tmp_path):
     key, public = new_key(tmp_path / "key")
-    path = package.package(builder.obtain(make_fork(), "cpu"), tmp_path / "dist", key=key)[0]
+    path = package.package(builder.obtain(make_fork(), "cpu"), tmp_path / "dist", package.Wanted(key=key))[0]
     for given, expected in ((None, "Permission denied"), (public, "PRIVATE KEY")):
         with verify.verified(path, given) as unpacked:
             assert expected in child.answer(["/bin/sh", "-c", f"cat {key}"], {}, 60, unpacked.build)
@@ -201,7 +201,9 @@ def test_the_programs_of_an_archive_are_confined_unless_a_key_vouches_for_it(mak
 @pytest.mark.parametrize("name", ["{}.oci.tar", "{}.notes.md", "forkctl_programs_cpu-1-py3-none-any.whl"])
 def test_every_file_of_the_release_needs_its_signature_and_hash(make_fork, tmp_path, name):
     key, public = new_key(tmp_path / "key")
-    path, checksums = package.package(builder.obtain(make_fork(), "cpu"), tmp_path / "dist", key=key)
+    path, checksums = package.package(
+        builder.obtain(make_fork(), "cpu"), tmp_path / "dist", package.Wanted(key=key)
+    )
     file = path.with_name(name.format(path.name.removesuffix(".tar.gz")))
     file.write_text("somebody else's")
     signing.signature_of(file).unlink(missing_ok=True)
@@ -251,8 +253,11 @@ def test_an_image_repeats_and_runs_unpacked(make_fork, tmp_path):
     if not (shutil.which("umoci") and shutil.which("skopeo")):
         pytest.skip("images need umoci and skopeo")
     build = builder.obtain(make_fork(), "cpu", Overrides(release="v2.0+x"))
-    _, path, _ = package.package(build, tmp_path / "dist", with_image=True)
-    assert path.read_bytes() == package.package(build, tmp_path / "a: b", with_image=True)[1].read_bytes()
+    _, path, _ = package.package(build, tmp_path / "dist", package.Wanted(image=True))
+    assert (
+        path.read_bytes()
+        == package.package(build, tmp_path / "a: b", package.Wanted(image=True))[1].read_bytes()
+    )
     sh("sha256sum", "-c", "SHA256SUMS", cwd=path.parent)
     config = json.loads(sh("skopeo", "inspect", "--config", f"oci-archive:{path}:v2.0-x"))["config"]
     assert config["Labels"]["org.opencontainers.image.version"] == "v2.0+x"
@@ -318,7 +323,7 @@ def test_the_web_ui_is_built_from_its_lock_file_once_and_is_in_the_sbom(make_for
     assert not (builder.obtain(fork, "cpu").bin_dir / "index.html").exists()
     assert "Keep this notice." in (build.bin_dir.parent / "licenses/web-ui-packages.txt").read_text()
 
-    path = package.package(build, tmp_path / "dist", force=True)[0]
+    path = package.package(build, tmp_path / "dist", package.Wanted(force=True))[0]
     text = next(path.parent.glob("*.cdx.json")).read_text()
     assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
     parts = {part["bom-ref"]: part for part in json.loads(text)["components"]}

@@ -35,18 +35,15 @@ class Bundle:
         resources.require_disk(self.folder, 3 * resources.GIB, "The CUDA toolkit")
 
     def assemble(self, cc: Path) -> Path:
-        with storage.locked(self.folder, "the CUDA toolkit"):
-            if not self.folder.exists():
-                self.require_room()
-                with (
-                    progress.task(f"Assembling CUDA {self.version} from {self.origin}"),
-                    storage.staged(self.folder) as staging,
-                ):
-                    if self.from_wheels:
-                        wheels.fill(staging, self.version, cc)
-                    else:
-                        conda.fill(staging, self.version)
-        return self.folder
+        def fill(root: Path) -> None:
+            self.require_room()
+            with progress.task(f"Assembling CUDA {self.version} from {self.origin}"):
+                if self.from_wheels:
+                    wheels.fill(root, self.version, cc)
+                else:
+                    conda.fill(root, self.version)
+
+        return storage.made_once(self.folder, "the CUDA toolkit", fill)
 
 
 _TURING_ON = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
@@ -58,15 +55,3 @@ BUNDLES = (
     Bundle("12.9", _MAXWELL_ON, newest_gcc=14),
 )
 """In the order of preference."""
-
-VERSION = BUNDLES[0].version
-
-
-def folder() -> Path:
-    """Of the usual one."""
-    return BUNDLES[0].folder
-
-
-def assemble(cc: Path) -> Path:
-    """The usual one."""
-    return BUNDLES[0].assemble(cc)

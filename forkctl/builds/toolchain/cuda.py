@@ -65,6 +65,11 @@ class Toolkit:
             )
         return match[1]
 
+    def has_version(self, version: str) -> bool:
+        with contextlib.suppress(ForkctlError):
+            return self.version() == version
+        return False
+
     def architectures(self) -> list[int]:
         listed = process.run([self.nvcc, "--list-gpu-arch"]).text
         return sorted({int(number) for number in re.findall(r"compute_(\d+)", listed)})
@@ -81,28 +86,19 @@ def installed_toolkits() -> Iterator[Toolkit]:
             yield Toolkit(root)
 
 
-def available_toolkits(version: str | None = None) -> list[Toolkit]:
-    """The complete ones that need no download, that of `version` first."""
+def available_toolkits() -> list[Toolkit]:
+    """The complete ones that need no download."""
     candidates = [*installed_toolkits(), *(Toolkit(bundle.folder) for bundle in BUNDLES)]
-    complete = [toolkit for toolkit in candidates if not toolkit.missing()]
-    return sorted(complete, key=lambda t: not _is(t, version)) if version and len(complete) > 1 else complete
+    return [toolkit for toolkit in candidates if not toolkit.missing()]
 
 
-def _is(toolkit: Toolkit, version: str) -> bool:
-    with contextlib.suppress(ForkctlError):
-        return toolkit.version() == version
-    return False
-
-
-def available_toolkit(version: str | None = None) -> Toolkit | None:
-    """A complete toolkit that needs no download, of `version` if there is one."""
-    return next(iter(available_toolkits(version)), None)
-
-
-def runtime_folders(version: str | None = None) -> list[str]:
-    """For the library path. The libraries have their major version in their names, so several toolkits can be on it."""
-    toolkits = [file.parent for t in available_toolkits(version) if (file := t.find("libcudart.so"))]
-    return [str(folder) for folder in (*toolkits, *runtime.folders())]
+def runtime_folders(version: str | None) -> list[str]:
+    """For the library path, that of `version` first. The libraries have their major version in their names."""
+    toolkits = available_toolkits()
+    if version and toolkits[1:]:
+        toolkits.sort(key=lambda toolkit: not toolkit.has_version(version))
+    folders = [file.parent for toolkit in toolkits if (file := toolkit.find("libcudart.so"))]
+    return [str(folder) for folder in (*folders, *runtime.folders())]
 
 
 def number_of(architecture: str) -> int:

@@ -18,13 +18,10 @@ def bin_dir() -> Path:
         major = re.match(r"v(\d+)", process.run([node, "--version"], check=False).text)
         if major and int(major[1]) >= MAJOR and int(major[1]) % 2 == 0:
             return Path(node).parent
-    folder = storage.cache_dir() / "toolkits" / f"node-{MAJOR}"
-    with storage.locked(folder, "Node.js"):
-        if not folder.exists():
-            with (
-                progress.task(f"Fetching Node.js {MAJOR} from conda-forge"),
-                storage.staged(folder) as staging,
-            ):
-                fix = f"Check the network, or put Node.js {MAJOR} and its npm on the PATH."
-                shutil.rmtree(conda.install(staging, [f"nodejs={MAJOR}"], f"Node.js {MAJOR}", fix))
-    return folder / "bin"
+    return storage.made_once(storage.cache_dir() / "toolkits" / f"node-{MAJOR}", "Node.js", _fetch) / "bin"
+
+
+def _fetch(folder: Path) -> None:
+    fix = f"Check the network, or put Node.js {MAJOR} and its npm on the PATH."
+    with progress.task(f"Fetching Node.js {MAJOR} from conda-forge"):
+        shutil.rmtree(conda.install(folder, [f"nodejs={MAJOR}"], f"Node.js {MAJOR}", fix))

@@ -27,15 +27,13 @@ def provide(version: str, library_path: str) -> None:
     major = version.partition(".")[0]
     if all(_is_found(f"{name}.so.{major}", library_path) for name in ("libcudart", "libcublas")):
         return
-    folder = storage.cache_dir() / "toolkits" / f"runtime-{major}"
-    with storage.locked(folder, "the CUDA runtime"):
-        if not folder.exists():
-            with (
-                progress.task("Fetching cudart and cuBLAS from NVIDIA's wheels"),
-                storage.staged(folder) as staging,
-            ):
-                fix = "Check pip's access to its index, or put the release's -cudart archive beside it."
-                wheels.unpack([requirement(version)], staging, "the CUDA runtime", fix)
+
+    def fill(folder: Path) -> None:
+        fix = "Check pip's access to its index, or put the release's -cudart archive beside it."
+        with progress.task("Fetching cudart and cuBLAS from NVIDIA's wheels"):
+            wheels.unpack([requirement(version)], folder, "the CUDA runtime", fix)
+
+    storage.made_once(storage.cache_dir() / "toolkits" / f"runtime-{major}", "the CUDA runtime", fill)
 
 
 def _is_found(library: str, library_path: str) -> bool:

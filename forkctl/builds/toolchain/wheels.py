@@ -12,6 +12,7 @@ from forkctl import process
 from forkctl.errors import CommandError, ForkctlError
 
 _CUDA_ERROR_STUB_LIBRARY = 34
+_PIP_SETTINGS = {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_NO_DEPS": "0"}
 _FIX = "Check pip's access to its index, or install a toolkit and point CUDA_HOME at it."
 
 
@@ -37,19 +38,9 @@ def unpack(
     requirements: Sequence[str], folder: Path, what: str = "the CUDA toolkit", fix: str = _FIX
 ) -> None:
     """pip only downloads them, so a user's settings for where it installs, such as PIP_USER, do not matter."""
+    command = [sys.executable, "-m", "pip", "download", "--only-binary=:all:", f"--dest={folder}"]
     try:
-        process.run(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "--only-binary=:all:",
-                f"--dest={folder}",
-                *requirements,
-            ],
-            env=os.environ | {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_NO_DEPS": "0"},
-        )
+        process.run([*command, *requirements], env=os.environ | _PIP_SETTINGS)
     except CommandError as error:
         raise ForkctlError(f"Could not download {what}: {error}", fix) from None
     for file in list(folder.glob("*.whl")):

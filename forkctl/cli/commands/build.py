@@ -35,9 +35,7 @@ def command(names: tuple[str, ...], as_json: bool, models: tuple[str, ...], **ch
     fork = options.optional_fork()
     overrides = options.overrides(fork, models=models, **choices)
     names = names or ("cuda" if overrides.cuda_architectures or models or gpu.devices() else "cpu",)
-    plans = [
-        builder.plan(fork, name, overrides) for name in names
-    ]  # every mistake shows before any compiling
+    plans = [builder.plan(fork, name, overrides) for name in names]  # mistakes show before any compiling
     builds = [builder.finish(plan, overrides.jobs) for plan in plans]
     if as_json:
         items = [

@@ -1,5 +1,5 @@
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,20 +41,9 @@ def _version(_context: click.Context, _option: click.Parameter, text: str | None
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Sign each file with this OpenSSH key.",
 )
-@click.option("--image", "with_image", is_flag=True, help="Also make an OCI image. It needs umoci.")
-@click.option("--wheel", "with_wheel", is_flag=True, help="Also make a wheel of the programs, for `serve`.")
-def command(
-    name: str,
-    output: Path,
-    release: str | None,
-    cuda_runtime: bool,
-    force: bool,
-    since: str | None,
-    key: Path | None,
-    with_image: bool,
-    with_wheel: bool,
-    **choices: Any,
-) -> None:
+@click.option("--image", is_flag=True, help="Also make an OCI image. It needs umoci.")
+@click.option("--wheel", is_flag=True, help="Also make a wheel of the programs, for `serve`.")
+def command(name: str, output: Path, release: str | None, since: str | None, **choices: Any) -> None:
     """Make a reproducible archive of BUILD (default: release), with checksums, release notes and an SBOM.
 
     \b
@@ -62,20 +51,10 @@ def command(
       forkctl package release -o dist --cuda-runtime
       forkctl package release-cpu --version v1.2.0 --sign release-key --image
     """
-    from forkctl.release import workflow
+    from forkctl.release import package, workflow
 
+    wanted = package.Wanted(**{field.name: choices.pop(field.name) for field in fields(package.Wanted)})
     fork = options.optional_fork()
     overrides = replace(options.overrides(fork, **choices), release=release)
-    for path in workflow.release(
-        fork,
-        name,
-        overrides,
-        output,
-        cuda_runtime=cuda_runtime,
-        force=force,
-        since=since,
-        key=key,
-        with_image=with_image,
-        with_wheel=with_wheel,
-    ):
+    for path in workflow.release(fork, name, overrides, output, wanted, since):
         click.echo(path)

@@ -8,21 +8,17 @@ from forkctl import storage
 from forkctl.errors import InputError, suggest
 from forkctl.host import resources
 from forkctl.models.header import Header
-from forkctl.models.synth.layout import NAME_PREFIX, describe
+from forkctl.models.synth.layout import describe
 from forkctl.models.synth.mixes import MIXES
 from forkctl.models.synth.shapes import SHAPES, Shape
 from forkctl.models.synth.weights import VERSION
 from forkctl.models.synth.writer import write
 
-__all__ = ["MIXES", "NAME_PREFIX", "SHAPES", "Shape", "describe", "header_of", "make", "path_of", "write"]
-
 
 def path_of(name: str) -> Path:
     label, shape = _parse(name)
     version = 1 if shape.plain else VERSION
-    stem = re.sub("[@:]", "-", label) + (
-        "-mtp" if shape.mtp else ""
-    )  # a cache may hold one without the block
+    stem = re.sub("[@:]", "-", label) + ("-mtp" if shape.mtp else "")  # a cache may hold one without MTP
     return storage.cache_dir() / "models" / f"synth-{stem}-v{version}.gguf"
 
 

@@ -11,13 +11,11 @@ from forkctl.models.synth.families import ARCHITECTURES
 from forkctl.models.synth.families.parts import Settings, Sizes
 from forkctl.models.synth.shapes import Shape
 
-NAME_PREFIX = SYNTHETIC
-
 
 def describe(name: str, shape: Shape) -> Header:
     general: dict[str, Any] = {
         "general.architecture": shape.architecture,
-        "general.name": NAME_PREFIX + name,
+        "general.name": SYNTHETIC + name,
         "tokenizer.ggml.model": "llama",
     }
     if not shape.plain:

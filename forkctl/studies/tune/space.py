@@ -11,7 +11,6 @@ from forkctl.measure import arguments
 from forkctl.measure.drivers.server import PROGRAM
 from forkctl.measure.job import Job
 from forkctl.measure.plan import cells, flags, options
-from forkctl.models import synth
 from forkctl.models.header import Header
 from forkctl.runs.record import Settings
 from forkctl.studies.quality import perplexity
@@ -170,7 +169,7 @@ class _Maker:
 
     def objection(self, dimension: Dimension) -> str | None:
         header = self._job.header
-        synthetic = header and str(header.metadata.get("general.name")).startswith(synth.NAME_PREFIX)
+        synthetic = header and header.synthetic
         drafts = any(re.match("--spec-|--draft", key) or key in _DRAFT_MODEL for key in self.keys(dimension))
         if drafts and (synthetic or not self._job.traffic):
             return "drafts can be judged only on real text, so give real weights and --prompts"
