@@ -53,7 +53,7 @@ def advise(summary: Summary, group: Group, standings: Mapping[str, Standing]) ->
         label = baseline.cell.label
         return _none(f"The output of the baseline ({label}) is garbage. Fix that, then measure again.")
     own = (standings[cell.cell.id] for cell in group.cells)
-    compared = [each for each in own if each.cell.main_speed.versus or each.whole]
+    compared = [each for each in own if each.speed]
     compared.sort(key=lambda each: -_speed(each).ratio)
     sound = [each for each in compared if not each.objections]
     gaining = [each for each in sound if _gains(each, margin)]
@@ -84,11 +84,8 @@ def _none(reason: str) -> Advice:
 
 
 def _speed(standing: Standing) -> Comparison:
-    """The main speed, or that of whole requests where arrivals set the pace or a running server hides it."""
-    main, whole = standing.cell.main_speed.versus, standing.whole
-    found = whole or main if standing.cell.cell.settings.rate else main or whole
-    assert found
-    return found
+    assert standing.speed
+    return standing.speed
 
 
 def _does(cell: CellSummary) -> str:

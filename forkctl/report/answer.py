@@ -106,7 +106,7 @@ def _shown(group: Group, advice: Advice, room: int) -> list[CellSummary]:
 
 
 def _row(standing: Standing, names: Sequence[str]) -> list[str]:
-    cell, found = standing.cell, standing.cell.main_speed.versus or standing.whole
+    cell, found = standing.cell, standing.speed
     if not cell.metrics:
         return [cell.label, "", "", cell.status, "", *("" for _ in names)]
     verdict: str = "baseline" if cell.is_baseline else found.verdict if found else "unpaired"

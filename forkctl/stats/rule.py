@@ -54,6 +54,12 @@ class Standing:
     def objections(self) -> list[Objection]:
         return [each for each in self.found if not (self.allow_loss and each.kind in CONSENT_LIFTS)]
 
+    @property
+    def speed(self) -> Comparison | None:
+        """The main speed, or that of whole requests where arrivals set the pace or a running server hides it."""
+        main = self.cell.main_speed.versus
+        return self.whole or main if self.cell.cell.settings.rate else main or self.whole
+
     def answers_sooner(self, margin: float) -> bool:
         """It must clear the margin, so that this second way to win adds few wins that are chance."""
         whole = self.whole

@@ -126,6 +126,7 @@ def test_under_arrivals_it_is_the_requests_that_need_more_rounds():
     ]
     text = prose(run_of([cell("a", rate=2), cell("b", "a", rate=2)], measured, rounds=3))
     assert text.startswith("Too few rounds to tell: after 3, CELL=b answers a request 1.37 times as fast")
+    assert "1.37 undecided" in text, "the table's figure is the headline's"
 
 
 def test_shorter_answers_are_no_gain():
