@@ -70,9 +70,7 @@ def on_progress(summary: Summary) -> list[str]:
     lacking = f"{words.count(len(short), 'cell')} still short of rounds"
     if manifest.budget_seconds and sum(m.seconds for m in measurements) >= manifest.budget_seconds:
         return [f"The time budget ended the run with {lacking}."]
-    return [
-        f"The run is unfinished, with {lacking}. `forkctl run --resume` goes on with it.",
-    ]
+    return [f"The run is unfinished, with {lacking}. `forkctl run --resume` goes on with it."]
 
 
 def command(summary: Summary) -> list[Block]:

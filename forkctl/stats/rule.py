@@ -7,7 +7,7 @@ worse. One that may generate something else than its baseline also needs the ver
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from forkctl.measure import arguments
@@ -73,8 +73,7 @@ class Standing:
 
 
 def allowing_loss(run: Run) -> Run:
-    matrix = run.manifest.matrix | {"allow_loss": True}
-    return replace(run, manifest=run.manifest.model_copy(update={"matrix": matrix}))
+    return run.changed(matrix=run.manifest.matrix | {"allow_loss": True})
 
 
 def standings(

@@ -245,8 +245,7 @@ def against(run: Run, ids: Sequence[str]) -> Run:
     note = (
         "The baseline is not the matrix's own. Each further baseline is a further chance of a false verdict."
     )
-    changes = {"cells": cells, "notes": (*run.manifest.notes, note)}
-    return replace(run, manifest=run.manifest.model_copy(update=changes))
+    return run.changed(cells=cells, notes=(*run.manifest.notes, note))
 
 
 def cells_named(manifest: Manifest, ids: Sequence[str]) -> list[Cell]:

@@ -10,6 +10,7 @@ from forkctl.errors import InputError
 from forkctl.fork import Fork
 from forkctl.measure import drivers
 from forkctl.measure.order import Order
+from forkctl.measure.plan import preview
 from forkctl.measure.plan.experiment import Experiment
 from forkctl.studies.answer import Answer
 
@@ -24,8 +25,10 @@ def names_builds(order: Order) -> bool:
     return len(order.keys.get("build", ())) > 1
 
 
-def build_only(experiment: Experiment) -> Answer:
-    """Compiles the builds, and names their folders as --build takes them."""
+def unmeasured(experiment: Experiment, dry_run: bool) -> Answer:
+    """Shows the plan. Or else it compiles the builds, and names their folders as --build takes them."""
+    if dry_run:
+        return Answer(preview.of(experiment))
     plan, _ = replace(experiment, gpus_elsewhere=True).plan()
     builds = [
         builder.finish(target.recipe or target.build, experiment.overrides.jobs)

@@ -33,6 +33,6 @@ def command(dry_run: bool, build_only: bool, format: str, **choices: Any) -> Non
     if order.run and not choices["resume"]:
         results.show(workflow.show(order.run, format))
     elif dry_run or build_only:
-        results.show(workflow.dry_run(order) if dry_run else workflow.build_only(order))
+        results.show(workflow.unmeasured(order, dry_run))
     else:
         results.show(workflow.attribute(order, format))

@@ -45,7 +45,7 @@ def command(
         ref, choices["matrix"] = None, ref
     order, question = orders.take(choices), workflow.Question(ref, on_fork, ops, op_params, skip)
     if dry_run or build_only:
-        results.show((workflow.dry_run if dry_run else workflow.build_only)(order, question))
+        results.show(workflow.unmeasured(order, question, dry_run))
         return
     evidence = workflow.review(order, question)
     results.emit(evidence.markdown)

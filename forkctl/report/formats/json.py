@@ -25,7 +25,7 @@ def render(page: Page) -> str:
             "machine": manifest.machine.model_dump(mode="json") | {"host": None},
             "notes": page.notes(),
             "comparisons": summary.comparisons,
-            "cells": [_cell(cell) | _standing(page.standings[cell.cell.id]) for cell in summary.cells],
+            "cells": [_cell(cell, page.standings[cell.cell.id]) for cell in summary.cells],
             "recommendations": list(map(_recommendation, summary.groups, page.advice)),
             **page.data(),
         },
@@ -33,7 +33,7 @@ def render(page: Page) -> str:
     )
 
 
-def _cell(cell: CellSummary) -> dict[str, Any]:
+def _cell(cell: CellSummary, standing: Standing) -> dict[str, Any]:
     return {
         "id": cell.cell.id,
         "label": cell.label,
@@ -60,6 +60,7 @@ def _cell(cell: CellSummary) -> dict[str, Any]:
             | {"device": m.device.partition(": ")[2]}  # without the host's name
             for m in cell.measurements
         ],
+        "objections": [asdict(objection) for objection in standing.objections],
     }
 
 
@@ -82,7 +83,7 @@ def _measure(measure: Measure) -> dict[str, Any]:
 
 
 def _latency(latency: Latency) -> dict[str, Any]:
-    names = (
+    names = [
         "speculative",
         "pad",
         "streams",
@@ -92,16 +93,12 @@ def _latency(latency: Latency) -> dict[str, Any]:
         "max_ms",
         "lost_ms",
         "lost_share",
-    )
+    ]
     return {name: getattr(latency, name) for name in names} | {
         "stalls": latency.stalls.ms.size,
         "period": asdict(latency.period) if latency.period else None,
         "description": stalls.describe(latency),
     }
-
-
-def _standing(standing: Standing) -> dict[str, Any]:
-    return {"objections": [asdict(objection) for objection in standing.objections]}
 
 
 def _recommendation(group: Group, advice: Advice) -> dict[str, Any]:

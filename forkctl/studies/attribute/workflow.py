@@ -11,7 +11,6 @@ from forkctl.fork import Fork
 from forkctl.measure.execute import outcome, schedule
 from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
-from forkctl.measure.plan import preview
 from forkctl.measure.plan.experiment import Experiment
 from forkctl.runs.folder import load_run
 from forkctl.stats import verdicts
@@ -20,12 +19,8 @@ from forkctl.studies.answer import Answer
 from forkctl.studies.attribute import page
 
 
-def dry_run(order: Order) -> Answer:
-    return Answer(preview.of(_plan(order)))
-
-
-def build_only(order: Order) -> Answer:
-    return variants.build_only(_plan(order))
+def unmeasured(order: Order, dry_run: bool) -> Answer:
+    return variants.unmeasured(_plan(order), dry_run)
 
 
 def show(run: Path, format: str) -> Answer:

@@ -73,18 +73,16 @@ class Bisection:
                     return cls(file.parent, state, experiment, build, order)
         with new_folder(order, "bisect") as path:
             started = cls(path, State(question=question, line=_line(fork, *refs)), experiment, build, order)
-            for target in (
-                started._at(started.state.line[:1]).plan()[0].targets.values()
-            ):  # it cannot be skipped
+            good, _ = started._at(started.state.line[:1]).plan()  # it cannot be skipped
+            for target in good.targets.values():
                 builder.finish(target.recipe or target.build, experiment.overrides.jobs)
             path.mkdir(parents=True, exist_ok=True)
-            storage.write_atomically(path / FILE, started.state.model_dump_json(indent=2))
+            started.save(finished=False)
         return started
 
-    def finish(self) -> None:
-        storage.write_atomically(
-            self.path / FILE, self.state.model_copy(update={"finished": True}).model_dump_json(indent=2)
-        )
+    def save(self, finished: bool) -> None:
+        state = self.state.model_copy(update={"finished": finished})
+        storage.write_atomically(self.path / FILE, state.model_dump_json(indent=2))
 
     def measure(self, commit: str, settled: Callable[[Run], bool]) -> Run | str:
         """The commit's run, or why it has none."""

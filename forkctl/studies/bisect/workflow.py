@@ -40,9 +40,9 @@ def by_speed(order: Order, good: str, bad: str, percent: float) -> Answer:
     try:
         outcome = search.search(work.state.line, percent, AUTO_ROUNDS, measure, tell)
     except search.NoLossError:
-        work.finish()  # or the same command would never look at where a branch has moved
+        work.save(finished=True)  # or the same command would never look at where a branch has moved
         raise
-    work.finish()
+    work.save(finished=True)
     if len(outcome.suspects) > 1:
         noisy = outcome.steps[-1].verdict == "undecided"
         cause = "Noise cannot settle which commit it is" if noisy else "Some commits could not be measured"

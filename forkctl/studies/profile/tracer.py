@@ -24,17 +24,8 @@ def library() -> Path:
     with storage.locked(folder, "the tracer"):
         if not folder.exists():
             with progress.task("Compiling the CUPTI tracer"), storage.staged(folder) as staging:
-                flags = [
-                    "-std=c++17",
-                    "-O2",
-                    "-shared",
-                    "-fPIC",
-                    "-x",
-                    "c++",
-                    "-",
-                    "-o",
-                    f"{staging}/tracer.so",
-                ]
+                flags = ["-std=c++17", "-O2", "-shared", "-fPIC"]
+                flags += ["-x", "c++", "-", "-o", f"{staging}/tracer.so"]
                 flags += [f"-I{folders['cupti.h']}", f"-I{folders['cuda.h']}", f"-L{folders['libcupti.so']}"]
                 flags += ["-lcupti", "-Xlinker", "-rpath", "-Xlinker", str(folders["libcupti.so"])]
                 process.run([cxx.path, *flags], input=source)

@@ -102,9 +102,8 @@ class Case:
 def _uncovered(case: Case, base: Case, found: Divergence) -> tuple[str, ...]:
     own, theirs = case.cell.settings, base.cell.settings
     names = [*risks.other_samplers(own, theirs), *reach.out_of_reach(case.job, base.job, found.context)]
-    if all(
-        score.identical for score in found.scores.values()
-    ):  # then they act somewhere else than in the model
+    # With identical scores, such variables act somewhere else than in the model.
+    if all(score.identical for score in found.scores.values()):
         names += risks.lossy_variables(own, theirs, case.job.declared)
     return tuple(names)
 

@@ -20,9 +20,7 @@ TOKEN_BY_TOKEN = ("-b", "1", "-ub", "1")
 _BATCH = ("-b", "--batch-size")
 _DEFAULT_BATCH, _DEFAULT_MICRO_BATCH = 2048, 512
 # It takes these too, but they would undo its layout of the cache or keep the logits from it.
-_SERVING_FLAGS = (
-    *("-c", "--ctx-size", "-np", "--parallel", "-fitc", "--fit-ctx", "-bs", "--backend-sampling"),
-)
+_SERVING_FLAGS = ("-c", "--ctx-size", "-np", "--parallel", "-fitc", "--fit-ctx", "-bs", "--backend-sampling")
 _SERVING_VARIABLES = ("LLAMA_ARG_CTX_SIZE", "LLAMA_ARG_N_PARALLEL", "LLAMA_ARG_BACKEND_SAMPLING")
 
 

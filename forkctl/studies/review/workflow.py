@@ -13,7 +13,6 @@ from forkctl.measure.execute import schedule
 from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
-from forkctl.measure.plan import preview
 from forkctl.measure.plan.experiment import Experiment
 from forkctl.runs.folder import RunFolder
 from forkctl.stats import verdicts
@@ -35,12 +34,8 @@ class Question:
     skipped: tuple[str, ...]
 
 
-def dry_run(order: Order, question: Question) -> Answer:
-    return Answer(preview.of(_plan(order, question)[0]))
-
-
-def build_only(order: Order, question: Question) -> Answer:
-    return variants.build_only(_plan(order, question)[0])
+def unmeasured(order: Order, question: Question, dry_run: bool) -> Answer:
+    return variants.unmeasured(_plan(order, question)[0], dry_run)
 
 
 def review(order: Order, question: Question) -> page.Evidence:

@@ -235,10 +235,8 @@ def unmet(outcome: Outcome) -> str:
 def _as_json(summary: Summary, outcome: Outcome) -> dict[str, Any]:
     tuning, pick, gain = outcome.tuning, outcome.pick, outcome.gain
     cell = outcome.winner.cell.cell.id if outcome.winner else None
-    text, usage = (
-        conclusion(summary, outcome),
-        private.in_command(pick.usage) if outcome.winner and pick else None,
-    )
+    text = conclusion(summary, outcome)
+    usage = private.in_command(pick.usage) if outcome.winner and pick else None
     return {
         "confirmed": outcome.winner is not None and tuning.stage == "done",
         "versus_baseline": gain and asdict(gain) | {"verdict": _verdict(outcome, gain.verdict)},
