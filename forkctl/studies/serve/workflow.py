@@ -139,12 +139,11 @@ def _projector(model: Model, fetch: bool, was_here: bool) -> Path | None:
 
 def _args(server: Server, flags: Sequence[str]) -> list[str]:
     user = Given(flags)
-    address = [
-        word
-        for spellings, value in ((given.HOST, HOST), (given.PORT, PORT))
-        if not user.has(spellings)
-        for word in (spellings[0], value)
-    ]
+    address: list[str] = []
+    for spellings, usual in ((given.HOST, HOST), (given.PORT, PORT)):
+        unseen = server.build.foreign and not arguments.has(flags, spellings)  # a ref gets no config.ini
+        if unseen or not user.has(spellings):
+            address += [spellings[0], user.last(spellings, usual)]
     return [*server.own, *address, *server.speed.args, *flags]
 
 

@@ -71,6 +71,8 @@ def test_it_listens_on_loopback_unless_told_otherwise_in_any_way(words, small_gg
     assert words()[-3:] == [str(small_gguf), "--port", "9931"]
     (tmp_path / "llama.cpp/config.ini").write_text("[*]\r\nport = 1 ; mine\r\n")
     assert words()[-1] == str(small_gguf)
+    monkeypatch.setattr(Build, "foreign", True)
+    assert words()[-4:] == ["--host", "::", "--port", "1"]
 
 
 def test_a_model_of_the_hub_comes_with_its_projector_and_its_name(words, small_gguf, tmp_path, monkeypatch):
