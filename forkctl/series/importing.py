@@ -83,9 +83,7 @@ def start(
                 if change := reimport.edits(git, commit, own.base, alone=alone):
                     about = replace(commit.description, subject=f"Edits to {Path(old).stem}", body="")
                     label = naming.new_name(about.subject, [*taken, *dict(todo)])
-                    todo.append(
-                        Entry(label, _commit(git, Pick(about, change.before, change.after), state.base))
-                    )
+                    todo.append(Entry(label, change.commit(git, state.base, about)))
                     folds[label] = names[-1] if names else ""
                     log.info("Your edits to %s are merged into the new version.", old)
             made = [revision for _, commit in todo for revision in (commit, f"{commit}^")]
@@ -174,9 +172,8 @@ def _names(
 def _commit(git: Git, pick: Pick, onto: str) -> str:
     """The change as a commit that needs none of its own history. A quoted mail in its message is indented."""
     about = pick.description
-    parent = commits.write(git, pick.before, onto, about)
-    commit = commits.write(git, pick.after, parent, about)
+    commit = pick.change.commit(git, onto, about)
     if mail.parse(mail.render(git, commits.read(git, commit)), "").description.body == about.body:
         return commit
     body = re.sub(r"(?m)^ {4}(Origin: .*)\Z", r"\1", textwrap.indent(about.body, "    "))
-    return commits.write(git, pick.after, parent, replace(about, body=body))
+    return pick.change.commit(git, onto, replace(about, body=body))

@@ -93,7 +93,7 @@ def is_unchanged(git: Git, old: Commit, new: Pick) -> bool:
     if (old.description.origin, old.description.time) != (new.description.origin, new.description.time):
         return False
     return not new.text or (
-        diffs.changed_lines(git, old.parents[0], old.tree) == diffs.changed_lines(git, new.before, new.after)
+        diffs.changed_lines(git, old.parents[0], old.tree) == diffs.changed_lines(git, *new.change)
     )
 
 

@@ -60,5 +60,5 @@ def _undone(git: Git, tree: str, patch: PatchFile) -> str | None:
         return Change.of(git, tree, content, patch.strip, not patch.reverse).apply(git, tree).tree
     if original.onto(git, tree) != three_way.Merge(tree):
         return None
-    back = three_way.merge(git, original.after, tree, original.before, patch.name)
+    back = origins.Original(original.after, original.before).onto(git, tree)
     return tree if back.conflicts else back.tree

@@ -34,12 +34,13 @@ _STAMP = re.compile(
 )
 # `diff -N` dates a missing file to the start of 1970, in its own time zone.
 _ABSENT = re.compile(r"1969-12-31|1970-01-01|(Dec 31|Jan +0?1) [\d:]+ 19(69|70)|\(nonexistent\)")
+_NO_BREAK = "\n\\ No newline at end of file\n"
 _EMPTY = ("0" * 40, "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391")  # the ids of no file, and of an empty one
-_KINDS: dict[str, Kind] = {
-    "new file mode": "create",
-    "deleted file mode": "delete",
-    "rename from": "rename",
-    "copy from": "copy",
+_KINDS: dict[Kind, str] = {
+    "create": "new file mode",
+    "delete": "deleted file mode",
+    "rename": "rename from",
+    "copy": "copy from",
 }
 
 _REMAKE = "Make the diff again with `git diff` or `diff -u`."
@@ -107,10 +108,7 @@ class Hunk:
     def __str__(self) -> str:
         """Git searches from the new line number, which it takes for that of the first line even if there is none."""
         head = f"@@ -{self.start + bool(self.old)},{len(self.old)} +{self.new_start + 1},{len(self.new)} @@\n"
-        ends = (
-            line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in self.lines
-        )
-        return head + "".join(ends)
+        return head + "".join(line if line.endswith("\n") else line + _NO_BREAK for line in self.lines)
 
 
 @dataclass(frozen=True)
@@ -138,11 +136,10 @@ class FileDiff:
         if self.kind == "copy":
             raise PatchError(self.line, "a copy cannot be reversed.", "Make the diff the other way round.")
         opposite: dict[Kind, Kind] = {"create": "delete", "delete": "create"}
-        sides = self.new, self.old, tuple(hunk.reversed() for hunk in self.hunks), self.fields
+        kind, hunks = opposite.get(self.kind, self.kind), tuple(hunk.reversed() for hunk in self.hunks)
         binary = self.binary and (self.binary[::-1] if len(self.binary) == 2 else ())
-        return type(self)(
-            self.line, opposite.get(self.kind, self.kind), *sides, self.modes[::-1], self.ids[::-1], binary
-        )
+        swapped = replace(self, old=self.new, new=self.old, modes=self.modes[::-1], ids=self.ids[::-1])
+        return replace(swapped, kind=kind, hunks=hunks, binary=binary)
 
 
 Parts = Sequence[Sequence[FileDiff]]
@@ -194,15 +191,12 @@ def changed_lines(git: Git, old: str, new: str) -> list[tuple[str, str]]:
 def _without_changes(prose: str, first: int, last: FileDiff) -> str:
     """The text after a diff, less git's signature. Refuses a line that was meant as part of the diff."""
     parts, adjacent = _SIGNATURE.split(prose, maxsplit=1), True  # whether all lines so far could be a hunk's
+    cause = (
+        f"the hunk at line {last.hunks[-1].line} counts too few lines" if last.hunks else "no hunk holds it"
+    )
     for number, line in enumerate(parts[0].split("\n"), first):
-        if line.startswith(("+", "-")) and not re.match(
-            "-{3,} *$" if adjacent else r"-{3,} *$|- [^\s*]", line
-        ):
-            cause = (
-                f"the hunk at line {last.hunks[-1].line} counts too few lines"
-                if last.hunks
-                else "no hunk holds it"
-            )
+        is_prose = re.match("-{3,} *$" if adjacent else r"-{3,} *$|- [^\s*]", line)
+        if line.startswith(("+", "-")) and not is_prose:
             raise PatchError(number, f"this change would be left out: {cause}.", _RECOUNT)
         adjacent = adjacent and line[:1] in " \t\\"
     return "".join(parts)
@@ -224,14 +218,10 @@ def _hunk(lines: Sequence[str], at: int, first: int) -> tuple[Hunk, int]:
         if text[0] == "\\" and body:
             body[-1] = body[-1].removesuffix("\n")
             continue
-        if text[0] not in " +-" or (
-            old * new > 1 and re.match(f"{_NAMES}@@ -", "\n".join(lines[at : at + 3]))
-        ):
-            raise PatchError(
-                first + at,
-                f"{counts} and is not complete here, or this line has lost its first space.",
-                _RECOUNT,
-            )
+        next_file = old * new > 1 and re.match(f"{_NAMES}@@ -", "\n".join(lines[at : at + 3]))
+        if text[0] not in " +-" or next_file:
+            cause = f"{counts} and is not complete here, or this line has lost its first space."
+            raise PatchError(first + at, cause, _RECOUNT)
         old, new = old - (text[0] != "+"), new - (text[0] != "-")
         if min(old, new) < 0:
             raise PatchError(first + at, f"{counts}, and this is one too many.", _RECOUNT)
@@ -251,10 +241,9 @@ def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff
             raise PatchError(line + 2, "an @@ line must follow the names of the file.", _REMAKE)
         created, deleted = no_old and not (minus and hunks[0].old), no_new and not (plus and hunks[0].new)
         return FileDiff(line, "create" if created else "delete" if deleted else "modify", minus, plus, hunks)
-    fields = {"diff": header["both"]} | {
-        key: value.strip() for key, value in re.findall(_FIELD, header["fields"])
-    }
-    kind: Kind = next((kind for key, kind in _KINDS.items() if key in fields), "modify")
+    fields = {key: value.strip() for key, value in re.findall(_FIELD, header["fields"])}
+    fields["diff"] = header["both"]
+    kind: Kind = next((kind for kind, key in _KINDS.items() if key in fields), "modify")
     moved = [_unquote(fields[key]) for key in (f"{kind} from", f"{kind} to") if key in fields]
     old, new = _git_names(header["both"], moved)
     if header["minus"]:
@@ -264,21 +253,17 @@ def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff
         raise PatchError(line, "the lines of this header do not agree on the file's name.", _REMAKE)
     if moved:  # these names have no prefix, so they tell how long that of the others is
         fields["prefix"] = new.removesuffix(moved[1])
-    before, after, mode = [
-        *re.findall(r"^(\w{4,40})\.\.(\w{4,40}) ?(\d*)", fields.get("index", "")),
-        ("",) * 3,
-    ][0]
+    index = re.match(r"(\w{4,40})\.\.(\w{4,40}) ?(\d*)", fields.get("index", ""))
+    before, after, mode = index.groups() if index else ("", "", "")
     modes = (
         fields.get("old mode", fields.get("deleted file mode", mode)),
         fields.get("new mode", fields.get("new file mode", mode)),
     )
-    unchanged = before == after or all(
-        any(known.startswith(id) for known in _EMPTY) for id in (before, after)
-    )
-    if not (hunks or header["binary"] or (unchanged and (kind != "modify" or "new mode" in fields))):
-        raise PatchError(
-            line + header[0].count("\n"), f"the changes to {new or old} are missing here.", _REMAKE
-        )
+    empty = all(any(known.startswith(id) for known in _EMPTY) for id in (before, after))
+    needs_no_lines = (empty or before == after) and (kind != "modify" or "new mode" in fields)
+    if not (hunks or header["binary"] or needs_no_lines):
+        cause = f"the changes to {new or old} are missing here."
+        raise PatchError(line + header[0].count("\n"), cause, _REMAKE)
     binary = tuple(re.findall(_BLOCK, header["binary"])) if header["binary"] else None
     return FileDiff(line, kind, old, new, hunks, fields, modes, (before, after), binary)
 

@@ -3,8 +3,7 @@
 That text may be a mail, Debian's DEP-3 fields, the output of `git log` or `hg export`, or just prose.
 """
 
-import email.errors
-import email.header
+import email.policy
 import email.utils
 import re
 import textwrap
@@ -111,11 +110,7 @@ def _values(text: str) -> dict[str, str]:
 
 def _unfold(value: str) -> str:
     text = re.sub(r"\n[ \t]+", " ", value).strip()
-    try:
-        text = str(email.header.make_header(email.header.decode_header(text))) if "=?" in text else text
-    except (LookupError, UnicodeError, email.errors.HeaderParseError):
-        return text
-    return text.replace("\n", " ")
+    return str(email.policy.default.header_factory("", text)).replace("\n", " ") if "=?" in text else text
 
 
 def _author(sender: str) -> tuple[str, str]:

@@ -26,27 +26,23 @@ def replay(git: Git, entries: Sequence[Entry], onto: str, style: str = "merge") 
     absorbed = 0
     for position, entry in enumerate(entries):
         old, tree = commits.read(git, entry.commit), git.tree(onto)
-        merge = (
-            Merge(tree)
-            if position < absorbed
-            else three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, style)
-        )
+        sides = old.parents[0], onto, entry.commit, entry.name
+        merge = Merge(tree) if position < absorbed else three_way.merge(git, *sides, style)
         if merge.conflicts and (count := _absorbed_together(git, entries[position:], onto, merge)):
             merge, absorbed = Merge(tree), position + count
         remains = not merge.conflicts and merge.tree != tree
         commit = commits.write(git, merge.tree, onto, old.description) if remains else None
         yield Step(entry, onto, merge, commit)
         if merge.conflicts:
-            forced = three_way.merge(git, old.parents[0], onto, entry.commit, entry.name, "theirs")
-            gone = [
-                p
-                for p in forced.conflicts
-                if git.resolve(f"{entry.commit}^:{p}") and not git.resolve(f"{onto}:{p}")
-            ]
-            commit = commits.write(
-                git, git.edit_tree(forced.tree, dict.fromkeys(gone)), onto, old.description
-            )
+            commit = commits.write(git, _forced(git, *sides), onto, old.description)
         onto = commit or onto
+
+
+def _forced(git: Git, base: str, ours: str, theirs: str, label: str) -> str:
+    """The patch wins each conflict, but a file that upstream has deleted stays so."""
+    merge = three_way.merge(git, base, ours, theirs, label, "theirs")
+    gone = [p for p in merge.conflicts if git.resolve(f"{base}:{p}") and not git.resolve(f"{ours}:{p}")]
+    return git.edit_tree(merge.tree, dict.fromkeys(gone))
 
 
 def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Merge) -> int:
@@ -60,10 +56,8 @@ def _absorbed_together(git: Git, entries: Sequence[Entry], onto: str, first: Mer
         changes = git.changes(base, entry.commit)
         just_reverted = not changes.keys() >= set(first.conflicts)
         has_new_files = all(git.resolve(f"{onto}:{path}") for path, kind in changes.items() if kind == "A")
-        if (
-            not just_reverted
-            and has_new_files
-            and three_way.merge(git, base, onto, entry.commit, entry.name) == Merge(tree)
-        ):
+        if just_reverted or not has_new_files:
+            continue
+        if three_way.merge(git, base, onto, entry.commit, entry.name) == Merge(tree):
             return count
     return 0

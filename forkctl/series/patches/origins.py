@@ -4,12 +4,13 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from forkctl.errors import ForkctlError
 from forkctl.fork import Fork
-from forkctl.series import three_way
+from forkctl.series import commits, three_way
+from forkctl.series.commits import Description
 from forkctl.series.git import Git
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.mail import Mail
@@ -21,12 +22,15 @@ log = logging.getLogger(__name__)
 _DEPTHS = (64, 2048)
 
 
-@dataclass(frozen=True)
-class Original:
+class Original(NamedTuple):
     """The files that a patch touches, as its author had them before and after."""
 
     before: str
     after: str
+
+    def commit(self, git: Git, parent: str, about: Description) -> str:
+        """A commit of the change, whose own parent stands on `parent` and has the files before it."""
+        return commits.write(git, self.after, commits.write(git, self.before, parent, about), about)
 
     def onto(self, git: Git, tree: str) -> three_way.Merge:
         return three_way.merge(git, self.before, tree, self.after, "patch")

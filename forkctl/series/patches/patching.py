@@ -185,14 +185,12 @@ def _refusal(failure: CommandError, group: Sequence[FileDiff], texts: Mapping[st
     if failure.returncode not in (1, 128) or is_disk_full(failure.output):
         return failure
     for diff in group:
-        for hunk in (
-            h for h in diff.hunks if f"failed: {diff.old}:{h.start + bool(h.old)}\n" in failure.output
-        ):
-            return hunks.misfit(diff.old, texts.get(diff.old, []), hunk)
+        for hunk in diff.hunks:
+            if f"failed: {diff.old}:{hunk.start + bool(hunk.old)}\n" in failure.output:
+                return hunks.misfit(diff.old, texts.get(diff.old, []), hunk)
         if f" {diff.new}: already exists" in failure.output:
             return MisfitError(diff.line, f"{diff.new} is to be new, but exists already.")
     cause = re.sub(r"(?m)^(error|fatal): | (at|on) line \d+", "", failure.output.strip()).replace("\n", "; ")
     named = [diff for diff in group if diff.new in cause] or [d for d in group if d.binary] or group
-    return (MisfitError if failure.returncode == 1 else PatchError)(
-        named[0].line, f"git refuses this: {cause}"
-    )
+    kind = MisfitError if failure.returncode == 1 else PatchError
+    return kind(named[0].line, f"git refuses this: {cause}")

@@ -92,12 +92,8 @@ def _stripped(diff: FileDiff, level: int, files: Collection[str]) -> FileDiff:
         # As in GNU patch, of `x.orig` and `x` the one that exists is meant, or else the simpler.
         names = [name for name in names if name in files] or names
         old = new = min(names, key=lambda name: (name.count("/"), len(name.rpartition("/")[2]), len(name)))
-        if (
-            diff.kind == "modify"
-            and old not in files
-            and not diff.fields
-            and not (diff.hunks[0].start or diff.hunks[0].old)
-        ):
+        only_adds = not (diff.fields or diff.hunks[0].start or diff.hunks[0].old)
+        if diff.kind == "modify" and old not in files and only_adds:
             diff = replace(diff, kind="create")
     for name in (old, new):
         if {"", "..", ".git"} & set(name.lower().split("/")):
@@ -114,11 +110,8 @@ def _level(part: Sequence[FileDiff], files: Collection[str]) -> int:
     if len(votes) == 1:
         return next(iter(votes))
     name = part[0].new or part[0].old
-    if (
-        not votes
-        and all(diff.fields and diff.old == diff.new for diff in part)
-        and not _OWN_FOLDER.match(name)
-    ):
+    unprefixed = all(diff.fields and diff.old == diff.new for diff in part)
+    if not votes and unprefixed and not _OWN_FOLDER.match(name):
         return 0  # git diff --no-prefix
     if votes:
         (low, one), (high, other) = sorted(votes.items())[:2]
@@ -156,12 +149,8 @@ def _prefix_length(diff: FileDiff, files: Collection[str], top: Collection[str])
     names = [_split(name) for name in (diff.old, diff.new) if name]
     firsts = {name[0] for name in names}
     nested = all(len(name) > 1 for name in names)
-    if (
-        nested
-        and len(firsts) == 2
-        and (diff.fields or firsts <= _GIT_PREFIXES)
-        and names[0][1:] == names[1][1:]
-    ):
+    two_prefixes = len(firsts) == 2 and (diff.fields or firsts <= _GIT_PREFIXES)
+    if nested and two_prefixes and names[0][1:] == names[1][1:]:
         return 1
     if nested and firsts <= {"a", "b"} and (len(names) == 1 or not firsts & set(top)):
         return 1

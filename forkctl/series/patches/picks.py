@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
-from forkctl.series import commits, three_way
+from forkctl.series import commits
 from forkctl.series.commits import Commit, Description
 from forkctl.series.git import Git
 from forkctl.series.patches import mail, origins, rejects
@@ -30,9 +30,7 @@ class Pick:
     """One change, which is to become one patch."""
 
     description: Description
-    before: str
-    after: str
-    """The trees without and with the change."""
+    change: Original
     text: bytes = b""
     """The patch as it came, whose notes are kept."""
 
@@ -43,7 +41,9 @@ def of_commits(git: Git, found: Range, origin: str, *, squash: bool) -> list[Pic
     history = [commits.read(git, id) for id in found.commits]
     own = [commit for commit in history if len(commit.parents) == 1]
     picks = [
-        Pick(_with_origin(c.description, f"{origin}, commit:{c.id}"), git.tree(c.parents[0]), c.tree)
+        Pick(
+            _with_origin(c.description, f"{origin}, commit:{c.id}"), Original(git.tree(c.parents[0]), c.tree)
+        )
         for c in ([] if squash else own)
     ]
     base = git.tree(found.base)
@@ -52,7 +52,7 @@ def of_commits(git: Git, found: Range, origin: str, *, squash: bool) -> list[Pic
     if not squash:
         log.warning("A merge in %s has changes of its own, so its commits become one patch.", origin)
     about = _with_origin(_together(own or history), f"{origin}, commit:{history[-1].id}")
-    return [Pick(about, base, history[-1].tree)]
+    return [Pick(about, Original(base, history[-1].tree))]
 
 
 def of_file(
@@ -84,7 +84,7 @@ def of_file(
             about = _with_origin(
                 about, PurePath(name).name + (f", commit:{commit}" if commit else "") + batch
             )
-        picks.append(Pick(about, original.before, original.after, text))
+        picks.append(Pick(about, original, text))
         tree = _following(git, tree, original)
     return picks
 
@@ -146,7 +146,7 @@ def _following(git: Git, tree: str, original: Original) -> str:
 
 def _add_up(git: Git, picks: list[Pick], tree: str) -> str | None:
     for pick in picks:
-        merge = three_way.merge(git, pick.before, tree, pick.after, "patch")
+        merge = pick.change.onto(git, tree)
         if merge.conflicts:
             return None
         tree = merge.tree

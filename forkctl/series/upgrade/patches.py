@@ -102,8 +102,8 @@ class _Planner:
         edits: dict[str, list[tuple[str, Original]]] = {}
         for key in keys:
             if change := self._edit(key) if key in self.own else self._removal(key, order):
-                homes = {self._folded.get(key, key), *self._lineage.undone_by(change.before, change.after)}
-                homes |= self._heirs(key, self.git.changes(change.before, change.after)).keys()
+                homes = {self._folded.get(key, key), *self._lineage.undone_by(*change)}
+                homes |= self._heirs(key, self.git.changes(*change)).keys()
                 place = next(other for other in reversed(order) if other in homes)
                 edits.setdefault(place, []).append((key, change))
         return edits
@@ -169,7 +169,6 @@ class _Planner:
         old = self.own[key].name if key in self.own else key
         about = (self.own.get(key) or self.base.get(key) or self.new[key]).mail.description
         about = replace(about, subject=f"Edits to {old.removesuffix('.patch')}", body="")
-        parent = commits.write(self.git, change.before, self.ready.state.base, about)
         taken = [path.name for path in self.ready.fork.patches_dir.glob("*")]
         label = naming.new_name(about.subject, [*taken, *dict(self.result.todo)])
         if name not in dict(self.result.todo):
@@ -178,7 +177,7 @@ class _Planner:
             log.warning(
                 "Code of %s is now in %s, so what you changed or took out is carried there.", old, name
             )
-        self._append(label, commits.write(self.git, change.after, parent, about))
+        self._append(label, change.commit(self.git, self.ready.state.base, about))
         self.result.folds[label] = name
 
     def _append(self, name: str, commit: str) -> None:
