@@ -175,7 +175,7 @@ def test_a_mail_from_a_mail_program():
     )
     patch = mail.parse(content, "x.patch")
     assert (patch.description.author, patch.description.subject) == ("Zoë", "[cuda] Größe folded")
-    assert patch.upstream_status == "Submitted [link]"
+    assert patch.description.field("Upstream-Status") == ["Submitted [link]"]
     assert "notes" not in patch.description.body
     assert patch.diff == b"--- a/x\n+++ b/x\n@@ -1 +1 @@\n-a\n+a = b\n"
 
