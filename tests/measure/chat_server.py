@@ -24,10 +24,19 @@ class ChatServer(ThreadingHTTPServer):
         self.models, self.key, self.fault = ["small"], None, None
         self.tokens_an_event, self.pause = 1, 0.001
         self.base, self.version, self.software, self.context = "/v1", None, "Chat", 10**6
-        self.keys_seen, self.cache, self.slots = set(), [], threading.Semaphore(1000)
+        self.keys_seen, self.cache, self.slots = set(), [], 1000
+        self._ends, self._queueing = [], threading.Lock()
         self.reads = {"top_k"}
         self.requests, self.closing = [], threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def wait_for_slot(self, seconds):
+        """How long a request that takes this long has to wait. Those that came first are served first."""
+        with self._queueing:
+            now = time.monotonic()
+            start = max(now, sorted(self._ends)[-self.slots]) if len(self._ends) >= self.slots else now
+            self._ends.append(start + seconds)
+        return start - now
 
     def stop(self):
         self.closing.set()
@@ -101,18 +110,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"data: <html>\n\n" if fault == "html" else b'data: {"choices": [7]}\n\n')
         if fault == "no-stream":
             return
-        self.due = 0
-        if not server.slots.acquire(blocking=False):
-            arrived = time.monotonic()
-            server.slots.acquire()
-            self.due = time.monotonic() - arrived
-        try:
-            self.generate(body, fault)
-        finally:
-            server.slots.release()
+        self.due = server.wait_for_slot(body["max_tokens"] * server.pause)
+        self.generate(body, fault)
 
     def generate(self, body, fault):
-        server, began, most = self.server, time.monotonic() - self.due, body["max_tokens"]
+        server, began, most = self.server, time.monotonic(), body["max_tokens"]
         most = min(most, 6) if fault == "ends-early" else most
         for number in range(0, most, server.tokens_an_event):
             self.due += server.pause * (1 if fault != "buffers" else 0.001 if number else most)

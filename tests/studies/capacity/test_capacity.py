@@ -1,5 +1,4 @@
 import json
-import threading
 
 import pytest
 
@@ -37,10 +36,10 @@ def reported(path, format="json"):
 def test_each_server_gets_its_number_of_users_and_a_resumed_search_measures_nothing_twice(server, tmp_path):
     wide = ChatServer()
     for each, slots in ((server, 1), (wide, 3)):
-        each.slots, each.pause = threading.Semaphore(slots), 0.004
+        each.slots, each.pause = slots, 0.004
     keys = KEYS | {"build": [server.url, wide.url], "concurrency": ["auto"], "generate": [30]}
     answer = run.run(
-        Order(keys=keys | {"limits": ["ttft_p95=80ms"], "requests": 20}, output=tmp_path / "r"), []
+        Order(keys=keys | {"limits": ["ttft_p95=5ms"], "requests": 20}, output=tmp_path / "r"), []
     )
     report, sent = reported(tmp_path / "r"), len(wide.requests)
     run.run(Order(run=tmp_path / "r"), [])
@@ -61,8 +60,8 @@ def test_a_limit_that_one_user_breaks_gives_no_capacity(server, tmp_path):
 
 
 def test_a_list_of_loads_is_one_table_and_a_broken_limit_is_not_recommended(server, tmp_path):
-    server.slots, server.pause = threading.Semaphore(1), 0.02
-    keys = KEYS | {"build": [server.url], "concurrency": [1, 4], "limits": ["request=0.18s"], "rounds": 1}
+    server.slots, server.pause = 1, 0.04
+    keys = KEYS | {"build": [server.url], "concurrency": [1, 4], "limits": ["request=0.3s"], "rounds": 1}
     run.run(Order(keys=keys, output=tmp_path / "r"), [])
     table = reported(tmp_path / "r", "md").partition("By load")[2].partition("\n#")[0]
     assert table.index("1 user") < table.index("kept") < table.index("4 users") < table.index("broken")
