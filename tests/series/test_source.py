@@ -87,7 +87,7 @@ def test_status_fetches_and_changes_nothing(fresh):
     fresh.list("pad.patch", "gone.patch")
     before = files_of(fresh.root)
     status = series_status(fresh.fork)
-    assert status.patches == (PatchStatus("pad.patch", "Pad more", 1, 1, 1, "Pending"),)
+    assert status.patches == (PatchStatus("pad.patch", "Pad more", 1, 1, 1, "Pending", None, None),)
     assert "forkctl apply" in status.checkout
     assert len(status.problems) == 2
     assert files_of(fresh.root) == before
