@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import subprocess
@@ -39,10 +40,15 @@ def isolated(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def user_cache(isolated, monkeypatch):
+def user_cache(isolated, monkeypatch, tmp_path):
     """For tests on real llama.cpp: share downloads and compiler output with the developer's own work."""
     monkeypatch.setenv("FORKCTL_CACHE_DIR", str(USER_CACHE))
-    return USER_CACHE
+    yield USER_CACHE
+    # The developer's `serve` must not take up what a test's search confirmed.
+    for file in USER_CACHE.glob("known/*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            if f"{tmp_path}/" in file.read_text():
+                file.unlink()
 
 
 @pytest.fixture(scope="session")
