@@ -241,7 +241,7 @@ def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff
             raise PatchError(line + 2, "an @@ line must follow the names of the file.", _REMAKE)
         created, deleted = no_old and not (minus and hunks[0].old), no_new and not (plus and hunks[0].new)
         return FileDiff(line, "create" if created else "delete" if deleted else "modify", minus, plus, hunks)
-    fields = {key: value.strip() for key, value in re.findall(_FIELD, header["fields"])}
+    fields: dict[str, str] = {key: value.strip() for key, value in re.findall(_FIELD, header["fields"])}
     fields["diff"] = header["both"]
     kind: Kind = next((kind for kind, key in _KINDS.items() if key in fields), "modify")
     moved = [_unquote(fields[key]) for key in (f"{kind} from", f"{kind} to") if key in fields]
@@ -255,7 +255,7 @@ def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff
         fields["prefix"] = new.removesuffix(moved[1])
     index = re.match(r"(\w{4,40})\.\.(\w{4,40}) ?(\d*)", fields.get("index", ""))
     before, after, mode = index.groups() if index else ("", "", "")
-    modes = (
+    modes: tuple[str, str] = (
         fields.get("old mode", fields.get("deleted file mode", mode)),
         fields.get("new mode", fields.get("new file mode", mode)),
     )
