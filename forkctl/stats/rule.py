@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from forkctl.measure import arguments
-from forkctl.measure.execute import outcome
+from forkctl.runs import outcome
 from forkctl.runs.folder import Run
 from forkctl.runs.record import Manifest, Output, Settings
 from forkctl.stats import labels, levels, requests, risks, words

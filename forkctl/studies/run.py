@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from forkctl.errors import InputError
-from forkctl.measure.execute import outcome, schedule, slurm
+from forkctl.measure.execute import schedule, slurm
 from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
 from forkctl.measure.plan import preview
+from forkctl.runs import outcome
 from forkctl.runs.folder import RunFolder, load_run
 from forkctl.stats import rule, verdicts
 from forkctl.stats.summary import summarize

@@ -8,10 +8,11 @@ from forkctl.builds.names import BuildName
 from forkctl.builds.profiles import load_profile
 from forkctl.errors import InputError
 from forkctl.fork import Fork
-from forkctl.measure.execute import outcome, schedule
+from forkctl.measure.execute import schedule
 from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
 from forkctl.measure.plan.experiment import Experiment
+from forkctl.runs import outcome
 from forkctl.runs.folder import load_run
 from forkctl.stats import verdicts
 from forkctl.studies import variants

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from forkctl import progress
 from forkctl.measure import drivers
-from forkctl.measure.execute import outcome, schedule
+from forkctl.measure.execute import schedule
 from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.execute.worker import Worker
+from forkctl.runs import outcome
 from forkctl.runs.folder import RunFolder
 from forkctl.runs.record import Cell, Measurement
 from forkctl.stats import levels, verdicts

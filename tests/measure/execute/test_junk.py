@@ -12,9 +12,10 @@ import pytest
 
 from forkctl.errors import InputError
 from forkctl.measure import child
-from forkctl.measure.execute import lanes, outcome, schedule
+from forkctl.measure.execute import lanes, schedule
 from forkctl.measure.fill import new_folder
 from forkctl.measure.order import Order
+from forkctl.runs import outcome
 from forkctl.runs.folder import load_run
 from forkctl.stats.summary import summarize
 from forkctl.studies import pages

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from forkctl.errors import InputError
-from forkctl.measure.execute import outcome
+from forkctl.runs import outcome
 from forkctl.stats.summary import summarize
 from tests.measure.chat_server import measured
 from tests.measure.traffic.test_files import chat, lines
