@@ -205,7 +205,7 @@ class TestWithEveryToolkit:
         source = source_tree(Fork.load(ROOT), None)
         materialize(source, tmp_path / "src")
         text = "".join(patch.whole().decode() for patch in source.patches)
-        files = sorted(set(re.findall(r"^\+\+\+ b/(\S+\.cu)$", text, re.MULTILINE)))
+        files = sorted(set(re.findall(r"^--- /dev/null\n\+\+\+ b/(\S+\.cu)$", text, re.MULTILINE)))
         flags = [
             "-std=c++17",
             f"-arch=sm_{card}",
