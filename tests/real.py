@@ -45,13 +45,19 @@ def real_model():
 @pytest.fixture(scope="session")
 def conda_build():
     """An older llama.cpp, built by somebody else."""
-    prefix = storage.cache_dir() / "conda-llama"
-    with storage.locked(prefix, "conda-forge's llama.cpp"):
-        if not (prefix / "bin/llama-server").exists():
+    return from_conda_forge("llama", "llama.cpp=9222=cpu*", "llama-server")
+
+
+def from_conda_forge(name, package, program):
+    """The folder in the user's cache in which this package is installed."""
+    prefix = storage.cache_dir() / f"conda-{name}"
+    with storage.locked(prefix, f"conda-forge's {program}"):
+        if not (prefix / "bin" / program).exists():
             if not shutil.which("micromamba"):
-                pytest.skip("conda-forge's llama.cpp needs micromamba")
-            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "llama.cpp=9222=cpu*"]
-            subprocess.run(create, check=True)
+                pytest.skip(f"conda-forge's {program} needs micromamba")
+            subprocess.run(
+                ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", package], check=True
+            )
     return prefix
 
 

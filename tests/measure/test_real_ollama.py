@@ -1,28 +1,21 @@
 """A running server that is not llama-server: conda-forge's Ollama, with a context of 1,024 tokens."""
 
 import os
-import shutil
 import socket
 import subprocess
 
 import pytest
 
-from forkctl import storage
 from forkctl.measure import child
 from forkctl.runs.folder import load_run
+from tests.real import from_conda_forge
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def ollama(tiny_model, tmp_path_factory):
-    prefix, home = storage.cache_dir() / "conda-ollama", tmp_path_factory.mktemp("ollama")
-    with storage.locked(prefix, "conda-forge's Ollama"):
-        if not (prefix / "bin/ollama").exists():
-            if not shutil.which("micromamba"):
-                pytest.skip("conda-forge's Ollama needs micromamba")
-            create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "ollama=0.24=cpu*"]
-            subprocess.run(create, check=True)
+    prefix, home = from_conda_forge("ollama", "ollama=0.24=cpu*", "ollama"), tmp_path_factory.mktemp("ollama")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 
 import httpx
 import pytest
@@ -43,6 +44,14 @@ class Talk:
 
     def busy(self):
         return [slot["is_processing"] for slot in httpx.get(f"{self.url}/slots", trust_env=False).json()]
+
+
+def operations_passed(build, operations, *args, env, prefix=()):
+    """Runs these operations of test-backend-ops on the GPU, requires all cases to pass, and counts them."""
+    command = [*prefix, build.program("test-backend-ops"), "-b", "CUDA0", "-o", operations, *args]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:]
+    return int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1])
 
 
 def fast_paths(log):

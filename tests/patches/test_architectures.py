@@ -52,6 +52,15 @@ def decoded(builds, compile_harness, models, tmp_path_factory):
     return run
 
 
+def faults(decoded, names, placement, fork_env, stock_env):
+    def judge(names, **seed):
+        fork = decoded(names, placement, **fork_env, **seed)
+        stock = decoded(names, placement, stock=True, **stock_env, **seed)
+        return logits.faults(fork, stock, decoded(names, "cpu", stock=True, **seed))
+
+    return logits.lasting_faults(judge, names)
+
+
 # Every architecture has a .q8 model, and those take the most fused steps.
 @on_gpu
 @pytest.mark.parametrize(
@@ -64,24 +73,13 @@ def decoded(builds, compile_harness, models, tmp_path_factory):
     ],
 )
 def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, names, placement, env):
-    def judge(names, **seed):
-        fork, stock = (
-            decoded(names, placement, **env, **seed),
-            decoded(names, placement, stock=True, **env, **seed),
-        )
-        return logits.faults(fork, stock, decoded(names, "cpu", stock=True, **seed))
-
-    assert logits.lasting_faults(judge, names) == {}
+    assert faults(decoded, names, placement, env, env) == {}
 
 
 @on_gpu
 @pytest.mark.parametrize("card", CARDS)
 def test_also_as_the_cards_that_users_have(decoded, card):
-    def judge(names, **seed):
-        fork, stock = decoded(names, **CARDS[card], **seed), decoded(names, stock=True, **seed)
-        return logits.faults(fork, stock, decoded(names, "cpu", stock=True, **seed))
-
-    assert logits.lasting_faults(judge, "*.q8") == {}
+    assert faults(decoded, "*.q8", "gpu", CARDS[card], {}) == {}
 
 
 @on_gpu

@@ -1,17 +1,15 @@
 """The products of many tokens against the CPU back end. `make gpu-test` runs these."""
 
-import os
-import re
 import shutil
-import subprocess
 
 import pytest
 
-from tests.patches.serving import PLACEMENT, fast_paths, on_gpu
+from tests.patches.serving import PLACEMENT, fast_paths, on_gpu, operations_passed
 from tests.real import serve
 
 pytestmark = [pytest.mark.slow, on_gpu]
 
+OPERATIONS = "BATCH_PRODUCTS,BATCH_EXPERTS"
 FORCED = {"GGML_CUDA_BATCH": "1"}
 CARDS = {
     "this card": FORCED,
@@ -20,29 +18,16 @@ CARDS = {
 }
 
 
-def passed(build, env, *prefix):
-    command = [
-        *prefix,
-        build.program("test-backend-ops"),
-        "-b",
-        "CUDA0",
-        "-o",
-        "BATCH_PRODUCTS,BATCH_EXPERTS",
-    ]
-    result = subprocess.run([*command, "-j", "4"], env=os.environ | env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
-    return int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1])
-
-
 @pytest.mark.parametrize("card", CARDS)
 def test_every_pattern_type_and_size(builds, card):
-    assert passed(builds[0], CARDS[card]) > 130
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 130
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("card", ["this card", "portable"])
 def test_no_kernel_leaves_its_memory(builds, card):
-    assert passed(builds[0], CARDS[card], "compute-sanitizer", "--error-exitcode", "1") > 130
+    sanitizer = ("compute-sanitizer", "--error-exitcode", "1")
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 130
 
 
 @pytest.mark.parametrize(("value", "state"), [("1", "on"), ("0", "off (GGML_CUDA_BATCH=0)")])
@@ -55,7 +40,4 @@ def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, value, state):
 
 def test_upstreams_products_of_an_input_whose_mean_is_not_zero(builds):
     """Only these show an error that all the weights of a block share."""
-    command = [builds[0].program("test-backend-ops"), "-b", "CUDA0", "-o", "MUL_MAT", "-p", r"src1=\[0,1\]"]
-    result = subprocess.run(command, env=os.environ | FORCED, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
-    assert int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1]) > 20
+    assert operations_passed(builds[0], "MUL_MAT", "-p", r"src1=\[0,1\]", env=FORCED) > 20

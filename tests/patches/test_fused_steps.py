@@ -1,15 +1,12 @@
 """The fused CUDA kernels against the CPU back end. `make gpu-test` runs these."""
 
-import os
-import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
 import pytest
 
-from tests.patches.serving import PLACEMENT, STORY, fast_paths, on_gpu
+from tests.patches.serving import PLACEMENT, STORY, fast_paths, on_gpu, operations_passed
 from tests.real import greedy, serve
 
 pytestmark = [pytest.mark.slow, on_gpu]
@@ -20,22 +17,20 @@ UPSTREAMS_KERNELS = {"GGML_CUDA_STREAM": "0", "GGML_CUDA_FA_DECODE": "0", "GGML_
 ON_THE_CPU = ("--device", "none")
 
 
-def run_operations(build, *args, prefix=(), env=None):
-    command = [*prefix, build.program("test-backend-ops"), "-b", "CUDA0", "-o", OPERATIONS, "-j", "4", *args]
-    result = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:]
-    return int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1])
-
-
 @pytest.mark.parametrize("env", [{}, PORTABLE], ids=["default", "portable"])
 def test_every_pattern_and_type(builds, env):
-    assert run_operations(builds[0], env=env) > 180
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=env) > 180
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("env", [{}, PORTABLE], ids=["default", "portable"])
 def test_no_kernel_leaves_its_memory(builds, env):
-    assert run_operations(builds[0], prefix=("compute-sanitizer", "--error-exitcode", "1"), env=env) > 180
+    assert (
+        operations_passed(
+            builds[0], OPERATIONS, "-j", "4", prefix=("compute-sanitizer", "--error-exitcode", "1"), env=env
+        )
+        > 180
+    )
 
 
 def walk(build, model, folder, *args, env=None, stride=1):
