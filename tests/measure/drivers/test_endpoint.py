@@ -42,7 +42,7 @@ def test_no_request_begins_like_an_earlier_one(server, create):
 
 
 def test_depth_and_turns_grow_one_conversation(server, create):
-    (measurement,) = measured(create(depth=300, turns=3, requests=1))
+    (measurement,) = measured(create(depth=300, turns=3, requests=1, seed=1))  # it picks the prompt
     first, second, third = (body["messages"] for body in timed(server))
     assert second[: len(first)] == first and third[: len(second)] == second
     assert second[len(first)] == {"role": "assistant", "content": "".join(f" w{n}" for n in range(12))}
