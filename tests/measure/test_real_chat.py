@@ -87,9 +87,16 @@ def test_a_round_of_forced_drafts_yields_what_was_forced(run, tiny_model):
     assert found.metrics["tokens_per_round"] == pytest.approx(3, abs=0.35)
 
 
-def test_a_running_server_that_learns_its_drafts_is_not_measured(forkctl, cpu_build, tiny_model, tmp_path):
-    with serve(cpu_build, tiny_model, tmp_path, "-c", "4096", "--spec-type", "ngram-mod") as (_, process):
+@pytest.mark.parametrize("learns", [True, False])
+def test_a_running_server_that_learns_its_drafts_is_not_measured(
+    forkctl, cpu_build, tiny_model, tmp_path, learns
+):
+    drafts = ["ngram-mod"] if learns else ["draft-simple", "-md", tiny_model, "--spec-draft-p-min", "0"]
+    with serve(cpu_build, tiny_model, tmp_path, "-c", "4096", "--spec-type", *drafts) as (client, process):
         url = f"http://127.0.0.1:{process.wait_for(_client.LISTENING)[1]}"
-        words = ("--generate", 300, "--prompt", 0, "--request", "temperature=0", "--rounds", 3)
-        result = forkctl("run", "--build", url, *words, "-o", tmp_path / "run", status=1)
-    assert "drafts from its earlier answers" in result.stderr
+        # One token over and over is sure to be drafted, and would hide what is learnt if the check used it too.
+        loop = f"logit_bias=[[{client.tokenize('a')[-1]}, 100]]"
+        words = ("--generate", 300, "--prompt", 0, "--request", loop, "--rounds", 2, "--no-check-output")
+        result = forkctl("run", "--build", url, *words, "-o", tmp_path / "run", status=int(learns))
+    assert ("drafts from its earlier answers" in result.stderr) == learns
+    assert learns or "acceptance" in load_run(tmp_path / "run").measurements[0].metrics

@@ -23,6 +23,9 @@ _LEAST_CUT_BYTES = 2000  # no server's context is smaller
 _MORE = " and so on" * 4
 _TRIALS = 3
 _LEARNT_TOKENS = 128  # ngram-mod makes no short drafts
+_DRAFT_TRIALS = 4
+# A sampled answer parts from its repeat as soon as a draft's batch rounds otherwise.
+_GREEDY = {"temperature": 0}
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,7 @@ class _Chat:
         if not any(turn.timings.get("draft_n") for turn in load.turns):
             return
         if self._running:
-            request, seed = self._script.untimed(_SHORT_WORDS, "drafts"), secrets.randbelow(1 << 31)
-            twice = [
-                self._ask(request, _LEARNT_TOKENS, fixed=True, seed=seed, temperature=2) for _ in range(2)
-            ]
-            first, again = (turn.timings.get("draft_n_accepted", 0) for turn in twice)
-            if again - first > _LEARNT_TOKENS / 3:
+            if self._learns_drafts():
                 raise CellError(
                     "it drafts from its earlier answers, so let forkctl start it anew for each measurement"
                 )
@@ -92,6 +90,18 @@ class _Chat:
                 "prompts were used twice, and ngram-mod drafts from their first answers; "
                 "give more prompts, or fewer `requests`"
             )
+
+    def _learns_drafts(self) -> bool:
+        """Whether an answer's repeat is drafted much better. Rounding or a loop may hide that in one trial."""
+        for trial in range(_DRAFT_TRIALS):
+            request = self._script.untimed(_SHORT_WORDS, f"drafts {trial}")
+            twice = [self._ask(request, _LEARNT_TOKENS, fixed=True, fields=_GREEDY) for _ in range(2)]
+            first, again = (turn.timings.get("draft_n_accepted", 0) for turn in twice)
+            if again - first > _LEARNT_TOKENS / 3:
+                return True
+            if again == first > _LEARNT_TOKENS / 3:  # as a draft model does it
+                break
+        return False
 
     def _warm_up(self) -> None:
         """It also learns what the server takes, whether it streams, and how long its tokens are."""
@@ -165,8 +175,18 @@ class _Chat:
                 self._longest = size, request, turn
             yield replace(turn, fresh=fresh)
 
-    def _ask(self, request: Request, most: int, fixed: bool = False, **more: Any) -> Turn:
-        """`fixed` asks for exactly `most` tokens. A real answer is left to end, since a model loops past its end."""
+    def _ask(
+        self,
+        request: Request,
+        most: int,
+        fixed: bool = False,
+        fields: dict[str, Any] | None = None,
+        **more: Any,
+    ) -> Turn:
+        """`fixed` asks for exactly `most` tokens. A real answer is left to end, since a model loops past its end.
+
+        `fields` take the place of the cell's `request`.
+        """
         job, running, (limit, extras, extended) = self._job, self._running, self._dialects[0]
         body = {"messages": request.messages, limit: most, "seed": _load.seed_of(job, 0), **extras, **more}
         if running:
@@ -176,7 +196,7 @@ class _Chat:
         if extended and not job.traffic:
             body["cache_prompt"] = request.follows
         sent, chunks = self._client.stream(
-            body | dict(request.fields) | job.request, running.url if running else PATH
+            body | dict(request.fields) | (fields or job.request), running.url if running else PATH
         )
         generation = _stream.parse_chat(chunks, most)
         # A reasoning model's service may count its hidden tokens on top of the limit, but not without bound.
