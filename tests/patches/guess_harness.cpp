@@ -38,7 +38,7 @@ static llama_token sample(const float * given, int n_vocab, ggml_guess_params & 
         params.adjusted  = adjusted;
         params.penalties = { 1.3f, 0.2f, -1.5f };
         for (int id = rng() % 3; id < n_vocab; id += 1 + rng() % 30) {
-            adjusted[params.n_adjusted] = { id, rng() % 9 ? rng() % 300 / 97.0f : -INFINITY, (int) (rng() % 3) };
+            adjusted[params.n_adjusted] = { id, rng() % 9 ? rng() % 300 / 97.0f : -INFINITY, (int) (rng() % 3), rng() % 3 / -1.3f };
             logits[id] = ggml_sample_adjust(logits[id], adjusted[params.n_adjusted++], params.penalties);
         }
     }

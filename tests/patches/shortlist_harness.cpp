@@ -1,5 +1,6 @@
 // Holds the shortlist against llama.cpp's samplers on the whole vocabulary, with seeded logits.
-// With top-k the token must be the same: prints how many of 600 cases took the shortlist, and the longest.
+// With top-k the token must be the same: prints how many of 600 cases took the shortlist, how many of
+// those had a token that DRY changes, and the longest list.
 // Without, the distribution must: prints the worst deviation, in standard deviations of chi-squared.
 #include "common.h"
 #include "shortlist.h"
@@ -16,9 +17,11 @@ static const llama_vocab * vocab;
 static llama_sampler_ptr chain_of(const common_params_sampling & p) {
     llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
     const int n = llama_vocab_n_tokens(vocab);
+    const char * breaker = "q";
     for (llama_sampler * sampler : {
              llama_sampler_init_logit_bias(n, p.logit_bias.size(), p.logit_bias.data()),
              llama_sampler_init_penalties(n, p.penalty_last_n, p.penalty_repeat, p.penalty_freq, p.penalty_present),
+             llama_sampler_init_dry(vocab, p.dry_multiplier, p.dry_base, p.dry_allowed_length, p.dry_penalty_last_n, &breaker, 1),
              llama_sampler_init_top_k(p.top_k), llama_sampler_init_top_p(p.top_p, 0), llama_sampler_init_min_p(p.min_p, 0),
              llama_sampler_init_temp_ext(p.temp, 0, 1), llama_sampler_init_dist(p.seed) }) {
         llama_sampler_chain_add(chain.get(), sampler);
@@ -52,9 +55,9 @@ static std::vector<float> noise(std::mt19937 & rng, int n_vocab, float spread, f
 }
 
 static auto listed(const common_adjustments & adjustments) {
-    std::multiset<std::tuple<int, float, int>> tokens;
+    std::multiset<std::tuple<int, float, int, float>> tokens;
     for (const auto & token : adjustments.tokens()) {
-        tokens.emplace(token.id, token.bias, token.count);
+        tokens.emplace(token.id, token.bias, token.count, token.dry);
     }
     return tokens;
 }
@@ -66,7 +69,7 @@ static auto listed_anew(llama_sampler * chain, const common_params_sampling & p)
 }
 
 static void same_tokens() {
-    size_t n_taken = 0, longest = 0;
+    size_t n_taken = 0, n_dry = 0, longest = 0;
     for (int seed = 0; seed < 600; ++seed) {
         std::mt19937 rng(seed);
         const int n_known = llama_vocab_n_tokens(vocab);
@@ -85,30 +88,38 @@ static void same_tokens() {
         p.penalty_freq    = 0.1f;
         p.penalty_present = seed % 2 ? 1.5f : -1.5f;
 
+        p.dry_multiplier     = std::vector{ 0.0f, 0.8f, -0.3f }[rng() % 3];
+        p.dry_allowed_length = 1 + rng() % 2;
+        p.dry_penalty_last_n = rng() % 2 ? 64 : 3000;
+        p.dry_base           = rng() % 2 ? 1.0f : 1.1f;
+
         const auto chain = chain_of(p);
         common_adjustments adjustments;
         for (int i = 0; i < 4000; ++i) {
-            if (i == seed * 6) {  // from here on the list is kept up to date
+            if (i == seed * 6 || i > 3990) {  // from here on the list is kept up to date
                 common_chain_plan(chain.get(), p, vocab, adjustments);
             }
-            const llama_token id = i % 100 ? rng() % n_known : top;
+            const llama_token id = i % 100 == 0 ? top : i > 3940 ? (top + rng() % 3) % n_known : rng() % n_known;  // then repeats
             adjustments.accept(id);
             llama_sampler_accept(chain.get(), id);
         }
+        common_chain_plan(chain.get(), p, vocab, adjustments);
         GGML_ASSERT(listed(adjustments) == listed_anew(chain.get(), p));
         const llama_sampler_ptr twin(llama_sampler_clone(chain.get()));
 
         auto scratch = logits;
         std::vector<llama_token_data> all = all_of(logits), few;
         const bool taken = common_shortlist(chain.get(), { chain.get(), p, vocab, adjustments }, seed % 3, scratch.data(), scratch.size(), few);
+        const auto & list = adjustments.tokens();
         n_taken += taken;
+        n_dry   += taken && std::any_of(list.begin(), list.end(), [](const auto & token) { return token.dry != 0; });
         longest = std::max(longest, taken ? few.size() : 0);
 
         if (scratch != logits || (taken && pick(chain.get(), few) != pick(twin.get(), all))) {
             GGML_ABORT("seed %d differs", seed);
         }
     }
-    printf("%zu %zu\n", n_taken, longest);
+    printf("%zu %zu %zu\n", n_taken, n_dry, longest);
 }
 
 static double deviation(int seed, float spread, float top_p, float min_p, float temp) {
@@ -124,11 +135,12 @@ static double deviation(int seed, float spread, float top_p, float min_p, float 
     p.temp  = temp;
     p.logit_bias      = { { 5, 3 * spread }, { 6, -INFINITY } };
     p.penalty_present = 1.0f;
+    p.dry_multiplier  = 1.0f;
 
     const auto chain = chain_of(p);
     common_adjustments adjustments;
-    for (int id = 0; id < 64; ++id) {
-        llama_sampler_accept(chain.get(), id);
+    for (int i = 0; i < 69; ++i) {  // it ends where token 5 would go on with a repeat
+        llama_sampler_accept(chain.get(), i % 32);
     }
 
     auto kept = all_of(logits);

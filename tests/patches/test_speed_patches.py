@@ -22,6 +22,7 @@ AT_UPSTREAMS_PAD = FORCED | {
     "GGML_CUDA_BATCH": "0",
 }
 
+LOOPING = [[400, 12.0], [401, 11.0]]  # until DRY breaks the loop
 SAMPLING = [
     {},
     {"temperature": 0},
@@ -40,6 +41,7 @@ SAMPLING = [
     {"logit_bias": [[token, 30.0] for token in range(100, 130)]},  # the logits of bytes are all 0: ties
     {"logit_bias": [[4000, 7.0], [4000, 1.0], [2, 50.0]]},
     {"dry_multiplier": 2, "dry_allowed_length": 1},
+    {"logit_bias": LOOPING, "dry_multiplier": 2, "dry_penalty_last_n": 512, "repeat_penalty": 1.1},
     {"top_n_sigma": 1.5},
     {"xtc_probability": 0.5, "xtc_threshold": 0.01},
     {"samplers": ["temperature", "min_p", "top_k"]},
@@ -264,7 +266,8 @@ def test_steps_are_prepared_wherever_the_graph_stays_the_same(
         ({"temperature": 0}, {"LLAMA_SERVER_RUN_AHEAD": "0"}, (0, 0)),
         ({"temperature": 0, "repeat_penalty": 1.1, "repeat_last_n": 512}, {}, (197, 0)),
         ({"temperature": 0, "logit_bias": [[4000, 3.0]]}, {}, (197, 0)),
-        ({"temperature": 0, "dry_multiplier": 2}, {}, (0, 0)),
+        ({"temperature": 0, "logit_bias": LOOPING, "dry_multiplier": 2, "repeat_penalty": 1.1}, {}, (197, 0)),
+        ({"temperature": 0, "top_n_sigma": 1.5}, {}, (0, 0)),
         ({"temperature": 0, "grammar": 'root ::= "a"{999}', "ignore_eos": False}, {}, (0, 4)),  # 1 step in 65
         pytest.param({}, {}, (197, 0), marks=on_gpu),
         pytest.param({"top_k": 128, "top_p": 1, "min_p": 0, "temperature": 2}, {}, (197, 0), marks=on_gpu),

@@ -40,29 +40,49 @@ void common_adjustments::follow(const llama_sampler * logit_bias, const llama_sa
     }
 }
 
+void common_adjustments::follow_dry(llama_sampler * dry) {
+    if (!dry || repeats_hold) {
+        return;
+    }
+
+    for (const auto & token : repeats) {
+        add(token.id, 0.0f, 0, 0.0f);
+    }
+
+    repeats      = llama_sampler_dry_peek(dry);
+    repeats_hold = true;
+
+    for (const auto & token : repeats) {
+        add(token.id, 0.0f, 0, token.logit);
+    }
+}
+
 void common_adjustments::accept(llama_token id) {
+    repeats_hold = false;
+
     if (penalties) {
         add(id, 0.0f, 1);
         add(llama_sampler_penalties_peek_leaving(penalties), 0.0f, -1);
     }
 }
 
-void common_adjustments::add(llama_token id, float bias, int32_t count) {
+void common_adjustments::add(llama_token id, float bias, int32_t count, std::optional<float> dry) {
     if (id < 0 || id >= n_vocab) {
         return;
     }
 
     const auto [found, is_new] = places.try_emplace(id, list.size());
     if (is_new) {
-        list.push_back({ id, 0.0f, 0 });
+        list.push_back({ id, 0.0f, 0, 0.0f });
     }
 
     ggml_sample_adjustment & token = list[found->second];
 
     token.bias  += bias;
     token.count += count;
+    token.dry    = dry.value_or(token.dry);
 
-    if (token.bias == 0.0f && token.count == 0) {
+    if (token.bias == 0.0f && token.count == 0 && token.dry == 0.0f) {
         token = list.back();
         places[token.id] = found->second;
 

@@ -4,6 +4,7 @@
 
 #include "ggml-sample.h"
 
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -16,6 +17,9 @@ class common_adjustments {
 public:
     // either sampler may be null
     void follow(const llama_sampler * logit_bias, const llama_sampler * penalties, const common_params_sampling & params, const llama_vocab * vocab);
+
+    // call after follow; the sampler may be null
+    void follow_dry(llama_sampler * dry);
 
     // call before the chain accepts the token
     void accept(llama_token id);
@@ -31,5 +35,8 @@ private:
     std::vector<ggml_sample_adjustment>     list;
     std::unordered_map<llama_token, size_t> places;
 
-    void add(llama_token id, float bias, int32_t count);
+    std::vector<llama_token_data> repeats; // what DRY adds, as listed
+    bool repeats_hold = false;
+
+    void add(llama_token id, float bias, int32_t count, std::optional<float> dry = {});
 };

@@ -38,9 +38,9 @@ common_chain_plan::common_chain_plan(llama_sampler * chain, const common_params_
     int32_t n_seen = 0;
 
     // a disabled sampler is named "?name", and one that was offered to a backend "+name" or "-name"
-    const auto next = [&](std::string_view wanted) -> const llama_sampler * {
+    const auto next = [&](std::string_view wanted) -> llama_sampler * {
         for (; n_seen < llama_sampler_chain_n(chain); ++n_seen) {
-            const llama_sampler * smpl = llama_sampler_chain_get(chain, n_seen);
+            llama_sampler * smpl = llama_sampler_chain_get(chain, n_seen);
             const std::string_view name = llama_sampler_name(smpl);
             if (name.substr(0, 1) != "?") {
                 n_seen += name == wanted;
@@ -54,6 +54,7 @@ common_chain_plan::common_chain_plan(llama_sampler * chain, const common_params_
     const llama_sampler * penalizing = next("penalties");
 
     adjustments.follow(biasing, penalizing, params, vocab);
+    adjustments.follow_dry(next("dry"));
 
     penalties   = { params.penalty_repeat, params.penalty_freq, params.penalty_present };
     n_adjusting = n_seen;

@@ -16,6 +16,7 @@ struct ggml_sample_adjustment {
     int32_t id;
     float   bias;
     int32_t count; // in the window of the penalties
+    float   dry;   // added last
 };
 
 struct ggml_sample_penalties {
@@ -24,7 +25,7 @@ struct ggml_sample_penalties {
     float present;
 };
 
-// what the logit bias sampler and then the penalties sampler make of a logit
+// what the logit bias, penalties and DRY samplers, in this order, make of a logit
 GGML_SAMPLE_FN float ggml_sample_adjust(float logit, struct ggml_sample_adjustment token, struct ggml_sample_penalties penalties) {
     logit += token.bias;
     if (token.count > 0) {
@@ -34,7 +35,7 @@ GGML_SAMPLE_FN float ggml_sample_adjust(float logit, struct ggml_sample_adjustme
         logit  = scaled[logit <= 0.0f];
         logit -= (float) token.count*penalties.freq + penalties.present;
     }
-    return logit;
+    return logit + token.dry;
 }
 
 // In a race every token draws a ticket, and the one with the highest score wins. With the score below, each wins as

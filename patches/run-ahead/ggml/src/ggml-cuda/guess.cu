@@ -40,7 +40,8 @@ static __global__ void guess_adjust(float * logits, const int n_vocab, const gue
     const int i = blockIdx.x*blockDim.x + threadIdx.x;
     ggml_sample_adjustment token = {};
     if (i < params.n_adjusted) {
-        token = { __ldcv(&params.adjusted[i].id), __ldcv(&params.adjusted[i].bias), __ldcv(&params.adjusted[i].count) };
+        token = { __ldcv(&params.adjusted[i].id), __ldcv(&params.adjusted[i].bias), __ldcv(&params.adjusted[i].count),
+                  __ldcv(&params.adjusted[i].dry) };
     }
 
     ggml_cuda_pdl_sync();
