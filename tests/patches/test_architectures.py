@@ -127,3 +127,19 @@ def test_no_plan_reads_memory_that_was_reused(plan_harness, models):
         found = dict(zip((model.stem for model in models), pool.map(plans, models), strict=True))
     assert sum("products" in plan for plan in found.values()) > 0.9 * len(models)
     assert {name: stale for name, plan in found.items() if (stale := re.findall(r"stale:\S*", plan))} == {}
+
+
+def test_every_model_reuses_its_graph_and_prepares_its_steps_to_the_same_logits(compile_harness, models):
+    command = [compile_harness("reuse_harness"), "40", *(m for m in models if m.match("*.q8.gguf"))]
+
+    def run(**env):
+        lines = subprocess.check_output(command, text=True, env=os.environ | env).splitlines()
+        return {name: rest for name, *rest in map(str.split, lines)}
+
+    found, anew = run(), run(LLAMA_GRAPH_REUSE_DISABLE="1")
+    # There are three contexts. Each builds a graph, and one more where the first step clears a recurrent state.
+    assert [
+        name for name, (built, unprepared, _) in found.items() if int(built) > 6 or int(unprepared) > 3
+    ] == []
+    assert [name for name in anew if anew[name][2] != found[name][2]] == []
+    assert found and min(int(built) for built, _, _ in anew.values()) > 100

@@ -151,6 +151,14 @@ def test_windows_and_states_take_a_step_back(builds, without_host_patches, shrun
     assert right > 600 and wrong > 0
 
 
+def test_latent_attention_runs_ahead_in_the_default_slots(builds, without_host_patches, shrunk, tmp_path):
+    model, args = shrunk("glm47-flash"), ("-c", 1024, "-ub", 32)
+    with serve(builds[0], model, tmp_path, *PLACEMENT, *args, "-lv", 5, env=FORCED) as (_, server):
+        answers = stops_and_wrong_guesses(Talk(server))
+        assert server.log.count("guess_is_right: yes") > 600
+    assert answers == without_host_patches(model, stops_and_wrong_guesses, *args)
+
+
 @pytest.mark.parametrize("flags", ["", "--spec-type ngram-simple --spec-ngram-simple-size-n 2"])
 def test_the_soak_passes_with_every_step_run_ahead(builds, tiny_model, flags):
     script = [
