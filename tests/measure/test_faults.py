@@ -12,6 +12,7 @@ from forkctl.errors import InputError
 from forkctl.host import gpu
 from forkctl.measure import environment
 from forkctl.measure.child import Cancelled
+from forkctl.measure.drivers._client import Client
 from forkctl.measure.execute import lanes, resuming, schedule
 from forkctl.measure.fill import fill
 from forkctl.measure.order import Order
@@ -22,6 +23,13 @@ CPU = [lanes.Lane()]
 def measured(folder, chosen=CPU, **options):
     schedule.measure(folder, chosen, **options)
     return folder.read().measurements
+
+
+@pytest.fixture
+def new_children():
+    """Without those of the tests that this process happened to run before."""
+    earlier = set(psutil.Process().children(recursive=True))
+    return lambda: set(psutil.Process().children(recursive=True)) - earlier
 
 
 @pytest.mark.parametrize(
@@ -47,19 +55,40 @@ def measured(folder, chosen=CPU, **options):
         ),
     ],
 )
-def test_a_fault_fails_its_own_cell_with_the_cause(faulty_run, fault, cause):
+def test_a_fault_fails_its_own_cell_with_the_cause(faulty_run, new_children, fault, cause):
     folder = faulty_run(env={"FAULT": [fault, None]}, timeout="4s" if "limit" in cause else "60s")
     bad, good = measured(folder)
     assert cause in bad.failure and bad.sample is None
     assert 0 < (folder.path / bad.log).stat().st_size < 3 << 20
     assert good.sample.tokens_per_second == pytest.approx(1000 * 7 / 8)
-    assert not psutil.Process().children(recursive=True)
+    assert not new_children()
 
 
 @pytest.mark.slow
-def test_a_server_that_ignores_sigterm_is_killed(faulty_run):
+def test_a_server_that_ignores_sigterm_is_killed(faulty_run, new_children):
     assert measured(faulty_run(env={"FAULT": "deaf"}))[0].sample
-    assert not psutil.Process().children(recursive=True)
+    assert not new_children()
+
+
+@pytest.mark.parametrize("late_attempts", [2, 3])
+def test_streams_that_miss_each_other_fail_only_the_third_time(faulty_run, monkeypatch, late_attempts):
+    stream, attempts = Client.stream, []
+
+    def by_a_made_up_clock(client, body):
+        delay = 0
+        if body["id_slot"]:
+            attempts.append(body)
+            delay = 10**9 * (len(attempts) <= late_attempts)
+        lines = b"".join(chunk for _, chunk in stream(client, body)[1]).splitlines(keepends=True)
+        return 0, [(delay + 10**6 * number, line) for number, line in enumerate(lines, 1)]
+
+    monkeypatch.setattr(Client, "stream", by_a_made_up_clock)
+    (found,) = measured(faulty_run(concurrency=2, requests=2))
+    assert len(attempts) == 3
+    if late_attempts == 3:
+        assert "never ran at the same time" in found.failure
+    else:
+        assert found.sample.tokens_per_second == pytest.approx(2 * 500)
 
 
 def test_a_cell_that_fails_the_same_way_twice_is_left(faulty_run):

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 DEFAULT = "server"
 SERVED_MODEL = "served"
 """The model of a matrix that names none, and has only running servers: whichever they serve."""
+NEVER_TOGETHER = "the streams never ran at the same time"
+"""A busy machine can cause this too, by holding one short stream up. So such a measurement is taken again."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from forkctl.measure.child import CellError
-from forkctl.measure.drivers import _loops, _stream, _timing
+from forkctl.measure.drivers import NEVER_TOGETHER, _loops, _stream, _timing
 from forkctl.measure.drivers._load import Failed, Load, Turn
 from forkctl.measure.drivers._timing import Pace
 from forkctl.measure.job import Job
@@ -14,7 +14,6 @@ from forkctl.runs import served
 from forkctl.runs.record import Clock, Sample, Stream, Window, token_p99
 from forkctl.runs.served import Served
 
-_NEVER_TOGETHER = "the streams never ran at the same time"
 _NAMED_FAILURES = 3
 
 
@@ -125,8 +124,8 @@ def _of_all_streams(job: Job, load: Load, notes: list[str]) -> float | None:
         if speed := _while_all_run(load):
             return speed
         if not s.prompts and s.clock == "program":
-            raise CellError(f"{_NEVER_TOGETHER}; raise `generate`, or the slots (-np)")
-        notes.append(f"The speed is that of the whole load, prompts included, since {_NEVER_TOGETHER}.")
+            raise CellError(f"{NEVER_TOGETHER}; raise `generate`, or the slots (-np)")
+        notes.append(f"The speed is that of the whole load, prompts included, since {NEVER_TOGETHER}.")
     ns = max(turn.generation.ended_ns for turn in turns) - min(turn.sent_ns for turn in turns)
     return 1e9 * sum(turn.generation.total for turn in turns) / ns
 

@@ -22,6 +22,8 @@ from forkctl.runs.record import Cell, Measurement, Output, Sample
 
 log = logging.getLogger(__name__)
 
+_ATTEMPTS_TO_OVERLAP = 3
+
 
 class Worker:
     def __init__(self, folder: RunFolder) -> None:
@@ -50,9 +52,12 @@ class Worker:
         )
 
     def measure(self, cell: Cell, round: int, lane: Lane, sitting: str) -> Measurement:
-        measurement, whole = pauses.unbroken(
-            lambda: self._attempt(cell, round, lane, sitting), f"the measurement of cell {cell.id}"
-        )
+        for _ in range(_ATTEMPTS_TO_OVERLAP):
+            measurement, whole = pauses.unbroken(
+                lambda: self._attempt(cell, round, lane, sitting), f"the measurement of cell {cell.id}"
+            )
+            if drivers.NEVER_TOGETHER not in (measurement.failure or ""):
+                break
         if not whole:
             disturbances = (*measurement.conditions.disturbances, "forkctl was paused")
             conditions = measurement.conditions.model_copy(update={"disturbances": disturbances})
