@@ -27,6 +27,8 @@ TESTED_ELSEWHERE = {
 }
 """These need GitHub, a GPU or minutes of their own. Here their words are only parsed, by test_pages.py."""
 
+QUICK = "--rounds 2 --requests 1 --seed 1 --args='-t 1' --no-check-output"
+
 
 class Reader:
     """Types a page's commands into a shell. The fork's finished builds are reused, so nothing compiles."""
@@ -73,7 +75,7 @@ def table_heads(output):
 def test_the_tutorial(cpu_build, stock_build, real_model, tmp_path):
     reader, page = Reader(tmp_path, [cpu_build, stock_build]), ROOT / "docs/tutorial.md"
     cheaper = {
-        "forkctl run": " --rounds 2 --requests 1 --generate 4 --args='-t 1' --no-check-output",
+        "forkctl run": f" --generate 4 {QUICK}",
         "forkctl serve": " --dry-run",
         "forkctl quality": " --context 32 --chunks 1",
     }
@@ -100,9 +102,11 @@ def cheap(line, model):
         r" --lean| --rounds auto": "",
         r"(forkctl serve \S+)": r"\1 --dry-run",
         r"llama-server .*": "llama-server --version",
-        r"(forkctl run .*)": r"\1 --rounds 2 --generate 8 --requests 1 --args='-t 1' --no-check-output",
+        r"(forkctl run .*)": rf"\1 --generate 8 {QUICK}",
         r"(forkctl quality .*)": r"\1 --context 32 --chunks 1 | grep -E 'equivalent|worse'",
-        r"(slower |ttft=)\d+": r"\g<1>99",  # so that noise cannot fail a gate
+        # Noise must not fail a gate, and a busy machine easily doubles so short a wait.
+        r"slower \d+": "slower 99.9",
+        r"ttft=\d+": "ttft=999999",
     }.items():
         line = re.sub(pattern, instead, line)
     return line

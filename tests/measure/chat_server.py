@@ -169,6 +169,7 @@ def create(server, tmp_path):
 
     def create_(**keys):
         keys = {"build": server.url, "generate": 12, "prompts": "chat", "requests": 2, "rounds": 1} | keys
+        keys.setdefault("seed", 1)  # it picks the prompts
         loaded = matrix.load(None, {key: value for key, value in keys.items() if value}, on_gpu=False)
         return Experiment(loaded, None).create(tmp_path / "run", ["forkctl", "run"])
 

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache")]
 def run(forkctl, cpu_build, tmp_path):
     def run_(*words, status=0):
         words = (*words, "--build", cpu_build.bin_dir, "--rounds", 1, "--args=-t 1", "--no-check-output")
-        forkctl("run", *words, "-o", tmp_path / "run", cwd=ROOT, status=status)
+        forkctl("run", *words, "--seed", 1, "-o", tmp_path / "run", cwd=ROOT, status=status)
         return load_run(tmp_path / "run").measurements
 
     return run_

@@ -115,7 +115,7 @@ def test_the_fork_is_identical_to_stock_and_one_bad_cell_spoils_no_other(command
 def test_a_wrong_rope_base_is_not_called_harmless(command, real_model, tmp_path):
     words = ["--model", real_model, "--build", "cpu", "--generate", 4, "--prompt", 0, "--rounds", 1]
     words += ["--args=-t 1", "--args=-t 1 -fa off", "--args=-t 1 --rope-freq-base 10000"]
-    command("run", *words, "-o", tmp_path / "run", status=None)
+    command("run", *words, "--seed", 1, "-o", tmp_path / "run", status=None)
     quick = json.loads(command("report", tmp_path / "run", "--format", "json").stdout)["cells"]
     assert [cell["output"]["flagged"] for cell in quick] == [False, False, True]
 

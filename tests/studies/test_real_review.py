@@ -24,6 +24,7 @@ def test_a_pull_request_that_swaps_two_operands_does_harm(forkctl, real_model, t
     forkctl("init", fork, "--empty", "--upstream", upstream.path, "--ref", "master")
 
     workload = ["--model", real_model, "--generate", 8, "--prompt", 0, "--args=-t 1", "--rounds", 2]
+    workload += ["--seed", 1]  # a broken model may sample half a character
     skips = ["--skip", "op-tests", "--skip", "op-speed", "--skip", "quality"]
     page = forkctl("review", "pull/1/head", "--build", "cpu", *workload, *skips, cwd=fork, status=1).stdout
 

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from forkctl.errors import InputError
@@ -61,8 +62,11 @@ def test_later_turns_carry_the_servers_answer(replay):
 def test_recorded_times_are_kept_with_conversations_side_by_side(server, replay):
     server.pause = 0.01
     times = {"a": 100, "b": 100.05, "a1c": 100.8}
-    _, sent = replay(*(chat(*t, timestamp=at, max_tokens=40) for t, at in times.items()), rate="recorded")
-    assert [body["at"] - sent[0]["at"] for body in sent] == pytest.approx([0, 0.05, 0.8], abs=0.2)
+    log = (chat(*texts, timestamp=at, max_tokens=40) for texts, at in times.items())
+    folder, sent = replay(*log, rate="recorded", rounds=4)
+    began = [[m.sample.window.began] for m in folder.read().measurements]
+    late = np.reshape([body["at"] for body in sent], (4, 3)) - began - [0, 0.05, 0.8]
+    assert late.min() >= 0 and late.min(axis=0).max() < 0.2, "a busy machine delays only some rounds"
 
 
 def test_recorded_times_must_be_there(replay):

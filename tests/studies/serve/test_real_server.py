@@ -42,6 +42,8 @@ def test_the_server_takes_forkctls_place(cpu_build, small_gguf, tmp_path, number
     with started(tmp_path, "serve", small_gguf, "--build", cpu_build.bin_dir, "--", *flags) as (process, url):
         assert os.path.samefile(f"/proc/{process.pid}/exe", cpu_build.program("llama-server"))  # noqa: PTH121
         assert url.startswith("http://127.0.0.1:")
+        # llama-server loses a signal that comes before its loop has begun, and this is answered by that loop.
+        assert httpx.get(f"{url}/slots", headers={"X-Api-Key": "sesame"}, trust_env=False).status_code == 200
         assert httpx.get(f"{url}/props", trust_env=False).status_code == 401
         process.send_signal(number)
         assert process.wait(30) == 0
