@@ -99,6 +99,19 @@ def test_a_branch_of_another_repository(world, monkeypatch, reachable):
     assert series_status(world.fork).patches[-1].origin.startswith(f"{world.folder}/clone#topic, commit:")
 
 
+def test_upstreams_commits_are_not_imported_because_it_cannot_be_reached(world, monkeypatch):
+    git(world.folder, "clone", "-q", "upstream", "clone")
+    branch(
+        world.folder / "clone", ("server : go faster (#123)", other(l1="later")), ("Mine", {"mine": "x\n"})
+    )
+    shutil.rmtree(world.upstream)
+    monkeypatch.chdir(world.folder)
+    with pytest.raises(InputError, match="go faster") as error:
+        importing.start(world.fork, "clone#topic")
+    importing.start(world.fork, "clone#" + error.value.fix.split()[1])
+    assert added(world) == ["Mine"]
+
+
 def test_a_branch_of_the_checkout(world):
     world.git("switch", "-q", "-c", "idea", "HEAD~")
     commit(world.checkout, "An idea", other(l10="idea"))

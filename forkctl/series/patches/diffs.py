@@ -86,6 +86,8 @@ class Hunk:
     """Each starts with a space, `-` or `+`, and ends with its line break if the file has one there."""
     padded: bool = False
     """Whether the text ended early, and blank context is assumed, which editors trim."""
+    heading: str = ""
+    """What follows the numbers, usually the start of the function that it is in."""
 
     @property
     def old(self) -> list[str]:
@@ -231,7 +233,8 @@ def _hunk(lines: Sequence[str], at: int, first: int) -> tuple[Hunk, int]:
     if all(text[0] == " " for text in body):
         raise PatchError(line, "this hunk changes nothing within the lines that it counts.", _RECOUNT)
     start, new_start = (max(0, int(header[group]) - (header[group + 1] != "0")) for group in (1, 3))
-    return Hunk(line, start, new_start, (*body, *[" \n"] * old), padded=bool(old)), at
+    heading = header.string[header.end() :].strip()
+    return Hunk(line, start, new_start, (*body, *[" \n"] * old), bool(old), heading), at
 
 
 def _file(header: re.Match[str], line: int, hunks: tuple[Hunk, ...]) -> FileDiff:

@@ -1,7 +1,7 @@
-"""What `git apply` does not say or do: where GNU patch puts a hunk, whether that is a guess, and why one misfits."""
+"""What `git apply` does not say or do: where GNU patch puts a hunk, and why one misfits."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from forkctl.series.patches.diffs import Hunk, PatchError
@@ -20,18 +20,17 @@ def places(lines: list[str], text: list[str]) -> list[int]:
 
 
 def place(
-    path: str, lines: list[str], hunks: Sequence[Hunk], *, changed: bool
-) -> tuple[list[Hunk], list[Hunk]]:
-    """The hunks without context, at the lines where GNU patch puts them, and those for which that is a guess.
+    path: str, lines: list[str], hunks: Sequence[Hunk], settled: Mapping[Hunk, int], *, changed: bool
+) -> list[Hunk]:
+    """The hunks without context, at the lines where GNU patch puts them, unless they are `settled` elsewhere.
 
-    GNU patch adds the offset of the last hunk to a hunk's line number and git does not, so they disagree in
-    code that repeats itself. `changed` tells that the file is not the one that the diff was made from.
+    `changed` tells that the file is not the one that the diff was made from.
     """
     placed, guessed = [], []
     offset = done = 0
     for hunk in hunks:
         found, (head, tail) = places(lines, hunk.old), hunk.context
-        at = _search(lines, hunk, hunk.start + offset, done)
+        at = settled[hunk] if hunk in settled else _search(lines, hunk, hunk.start + offset, done)
         if at is None and len(found) == 1:  # such as hunks out of order, which git takes
             at = found[0]
         if at is None or at not in found:
@@ -55,7 +54,7 @@ def place(
             raise MisfitError(
                 hunk.line, f"the patch and {path} disagree on the line break at the file's end."
             )
-    return exact, guessed
+    return exact
 
 
 def _search(lines: list[str], hunk: Hunk, guess: int, done: int) -> int | None:
@@ -75,9 +74,14 @@ def _search(lines: list[str], hunk: Hunk, guess: int, done: int) -> int | None:
     return None if old else guess
 
 
+def agreement(lines: list[str], hunk: Hunk) -> Counter[int]:
+    """How many of a hunk's old lines are right, for each place where it could start."""
+    return Counter(at - i for i, line in enumerate(hunk.old) for at in places(lines, [line]) if at >= i)
+
+
 def likeliest(lines: list[str], hunk: Hunk) -> int:
     """Where the most of a hunk's old lines are, for one that fits nowhere."""
-    votes = Counter(at - i for i, line in enumerate(hunk.old) for at in places(lines, [line]) if at >= i)
+    votes = agreement(lines, hunk)
     stated = min(hunk.start, len(lines))
     return max(votes, key=lambda at: (votes[at], -abs(at - stated)), default=stated)
 

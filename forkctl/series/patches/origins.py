@@ -14,7 +14,7 @@ from forkctl.series.commits import Description
 from forkctl.series.git import Git
 from forkctl.series.patches.diffs import PatchError
 from forkctl.series.patches.mail import Mail
-from forkctl.series.patches.patching import Blob, Change, listing
+from forkctl.series.patches.patching import Blob, Change, Result, listing
 from forkctl.series.upstream import remote, store
 
 log = logging.getLogger(__name__)
@@ -62,11 +62,19 @@ def find(git: Git, tree: str, change: Change, search: Iterable[None]) -> Origina
     return None
 
 
-def exact(git: Git, tree: str, change: Change, search: Iterable[None] = ()) -> Original | None:
-    """`recover`, if the patch names every file that it was made from, and the search brings them all."""
-    named = all(blob.id for blob in wanted(change).values())
-    found = named and any(not _lacks_blobs(git, change) for _ in chain([None], search))
-    return recover(git, tree, change) if found else None
+def disputing(
+    git: Git, tree: str, change: Change, result: Result, search: Iterable[None] = ()
+) -> Original | None:
+    """The original files, if they can be had and show that a hunk went to a twin of its place in `tree`.
+
+    The twin may be the only place that still fits, if upstream has changed the right one.
+    """
+    if not (result.changed and any(not _lacks_blobs(git, change) for _ in chain([None], search))):
+        return None
+    original = recover(git, tree, change)
+    if not (original and (result.has_twins or change.apply(git, original.before).has_twins)):
+        return None
+    return None if original.onto(git, tree) == three_way.Merge(result.tree) else original
 
 
 def _lacks_blobs(git: Git, change: Change) -> bool:

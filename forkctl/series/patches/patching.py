@@ -4,14 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from forkctl.errors import CommandError
 from forkctl.series import commits
 from forkctl.series.commits import decode, encode
 from forkctl.series.git import Git, is_disk_full
-from forkctl.series.patches import hunks, paths
+from forkctl.series.patches import hunks, paths, twins
 from forkctl.series.patches.diffs import FileDiff, Hunk, Parts, PatchError
 from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
@@ -26,8 +26,10 @@ class Blob(NamedTuple):
 
 class Result(NamedTuple):
     tree: str
-    guessed: tuple[Hunk, ...]
-    """Those that were not at their line and fit in several places, of which the tool takes the nearest."""
+    changed: bool
+    """Whether an `index` line names another file than the one that was patched."""
+    has_twins: bool
+    """Whether a hunk fits in several places."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Change:
     def apply(self, git: Git, tree: str) -> Result:
         """Uses the index, so `git` is a scratch repository."""
         git.run("read-tree", tree)
-        guessed: list[Hunk] = []
+        any_changed = has_twins = False
         for group in self.groups:
             present = listing(git, tree)
             sources = [diff for diff in group if diff.kind != "create"]
@@ -64,15 +66,16 @@ class Change:
             for diff in group:
                 blob = None if diff.kind == "create" else present[diff.old]
                 lines, todo = texts.get(diff.old, []) if blob else [], list(diff.hunks)
-                original = blob and diff.ids[0] and blob.id.startswith(diff.ids[0])
+                original = bool(blob and diff.ids[0] and blob.id.startswith(diff.ids[0]))
+                changed = bool(blob and diff.ids[0] and not original)
+                settled = twins.settle(diff.old, lines, todo, mail=self.mail, original=original)
+                any_changed, has_twins = any_changed or changed, has_twins or bool(settled)
                 bare = [hunk for hunk in todo if hunk.context == (0, 0) and hunk.old != lines]
                 if not self.mail or (bare and original):
-                    changed = bool(blob and diff.ids[0] and not original)
-                    todo, guesses = hunks.place(diff.old, lines, todo, changed=changed)
-                    guessed += guesses
+                    todo = hunks.place(diff.old, lines, todo, settled, changed=changed)
                     options.add("--unidiff-zero")
                 else:
-                    guessed += _guesses(diff, lines, bare)
+                    todo = _for_git(diff, lines, bare, settled)
                 text += _header(diff, blob) + "".join(map(str, todo))
             try:
                 if text:
@@ -80,7 +83,7 @@ class Change:
             except CommandError as failure:
                 raise _refusal(failure, group, texts) from None
             tree = git.text("write-tree")
-        return Result(tree, tuple(guessed))
+        return Result(tree, any_changed, has_twins)
 
 
 def runs_backwards(
@@ -132,15 +135,27 @@ def read_texts(git: Git, blobs: Mapping[str, Blob]) -> dict[str, list[str]]:
     return {path: re.findall(r"[^\n]*\n|[^\n]+", text) for path, text in texts.items()}
 
 
-def _guesses(diff: FileDiff, lines: list[str], bare: Sequence[Hunk]) -> list[Hunk]:
-    """Of a mail. `git am` would put a hunk that has no context at the end of the file."""
+def _for_git(
+    diff: FileDiff, lines: list[str], bare: Sequence[Hunk], settled: Mapping[Hunk, int]
+) -> list[Hunk]:
+    """A mail's hunks, each numbered so that git finds its place first.
+
+    `git am` would put a hunk that has no context at the end of the file.
+    """
     found = {hunk: hunks.places(lines, hunk.old) for hunk in diff.hunks}
     for hunk in diff.hunks:
         if not found[hunk]:
             raise hunks.misfit(diff.old, lines, hunk)
         if hunk in bare and hunk.start + len(hunk.old) != len(lines):
             raise hunks.no_context(diff.old, hunk)
-    return [hunk for hunk in diff.hunks if len(found[hunk]) > 1 and hunk.start not in found[hunk]]
+    starts = {hunk: found[hunk][-1] for hunk in diff.hunks} | dict(settled)
+    numbered = list(diff.hunks)
+    for index, hunk in enumerate(diff.hunks):
+        if hunk in settled:
+            above = (other for other in diff.hunks[:index] if starts[other] < starts[hunk])
+            shift = sum(len(other.new) - len(other.old) for other in above)
+            numbered[index] = replace(hunk, new_start=starts[hunk] + shift)
+    return numbered
 
 
 def _header(diff: FileDiff, blob: Blob | None) -> str:

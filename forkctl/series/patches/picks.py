@@ -16,6 +16,7 @@ from forkctl.series.patches.hunks import MisfitError
 from forkctl.series.patches.mail import Mail
 from forkctl.series.patches.origins import Original
 from forkctl.series.patches.patching import Change, listing, runs_backwards
+from forkctl.series.patches.twins import TwinError
 from forkctl.series.upstream.ranges import Range
 from forkctl.storage import digest
 
@@ -93,6 +94,10 @@ def _original(fork: Fork, git: Git, tree: str, patch: Mail, strip: int | None, n
     change = Change.of(git, tree, patch, strip)
     try:
         result = change.apply(git, tree)
+    except TwinError:
+        if original := origins.find(git, tree, change, origins.gather(fork, patch, change, fetch=True)):
+            return original
+        raise
     except MisfitError:
         original = (
             _already_in(git, tree, patch, strip)
@@ -102,11 +107,8 @@ def _original(fork: Fork, git: Git, tree: str, patch: Mail, strip: int | None, n
         if not original:
             raise
         return original
-    if result.guessed:
-        if exact := origins.exact(git, tree, change, origins.gather(fork, patch, change, fetch=True)):
-            return exact
-        log.warning("A hunk of %s is not at its line and fits in several places. Check the result.", name)
-    return Original(tree, result.tree)
+    search = origins.gather(fork, patch, change, fetch=result.has_twins)
+    return origins.disputing(git, tree, change, result, search) or Original(tree, result.tree)
 
 
 def _already_in(git: Git, tree: str, patch: Mail, strip: int | None) -> Original | None:
@@ -118,7 +120,7 @@ def _already_in(git: Git, tree: str, patch: Mail, strip: int | None) -> Original
         undone = Change.of(git, tree, patch, strip, reverse=True).apply(git, tree)
     except PatchError:
         return None
-    return None if undone.guessed else Original(undone.tree, tree)
+    return Original(undone.tree, tree)
 
 
 def _in_markers(git: Git, tree: str, change: Change, name: str) -> Original | None:

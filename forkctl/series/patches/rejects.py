@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from forkctl.series import commits
 from forkctl.series.git import Git
-from forkctl.series.patches import hunks
+from forkctl.series.patches import hunks, twins
 from forkctl.series.patches.diffs import FileDiff, PatchError
 from forkctl.series.patches.origins import Original
 from forkctl.series.patches.patching import Change, listing, read_texts
@@ -72,9 +72,12 @@ def _edits(diff: FileDiff, lines: list[str]) -> tuple[list[Edit], list[Edit]]:
     sure: list[Edit] = []
     unsure: list[Edit] = []
     for hunk in diff.hunks:
-        at, (head, tail) = hunks.likeliest(lines, hunk), hunk.context
-        start, end = (_align(lines, hunk.old, at, index) for index in (head, len(hunk.old) - tail))
-        is_sure = (head or tail) and len(hunks.places(lines, hunk.old)) == 1
+        changed, (head, tail) = twins.changed_place(lines, hunk), hunk.context
+        at, seen = hunks.likeliest(lines, hunk) if changed is None else changed, list(lines)
+        for twin in () if changed is None else hunks.places(lines, hunk.old):
+            seen[twin : twin + len(hunk.old)] = [""] * len(hunk.old)
+        start, end = (_align(seen, hunk.old, at, index) for index in (head, len(hunk.old) - tail))
+        is_sure = (head or tail) and changed is None and len(hunks.places(lines, hunk.old)) == 1
         (sure if is_sure else unsure).append((start, max(start, end), hunk.new[head : len(hunk.new) - tail]))
     return (sure, unsure) if unsure else ([], sure)
 

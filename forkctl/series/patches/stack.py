@@ -22,8 +22,12 @@ from forkctl.storage import write_atomically
 
 log = logging.getLogger(__name__)
 
-READER = 4
+READER = 5
 """Raise it when the same patch files can give other commits than before."""
+
+
+class UnfitError(ForkctlError):
+    """A patch is well formed, but has no certain place in the files."""
 
 
 class Entry(NamedTuple):
@@ -40,7 +44,10 @@ def tip(base: str, entries: Sequence[Entry]) -> str:
 def gives(git: Git, patch: PatchFile, parent: str, tree: str) -> bool:
     """Whether the patch makes `tree` of `parent` as it is, with no merge."""
     try:
-        return folders.add(git, change_of(git, parent, patch).apply(git, parent).tree, patch.files) == tree
+        change = change_of(git, parent, patch)
+        result = change.apply(git, parent)
+        fits = folders.add(git, result.tree, patch.files) == tree
+        return fits and not origins.disputing(git, parent, change, result)
     except (PatchError, folders.TakenError):
         return False
 
@@ -96,7 +103,7 @@ class _Builder:
             cause, fix = f"patches/{patch.name}:{error.line}: {error.cause}", error.fix
             if not isinstance(error, MisfitError):
                 raise ForkctlError(cause, fix) from None
-            raise ForkctlError(
+            raise UnfitError(
                 f"patches/{patch.name} does not apply to upstream {self.base[:9]}:\n  {cause}",
                 fix or self.fix or _advice(patch),
             ) from None
@@ -114,27 +121,25 @@ class _Builder:
         except MisfitError as error:
             if not (original := origins.find(self.git, parent, change, self._search(patch, change))):
                 raise
-            merge = original.onto(self.git, parent)
-            if merge.conflicts:
-                cause = f"{error.cause} A three-way merge conflicts in {', '.join(merge.conflicts)}."
-                raise MisfitError(error.line, cause) from None
-            if not self.fix and merge.tree != self.git.tree(parent):
-                log.warning(
-                    "patches/%s was made for other code, and is merged three-way. Run `forkctl export` to store "
-                    "the result: another machine may lack the files that it was made from.",
-                    patch.name,
-                )
-            return merge.tree
-        for hunk in result.guessed[:1]:
-            doubt = "this hunk is not at its line and fits in several places"
-            original = origins.exact(self.git, parent, change)
-            if not original or (merge := original.onto(self.git, parent)).conflicts:
-                log.warning(
-                    "patches/%s:%d: %s. Check that the nearest is right.", patch.name, hunk.line, doubt
-                )
-            elif merge.tree != result.tree:
-                raise MisfitError(hunk.line, f"{doubt}, and the nearest is not the one that it was made for.")
+            return self._merged(parent, patch, original, error.line, error.cause)
+        if original := origins.disputing(self.git, parent, change, result):
+            cause = "a hunk fits here only in a twin of the place that it was made for."
+            return self._merged(parent, patch, original, change.groups[0][0].line, cause)
         return result.tree
+
+    def _merged(
+        self, parent: str, patch: PatchFile, original: origins.Original, line: int, cause: str
+    ) -> str:
+        merge = original.onto(self.git, parent)
+        if merge.conflicts:
+            raise MisfitError(line, f"{cause} A three-way merge conflicts in {', '.join(merge.conflicts)}.")
+        if not self.fix and merge.tree != self.git.tree(parent):
+            log.warning(
+                "patches/%s was made for other code, and is merged three-way. Run `forkctl export` to store "
+                "the result: another machine may lack the files that it was made from.",
+                patch.name,
+            )
+        return merge.tree
 
     def _search(self, patch: PatchFile, change: Change) -> Iterator[None]:
         """An earlier patch makes the files that a later one starts from, once its own are there."""

@@ -1,6 +1,5 @@
 """Finds the commits that a branch, a pull request or a range adds, with as little history as will tell."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from pathlib import Path
 from forkctl.errors import ForkctlError, InputError
 from forkctl.fork import Fork
 from forkctl.series.upstream import fetching, remote, store
-
-log = logging.getLogger(__name__)
 
 _MAIN = ("refs/heads/master", "refs/heads/main", "HEAD")
 _FETCHED = [
@@ -103,17 +100,26 @@ def _main_branches(fork: Fork, url: str, ref: str, tip: str, sources: dict[str, 
         known = [_fetch(fork, url, name, sources) for name in remote.listed(url, *_FETCHED)]
         for commit in known:
             _deepen(tip, [commit], sources)
-        if not (known := [commit for commit in known if not git.is_ancestor(tip, commit)]):
-            log.warning(
-                "Upstream cannot be reached, so only the pin and the repository's own main branch are left out."
-            )
-        found += known
+        found += [commit for commit in known if not git.is_ancestor(tip, commit)]
         if sources[fork.upstream.commit] == upstream:
             del sources[fork.upstream.commit]
+        _require_none_merged(ref, tip, [fork.upstream.commit, *found], sources)
     head = heads.get("HEAD")
     if not pull and head in found and head != heads.get(first or "") and Path(url, ".git").exists():
         _require_unshared(ref, tip, head, [fork.upstream.commit, *(o for o in found if o != head)], sources)
     return found
+
+
+def _require_none_merged(ref: str, tip: str, others: Sequence[str], sources: Mapping[str, str]) -> None:
+    """Without upstream's branch, its later commits are known by the pull request that ends their subjects."""
+    _deepen(tip, others, sources)
+    git = store.repository()
+    own = git.text("log", "--topo-order", "--format=%H %s", tip, "--not", *others, "--")
+    if merged := re.search(r"(?m)^(\w{40}) (.*\(#\d+\))$", own):
+        raise InputError(
+            f"Upstream cannot be reached, and `{ref}` has a commit that looks like one of upstream's: {merged[2]}.",
+            f"Write {merged[1]}..{ref} for what follows it, or pin..{ref} to take it too.",
+        )
 
 
 def _require_unshared(
