@@ -56,6 +56,11 @@ def require_fit(planned: Build | Recipe, wanted: Wanted) -> BuildRecord:
             f"{planned.name} was not built by forkctl, so nothing is known of how it was made.",
             "Package a profile, such as release or release-cpu.",
         )
+    if isinstance(planned, Build) and not (planned.bin_dir.parent / components.FILE).exists():
+        raise InputError(
+            f"{planned.name} has no list of the libraries that are built into it, so its SBOM would lack them.",
+            f"Delete {planned.bin_dir.parent}, and build it again.",
+        )
     if (reasons := objections(made)) and not wanted.force:
         raise InputError(
             f"{planned.name} is not fit for release: {'; '.join(reasons)}.",

@@ -1,7 +1,6 @@
 """A release's software bill of materials, in CycloneDX."""
 
 import base64
-import logging
 import re
 import uuid
 from collections.abc import Iterable, Mapping
@@ -27,8 +26,6 @@ from packageurl import PackageURL
 
 from forkctl.builds import components
 from forkctl.builds.binaries import BuildRecord
-
-log = logging.getLogger(__name__)
 
 _hash = HashTypeFactory().from_hashlib_alg
 
@@ -56,10 +53,7 @@ def render(record: BuildRecord, folder: Path, hashes: Mapping[str, str], needed:
         _llama_cpp(record),
         *(Component(bom_ref=name, name=name, description=system) for name in needed),
     ]
-    if (folder / components.FILE).exists():
-        parts += {str(part.bom_ref): part for part in map(_third_party, components.read(folder))}.values()
-    else:
-        log.warning("The SBOM lacks the vendored libraries: delete %s and build it again.", folder)
+    parts += {str(part.bom_ref): part for part in map(_third_party, components.read(folder))}.values()
     bom = Bom(
         components=parts,
         serial_number=uuid.uuid5(uuid.NAMESPACE_OID, repr((record.id, sorted(hashes.items())))),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forkctl import process, storage
-from forkctl.builds import archive, installed
+from forkctl.builds import archive, installed, strangers
 from forkctl.builds.binaries import Build
 from forkctl.builds.toolchain import cuda
 from forkctl.errors import ForkctlError, InputError
@@ -31,11 +31,15 @@ class Unpacked:
 def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
     """Unpacks the archive, and its companion if that lies beside it, into a temporary folder.
 
-    With a public `key`, nothing is unpacked or run unless that key signed it. Without one, what runs is confined
-    if the system can do that.
+    With a public `key`, nothing is unpacked or run unless that key signed it. Without one, what runs is confined.
     """
     if not path.is_file():
         raise InputError(f"There is no archive at {path}.", "Name a .tar.gz made by `forkctl package`.")
+    if not (key or strangers.trusted()) and (cause := confinement.obstacle()):
+        raise ForkctlError(
+            f"Nothing shows who made {path.name}, and this system cannot confine its programs: {cause}.",
+            "Give the publisher's key with --key. If you trust the archive, put --trust-refs after `forkctl`.",
+        )
     companion = archive.beside(path, archive.COMPANION)
     findings = [*_check_signatures(path, companion, key), *filter(None, map(_check_hash, _others(path)))]
     with tempfile.TemporaryDirectory(prefix="forkctl-verify-") as scratch:
@@ -59,7 +63,7 @@ def verified(path: Path, key: Path | None = None) -> Iterator[Unpacked]:
         findings += [f"Its manifest warns: {reason}." for reason in manifest["not_fit_for_release"]]
         if companion.is_file():
             findings.append(_unpack_checked(companion, Path(scratch)))
-        build = replace(Build.open(tops[0], path.name), unsigned=not key and not confinement.obstacle())
+        build = replace(Build.open(tops[0], path.name), unsigned=not key)
         package.check_relocatable(build)
         environment, finding = _resolve_libraries(build)
         yield Unpacked(build, environment, (*findings, finding))

@@ -198,6 +198,25 @@ def test_the_programs_of_an_archive_are_confined_unless_a_key_vouches_for_it(mak
             assert expected in child.answer(["/bin/sh", "-c", f"cat {key}"], {}, 60, unpacked.build)
 
 
+def test_an_unsigned_archive_is_not_run_where_it_cannot_be_confined(make_fork, tmp_path, monkeypatch):
+    key, public = new_key(tmp_path / "key")
+    path = package.package(builder.obtain(make_fork(), "cpu"), tmp_path / "dist", package.Wanted(key=key))[0]
+    monkeypatch.setattr(confinement, "obstacle", lambda: "it has no Landlock")
+    monkeypatch.delenv("FORKCTL_TRUST_REFS", raising=False)
+    with pytest.raises(ForkctlError, match="cannot confine its programs"):
+        check(path)
+    assert "signed by" in check(path, public)
+    monkeypatch.setenv("FORKCTL_TRUST_REFS", "1")
+    assert "signature was not checked" in check(path)
+
+
+def test_a_build_that_does_not_list_its_libraries_gets_no_sbom_without_them(make_fork, tmp_path):
+    build = builder.obtain(make_fork(), "cpu")
+    (build.bin_dir.parent / "components.json").unlink()
+    with pytest.raises(ForkctlError, match="SBOM would lack them"):
+        package.package(build, tmp_path / "dist")
+
+
 @pytest.mark.parametrize("name", ["{}.oci.tar", "{}.notes.md", "forkctl_programs_cpu-1-py3-none-any.whl"])
 def test_every_file_of_the_release_needs_its_signature_and_hash(make_fork, tmp_path, name):
     key, public = new_key(tmp_path / "key")
