@@ -89,6 +89,14 @@ class Target:
         text = self.help(program)
         return text is None or flag in arguments.flags_in_help(text)
 
+    def mentions(self, program: str, name: str) -> bool:
+        """Whether the program's code has this text, as it must in order to read a field of that name."""
+        if not self.recipe:
+            return any(f"{name}\0".encode() in file.read_bytes() for file in self.build.code_of(program))
+        source = self.recipe.source
+        search = ("grep", "-qF", f'"{name}"', source.tree, "--", *_SOURCES[program])
+        return Git(source.git_dir).run(*search, check=False).returncode == 0
+
     def _help(self, program: str) -> str | None:
         text = "" if self.recipe else self._ask(program, "--help")
         return text if "--model" in text else None

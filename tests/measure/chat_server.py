@@ -27,6 +27,7 @@ class ChatServer(ThreadingHTTPServer):
         self.keys_seen, self.cache, self.slots = set(), [], 1000
         self._ends, self._queueing = [], threading.Lock()
         self.reads = {"top_k"}
+        self.reading = 0  # the seconds that the prompt of a timed request takes
         self.requests, self.closing = [], threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -110,7 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"data: <html>\n\n" if fault == "html" else b'data: {"choices": [7]}\n\n')
         if fault == "no-stream":
             return
-        self.due = server.wait_for_slot(body["max_tokens"] * server.pause)
+        reading = server.reading if body["max_tokens"] == 12 else 0
+        self.due = server.wait_for_slot(reading + body["max_tokens"] * server.pause) + reading
         self.generate(body, fault)
 
     def generate(self, body, fault):

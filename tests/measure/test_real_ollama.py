@@ -6,8 +6,12 @@ import subprocess
 
 import pytest
 
+from forkctl.errors import InputError
 from forkctl.measure import child
+from forkctl.measure.drivers import endpoint
+from forkctl.measure.traffic import fields
 from forkctl.runs.folder import load_run
+from tests.measure.test_real_fields import plan
 from tests.real import from_conda_forge
 
 pytestmark = pytest.mark.slow
@@ -54,3 +58,12 @@ def test_a_prompt_that_it_cuts_fails_the_cell(run, depth):
 
 def test_a_field_that_it_ignores_is_refused(run):
     assert "Ollama ignores `top_k`" in run("--request", "top_k=1,40", status=2).stderr
+
+
+def test_it_is_known_behind_a_proxy_and_reads_the_fields_that_are_listed(ollama, monkeypatch):
+    monkeypatch.setattr(endpoint, "_VERSIONS", ())
+    with pytest.raises(InputError, match="Ollama ignores `tool_choice`"):
+        plan(ollama, "tiny", tool_choice="none")
+    (job,) = plan(ollama, "tiny").jobs
+    asked = fields.KNOWN - {"stop"}  # it takes any value there
+    assert {name for name in asked if endpoint._checks_field(job, name)} == fields.OLLAMA & asked

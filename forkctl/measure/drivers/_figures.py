@@ -125,7 +125,7 @@ def _of_all_streams(job: Job, load: Load, notes: list[str]) -> float | None:
             return speed
         if not s.prompts and s.clock == "program":
             raise CellError(f"{NEVER_TOGETHER}; raise `generate`, or the slots (-np)")
-        notes.append(f"The speed is that of the whole load, prompts included, since {NEVER_TOGETHER}.")
+        return _while_any_runs(load)
     ns = max(turn.generation.ended_ns for turn in turns) - min(turn.sent_ns for turn in turns)
     return 1e9 * sum(turn.generation.total for turn in turns) / ns
 
@@ -139,6 +139,16 @@ def _while_all_run(load: Load) -> float:
         return 0
     made = (np.interp([start, end], c.times_ns, c.counts, left=0) for own in curves for c in own)
     return float(1e9 * sum(after - before for before, after in made) / (end - start))
+
+
+def _while_any_runs(load: Load) -> float | None:
+    """For streams that took turns. The time in which the server only read prompts is left out."""
+    curves = sorted((c for turn in load.turns if (c := _curve(turn)).counts), key=lambda c: c.times_ns[0])
+    ns = reached = 0
+    for curve in curves:
+        ns += max(0, curve.times_ns[-1] - max(curve.times_ns[0], reached))
+        reached = max(reached, curve.times_ns[-1])
+    return 1e9 * sum(curve.counts[-1] - curve.counts[0] for curve in curves) / ns if ns else None
 
 
 def _curve(turn: Turn) -> Pace | _stream.Generation:

@@ -16,6 +16,7 @@ _LLAMA_NAMES = {"temp": "temperature", "repetition_penalty": "repeat_penalty", "
 _FLAGS_ONLY = {
     f"speculative.{name}": f"spec-draft-{name.replace('_', '-')}" for name in ("n_max", "n_min", "p_min")
 }
+_PROGRAMS = {LLAMA: "llama-server"}
 _READ = {LLAMA: fields.LLAMA, OLLAMA: fields.OLLAMA, VLLM: fields.VLLM}
 
 
@@ -26,22 +27,11 @@ def check(
 ) -> Iterator[Problem | str]:
     """`product` names a job's server, as far as that is known. `checks_field` asks a running one about a field."""
     for (_, name), job in {(j.settings.build, name): j for j in jobs for name in j.request}.items():
-        server = product(job)
-        if problem := _ignored(name, server, job.target.is_ik):
+        if name not in fields.BASIC and (problem := _unread(job, name, product(job), checks_field)):
             yield problem
-        elif name in _READ.get(server, fields.COMMON) or (checks_field and checks_field(job, name)):
-            continue
-        elif checks_field and len({repr(j.request.get(name)) for j in jobs}) > 1:
-            yield Problem(
-                f"{job.settings.build} takes nonsense for `{name}`, so nothing shows that it reads the field, "
-                "and the cells may all be the same.",
-                "Check the field's name in the server's manual.",
-            )
-        else:
-            yield f"forkctl cannot tell whether this server reads the field `{name}`, or ignores it in silence."
     for job in jobs:
         s, traffic = job.settings, job.traffic
-        if traffic and product(job) == OLLAMA:
+        if traffic and set(traffic.field_names) - fields.OLLAMA and product(job) == OLLAMA:
             for name in sorted(set(traffic.field_names) - fields.OLLAMA):
                 yield f"Ollama ignores `{name}`, which requests of {PurePath(s.prompts or '').name} have."
     if any(job.settings.rate for job in jobs):
@@ -51,19 +41,43 @@ def check(
         )
 
 
-def _ignored(name: str, server: str, is_ik: bool) -> Problem | None:
-    """For a field that the server is known not to read."""
-    fix = None
+def _unread(
+    job: Job, name: str, server: str, checks_field: Callable[[Job, str], bool] | None
+) -> Problem | None:
+    """A figure would bear the field's name whether or not cells differ in it, so the server must read it."""
+    if fix := _ignored(name, server, job.target.is_ik):
+        return Problem(f"{_PROGRAMS.get(server, server)} ignores `{name}` in a request.", fix)
+    if name in _READ.get(server, ()):
+        return None
+    fix = (
+        did_you_mean(name, fields.KNOWN - {name})
+        or "Check the field's name in the server's manual, or remove it."
+    )
+    if not checks_field:
+        is_its_own = job.target.mentions("llama-server", name)
+        return None if is_its_own else Problem(f"llama-server ignores `{name}` in a request.", fix)
+    # A server that checks no value at all, or leaves those that have parts for later, is taken at OpenAI's word.
+    is_promised = name in fields.OPENAI and server not in _READ
+    if (is_promised and name in fields.NESTED) or checks_field(job, name):
+        return None
+    if is_promised and not checks_field(job, "temperature"):
+        return None
+    cause = f"{job.settings.build} takes nonsense for `{name}`, so nothing shows that it reads the field."
+    return Problem(cause, fix)
+
+
+def _ignored(name: str, server: str, is_ik: bool) -> str | None:
+    """The fix, for a field that the server is known not to read."""
     if server == OLLAMA and name not in fields.OLLAMA:
-        fix = "Set it in the model's Modelfile."
-    elif server == VLLM and name in fields.LLAMA - fields.VLLM:
-        fix = "Remove it."
-    elif server == LLAMA:
-        server = "llama-server"
-        if name in _LLAMA_NAMES:
-            fix = f"Write `{_LLAMA_NAMES[name]}`."
-        elif name in _FLAGS_ONLY and not is_ik:
-            fix = f"Use the flag {_FLAGS_ONLY[name]}."
-        elif name not in fields.LLAMA:
-            fix = "Remove it." if name in fields.KNOWN else did_you_mean(name, fields.KNOWN)
-    return Problem(f"{server} ignores `{name}` in a request.", fix) if fix else None
+        return "Set it in the model's Modelfile."
+    if server == VLLM and name in fields.LLAMA - fields.VLLM:
+        return "Remove it."
+    if server != LLAMA:
+        return None
+    if name in _LLAMA_NAMES:
+        return f"Write `{_LLAMA_NAMES[name]}`."
+    if name.startswith("speculative.") and not is_ik:
+        return (
+            f"Use the flag {_FLAGS_ONLY[name]}." if name in _FLAGS_ONLY else "Use one of its --spec-* flags."
+        )
+    return "Remove it." if name in fields.KNOWN - fields.LLAMA else None

@@ -77,6 +77,7 @@ class Endpoint(Target):
         """`among` are all of the run's builds."""
         super().__init__(Build(name, Path(), None))
         self._bases = _bases_of(name)
+        self.greetings: dict[str, tuple[str, dict[str, Any] | _client.Refused]] = {}
         self.url = self._bases[0].removesuffix("/v1")
         self._among = [_bases_of(other)[0].removesuffix("/v1") for other in (name, *among) if _is_url(other)]
 
@@ -152,7 +153,7 @@ def unsupported(job: Job) -> str | None:
 
 
 def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
-    yield from _requests.check(jobs, lambda job: _endpoint(job).introduction.product, _checks_field)
+    yield from _requests.check(jobs, _product, _checks_field)
     standing_for: dict[tuple[str, str], str] = {}
     for job in jobs:
         build, wanted, served = job.settings.build, job.settings.model, _endpoint(job).shown(_model_for(job))
@@ -166,19 +167,51 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
             )
 
 
+def _product(job: Job) -> str:
+    """A proxy such as llama-swap hides the pages by which a server is known, but not the marks on its answers."""
+    if (product := _endpoint(job).introduction.product) in (
+        _requests.LLAMA,
+        _requests.OLLAMA,
+        _requests.VLLM,
+    ):
+        return product
+    answer = _greeted(job, {})[1]
+    if isinstance(answer, _client.Refused):
+        return product
+    if answer.get("system_fingerprint") == "fp_ollama":
+        return _requests.OLLAMA
+    timings = answer.get("timings")
+    return _requests.LLAMA if isinstance(timings, dict) and "predicted_per_token_ms" in timings else product
+
+
 def _checks_field(job: Job, name: str) -> bool:
-    """A server that reads a field names it when its value makes no sense. One that ignores it has no complaint."""
+    """A server that reads a field refuses a value that makes no sense. One that ignores it has no complaint."""
+    limit, plain = _greeted(job, {})
+    answer = _greeted(job, {name: [[None]]}, [limit])[1]
+    is_refused = isinstance(answer, _client.Refused) and answer.status in (400, 422, 500)
+    return is_refused and not isinstance(plain, _client.Refused)
+
+
+def _greeted(
+    job: Job, fields: dict[str, Any], limits: Sequence[str] = ("max_tokens", "max_completion_tokens")
+) -> tuple[str, dict[str, Any] | _client.Refused]:
+    """The first name for the limit that the server takes, and its answer to a chat of one token."""
     target = _endpoint(job)
-    chat = {"model": _model_for(job), "messages": [{"role": "user", "content": "Hi"}], name: [[None]]}
+    chat = {"model": _model_for(job), "messages": [{"role": "user", "content": "Hi"}], **fields}
 
-    def ask(client: _client.Client) -> bool:
-        for limit in ("max_tokens", "max_completion_tokens"):
-            refusal = _refusal(partial(client.post, target.base + _CHAT, chat | {limit: 1}))
-            if not refusal or name in refusal.message:
-                return bool(refusal)
-        return False
+    def ask(client: _client.Client) -> tuple[str, dict[str, Any] | _client.Refused]:
+        for limit in limits:
+            try:
+                with contextlib.suppress(httpx.RemoteProtocolError, *MALFORMED):
+                    return limit, client.post(target.base + _CHAT, chat | {limit: 1})
+                return limit, {}
+            except _client.Refused as refusal:
+                last = refusal
+        return limits[-1], last
 
-    return _briefly(target.url, target.key, ask, job.time_limit)
+    if (key := repr((chat, limits))) not in target.greetings:
+        target.greetings[key] = _briefly(target.url, target.key, ask, job.time_limit)
+    return target.greetings[key]
 
 
 def command(job: Job) -> list[str]:

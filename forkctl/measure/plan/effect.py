@@ -60,6 +60,7 @@ def check(plan: Plan) -> Iterator[Problem | str]:
         cells_with.update({str(setting) for setting in given})
         yield from _misread(job, given, known)
         yield from _taken_by_driver(job, given)
+        yield from _cached_all_the_same(job, given)
         own = {str(setting): problem for setting, problem in _lost(plan, job, given)}
         lost_in.update(own.keys())
         lost |= dict.fromkeys(own.items())
@@ -118,6 +119,16 @@ def _taken_by_driver(job: Job, given: Sequence[_Setting]) -> Iterator[Problem]:
                 f"{setting.name} sets {flag}, which the {job.settings.driver} driver sets itself.",
                 "Remove it." if flag in driver.OWN_FLAGS else "Give it as a flag, in `args` or `flags`.",
             )
+
+
+def _cached_all_the_same(job: Job, given: Sequence[_Setting]) -> Iterator[Problem]:
+    """Even if every cell has the setting: a server with it would read each turn anew, and be far slower."""
+    if job.traffic or job.settings.turns == 1 or "cache_prompt" in job.request:
+        return
+    for setting in [setting for setting in given if "--cache-prompt" in setting.option.spellings][-1:]:
+        if not _is_on(setting):
+            cause = f"`{setting}` is only a default, and each later turn asks for the prompt cache."
+            yield Problem(cause, "Use `request` with the field cache_prompt.")
 
 
 def _lost(plan: Plan, job: Job, given: Sequence[_Setting]) -> Iterator[tuple[_Setting, Problem]]:

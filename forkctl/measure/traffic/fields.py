@@ -11,17 +11,21 @@ OLLAMA = _names("""
 """)
 """From ChatCompletionRequest in its openai/openai.go."""
 
-COMMON = OLLAMA - {"reasoning"}
-"""OpenAI's fields that every one of these servers reads."""
+BASIC = _names("model stop temperature top_p")
+"""What any server reads that takes OpenAI's requests."""
 
-OPENAI = COMMON | _names("logit_bias parallel_tool_calls tool_choice user")
+NESTED = _names("logit_bias response_format tool_choice tools")
+"""OpenAI's fields whose values can have parts."""
+
+OPENAI = OLLAMA - {"reasoning"} | NESTED | _names("parallel_tool_calls user")
 
 LLAMA = OPENAI | _names("""
     adaptive_decay adaptive_target add_generation_prompt backend_sampling cache_prompt chat_template_kwargs
     continue_final_message dry_allowed_length dry_base dry_multiplier dry_penalty_last_n dry_sequence_breakers
     dynatemp_exponent dynatemp_range echo grammar grammar_lazy grammar_triggers ignore_eos json_schema lora
     min_keep min_p mirostat mirostat_eta mirostat_tau n_cache_reuse n_discard n_indent n_keep n_probs
-    post_sampling_probs preserved_tokens reasoning_budget_message reasoning_budget_tokens reasoning_control
+    post_sampling_probs preserved_tokens reasoning_budget_end_tag reasoning_budget_end_tags
+    reasoning_budget_message reasoning_budget_start_tag reasoning_budget_tokens reasoning_control
     reasoning_format repeat_last_n repeat_penalty return_progress return_tokens samplers speculative.n_max
     speculative.n_min speculative.p_min t_max_predict_ms thinking_budget_tokens top_k top_n_sigma typical_p verbose
     xtc_probability xtc_threshold
@@ -31,6 +35,6 @@ VLLM = OPENAI | _names("""
     add_generation_prompt chat_template_kwargs continue_final_message echo ignore_eos length_penalty min_p
     min_tokens repetition_penalty top_k
 """)
-"""It has more, which no other server shares."""
+"""From ChatCompletionRequest in its chat_completion/protocol.py. It has more, which no other server shares."""
 
 KNOWN = OLLAMA | LLAMA | VLLM

@@ -6,6 +6,8 @@ import pytest
 
 from forkctl.errors import ForkctlError, InputError
 from forkctl.measure.execute import lanes, resuming, schedule
+from forkctl.measure.plan import matrix
+from forkctl.measure.plan.experiment import Experiment
 from forkctl.stats.summary import summarize
 from forkctl.stats.verdicts import gate
 from forkctl.studies import pages
@@ -151,11 +153,32 @@ def test_a_field_that_the_server_ignores_is_refused(server, create):
         create(request={"top_k": [1, 40]})
 
 
-def test_an_unknown_server_must_show_that_it_reads_a_field_that_is_compared(server, create):
+@pytest.mark.parametrize("values", [0.1, [0, 0.1]])
+def test_an_unknown_server_must_show_that_it_reads_a_field_that_is_not_openais(server, create, values):
     with pytest.raises(InputError, match="takes nonsense for `min_p`"):
-        create(request={"min_p": [0, 0.1]})
-    (note,) = (n for n in create(request={"top_k": [1, 40], "min_p": 0.1}).manifest.notes if "field" in n)
-    assert "cannot tell whether this server reads the field `min_p`" in note
+        create(request={"min_p": values})
+    assert not [note for note in create(request={"top_k": values}).manifest.notes if "field" in note]
+
+
+def test_openais_fields_are_trusted_unless_the_server_checks_others_and_not_them(server):
+    def plan(**request):
+        return Experiment(
+            matrix.load(None, {"build": server.url, "request": request}, on_gpu=False), None
+        ).plan()
+
+    plan(temperature=[0, 1], top_p=0.9)
+    assert not server.requests, "nothing needs to be asked"
+    plan(temperature=0, presence_penalty=[0, 1])
+    server.reads = {"temperature", "seed"}
+    plan(seed=1, response_format='{"type": "json_object"}')
+    with pytest.raises(InputError, match="takes nonsense for `presence_penalty`"):
+        plan(presence_penalty=1)
+
+
+def test_streams_that_take_turns_have_the_speed_of_their_answers_and_not_of_the_load(server, create):
+    server.slots, server.pause, server.reading = 1, 0.002, 1.5
+    (measurement,) = measured(create(prompts=None, concurrency=2))
+    assert measurement.metrics["generation"] == pytest.approx(500)
 
 
 @pytest.mark.parametrize("context", [500, 980])

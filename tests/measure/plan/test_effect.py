@@ -75,6 +75,9 @@ REFUSED = [
     ({"flags": {"temp": [0.1, 0.9]}, "request": {"temperature": 0}}, "`temperature` overrides it"),
     ({"env": {"LLAMA_ARG_TOP_K": [1, 9]}, "request": {"top_k": 5}}, "`top_k` overrides it"),
     ({"args": ["", "--no-cache-prompt"]}, "with the field cache_prompt"),
+    ({"args": "--no-cache-prompt", "turns": 2}, "each later turn asks for the prompt cache"),
+    ({"request": {"penalize_newlines": False}}, "llama-server ignores `penalize_newlines`"),
+    ({"request": {"speculative.type": "ngram-mod"}}, "--spec-* flags"),
     ({"args": ["", "--ignore-eos"]}, "with the field ignore_eos"),
     ({"request": {"speculative.n_max": [4, 8]}}, "Use the flag spec-draft-n-max"),
     ({"args": "--lora-scaled nowhere.gguf:0.5"}, "no file nowhere.gguf."),
@@ -98,7 +101,7 @@ def test_what_would_not_take_effect_is_refused(plan):
 def test_what_takes_effect_is_not(plan):
     args = "--temp .7 --rope-freq-base 1e6 --keep -1 -ngl all -ts 3,1 -fa on"
     args += " -l 5-1.5 -l 6+1 --no-warmup -b 4096 -ub 4096"
-    assert len(plan(args=args)[0].jobs) == 1
+    assert len(plan(args=args, request={"sse_ping_interval": 5})[0].jobs) == 1
     _, notes = plan(args=["", "-t 2"], env={"LLAMA_ARG_THREADS": 1})
     assert "`-t 2` overrides `LLAMA_ARG_THREADS=1`." in notes
     _, notes = plan(args="--top-p 0.5", request={"top_p": [None, 0.9]})
