@@ -59,9 +59,8 @@ class Worker:
             if drivers.NEVER_TOGETHER not in (measurement.failure or ""):
                 break
         if not whole:
-            disturbances = (*measurement.conditions.disturbances, "forkctl was paused")
-            conditions = measurement.conditions.model_copy(update={"disturbances": disturbances})
-            measurement = measurement.model_copy(update={"conditions": conditions})
+            failure = "forkctl was paused in every attempt, so the times would be wrong"
+            measurement = measurement.model_copy(update={"sample": None, "failure": failure})
         if measurement.failure:
             log_file = self.folder.path / measurement.log
             log.warning("Cell %s failed: %s (log: %s)", cell.id, measurement.failure, log_file)

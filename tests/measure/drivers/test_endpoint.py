@@ -1,11 +1,12 @@
 """A running server as a BUILD, and through it the chat workload."""
 
+import itertools
 import json
 
 import pytest
 
 from forkctl.errors import ForkctlError, InputError
-from forkctl.measure.execute import lanes, resuming, schedule
+from forkctl.measure.execute import lanes, pauses, resuming, schedule
 from forkctl.measure.plan import matrix
 from forkctl.measure.plan.experiment import Experiment
 from forkctl.stats.summary import summarize
@@ -173,6 +174,14 @@ def test_openais_fields_are_trusted_unless_the_server_checks_others_and_not_them
     plan(seed=1, response_format='{"type": "json_object"}')
     with pytest.raises(InputError, match="takes nonsense for `presence_penalty`"):
         plan(presence_penalty=1)
+
+
+def test_a_measurement_that_is_paused_every_time_has_no_figures(server, create, monkeypatch):
+    ticks = itertools.count(step=2)
+    monkeypatch.setattr(pauses, "_clocks", lambda: (next(ticks), 0))
+    (measurement,) = measured(create())
+    assert "paused" in measurement.failure and not measurement.sample
+    assert len(timed(server)) == 3 * 2
 
 
 def test_streams_that_take_turns_have_the_speed_of_their_answers_and_not_of_the_load(server, create):
