@@ -112,8 +112,11 @@ class History:
         with scratch(self.repo / ".git/objects") as repository:
             try:
                 change = Change.of(repository, onto, mail.parse(content, "x"), strip, reverse)
-                return change.apply(repository, onto).tree
+                result = change.apply(repository, onto)
+                self.met_twins = result.has_twins
+                return result.tree
             except PatchError as error:
+                self.met_twins = bool(re.search("fits (in several places|only in other code)", error.cause))
                 assert 1 <= error.line <= content.count(b"\n") + 1
                 return error
 
@@ -199,6 +202,8 @@ def test_on_other_code_the_tree_is_that_of_the_patchs_own_tool_or_none(tmp_path,
                 if not content or history.tree(moved) == history.tree(base):
                     continue
                 ours = history.ours(moved, content)
+                if history.met_twins:  # where the tool guesses; test_twins.py knows what is right
+                    continue
                 theirs = history.theirs(moved, content, *tool)
                 if not isinstance(ours, PatchError):
                     # GNU patch gives up on a few hunks that fit in exactly one place.

@@ -123,6 +123,14 @@ def test_a_twin_that_came_to_the_stated_line_is_not_taken(world):
     assert by_git(world, text) == code(*"anb", fixed="n")
 
 
+def test_a_stated_line_counts_for_nothing_once_the_hunk_above_has_moved(world):
+    own = {"a": {5: "only_here()"}}
+    moved = code("a", top=13, **own) + "\n" + code(*"bc")  # b is now where c was
+    text = mail_for(world, code(*"abc", **own), code(*"abc", fixed="c"), moved)
+    with pytest.raises(ForkctlError, match="several places"):
+        imported(world, headless(text))
+
+
 def test_a_twin_that_has_the_change_does_not_stand_for_the_others(world):
     text = mail_for(world, code(*"ab"), code(*"ab", fixed="b"), code(*"abc", top=3, fixed="c"))
     with pytest.raises(ForkctlError, match="several places"):

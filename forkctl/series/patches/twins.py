@@ -9,6 +9,8 @@ from forkctl.series.patches.hunks import MisfitError, agreement, places
 
 _HEADING = re.compile(r"[A-Za-z_$]")  # how the line starts that git and `diff -p` quote after the @@
 _HEADING_LENGTHS = (80, 40)  # to which they cut it
+_HERE = "here"  # as a heading, it says that a person has checked the line number
+_NEAR = 100  # lines
 _MOST_LISTED = 8
 
 
@@ -34,7 +36,7 @@ def settle(
         if len(found) == 1:
             continue
         left = {hunk.start} & set(found)
-        if not (original and left):
+        if not (left and (original or hunk.heading == _HERE)):
             clues = (
                 in_order.get(hunk, set()),
                 _by_number(hunk, fits),
@@ -74,11 +76,16 @@ def _in_order(fits: Mapping[Hunk, list[int]]) -> dict[Hunk, set[int]]:
 
 
 def _by_number(hunk: Hunk, fits: Mapping[Hunk, list[int]]) -> set[int]:
-    """Its stated line, as it is or moved just as far as the next hunk on either side that has only one place."""
-    moves = {other: found[0] - other.start for other, found in fits.items() if len(found) == 1}
-    before = [move for other, move in moves.items() if other.start < hunk.start]
-    after = [move for other, move in moves.items() if other.start > hunk.start]
-    return {hunk.start + move for move in (0, *before[-1:], *after[:1])} & set(fits[hunk])
+    """Its stated line, moved as far as the next hunk on either side that has only one place.
+
+    A twin can lie there by chance. So the move must be none, a near hunk's, or the same on both sides.
+    """
+    moves = {other.start: found[0] - other.start for other, found in fits.items() if len(found) == 1}
+    before = [(start, move) for start, move in moves.items() if start < hunk.start][-1:] or [(0, 0)]
+    sides = before + [(start, move) for start, move in moves.items() if start > hunk.start][:1]
+    hits = [(start, move) for start, move in sides if hunk.start + move in fits[hunk]]
+    is_telling = len(hits) == 2 or any(not move or abs(start - hunk.start) <= _NEAR for start, move in hits)
+    return {hunk.start + move for _, move in hits} if is_telling else set()
 
 
 def _is_under_heading(lines: list[str], hunk: Hunk, at: int) -> bool:
@@ -101,6 +108,6 @@ def _refusal(path: str, hunk: Hunk, found: Sequence[int]) -> TwinError:
     return TwinError(
         hunk.line,
         f"this hunk fits in several places of {path}, at lines {listed}, and nothing shows which is meant.",
-        f"Make its first line `@@ -N,{len(hunk.old)} +N,{len(hunk.new)} @@`, with the right line as N. Or get the "
-        "patch with more context (`git diff -U20`), or import its branch as URL#REF.",
+        f"Make its first line `@@ -N,{len(hunk.old)} +N,{len(hunk.new)} @@ {_HERE}`, with the right line as N. "
+        "Or get the patch with more context (`git diff -U20`), or import its branch as URL#REF.",
     )
