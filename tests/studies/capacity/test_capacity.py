@@ -4,9 +4,11 @@ import pytest
 
 from forkctl.errors import InputError
 from forkctl.measure.order import Order
+from forkctl.runs.folder import load_run
 from forkctl.studies import pages, run
 from forkctl.studies.capacity import search, tuning
 from forkctl.studies.tune import need
+from forkctl.studies.tune.lab import MachineLab
 from forkctl.studies.tune.workflow import Question
 from scripts import simulate_capacity as simulation
 from tests.measure.chat_server import ChatServer
@@ -62,13 +64,16 @@ def test_a_limit_that_one_user_breaks_gives_no_capacity(server, tmp_path):
 def test_a_list_of_loads_is_one_table_and_a_broken_limit_is_not_recommended(server, tmp_path):
     server.slots, server.pause = 1, 0.04
     keys = KEYS | {"build": [server.url], "concurrency": [1, 4], "limits": ["request=0.3s"], "rounds": 1}
-    run.run(Order(keys=keys, output=tmp_path / "r"), [])
+    run.run(Order(keys=keys | {"requests": 12}, output=tmp_path / "r"), [])
     table = reported(tmp_path / "r", "md").partition("By load")[2].partition("\n#")[0]
     assert table.index("1 user") < table.index("kept") < table.index("4 users") < table.index("broken")
     report = reported(tmp_path / "r")
     assert [each["cell"] for each in report["recommendations"]] == ["c1", None]
-    one, four = (cell["metrics"]["goodput"]["value"] for cell in report["cells"])
-    assert four < one / 2
+    one, four = (
+        cell["metrics"]["goodput"]["value"] * (m.sample.window.ended - m.sample.window.began)
+        for cell, m in zip(report["cells"], load_run(tmp_path / "r").measurements, strict=True)
+    )
+    assert one == pytest.approx(12) and 1 <= round(four) < 6, "the requests that kept the limit"
 
 
 @pytest.mark.parametrize(
@@ -96,6 +101,8 @@ def test_tune_finds_the_setting_that_holds_more_and_goes_on_in_its_folder(
     faulty_build, small_gguf, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(search, "MOST_USERS", 2)
+    # The budget pays for as many trials on a busy machine as on an idle one.
+    monkeypatch.setattr(MachineLab, "clock", lambda _: len(list(tmp_path.glob("r/tuning/search/logs/*"))) / 2)
     keys = {"build": [str(faulty_build)], "model": [str(small_gguf)], "generate": [8], "prompt": [0]}
     keys |= {"concurrency": ["auto"], "env": {"MS": ["1", "0.25"], "PAUSE": ["0.003"]}, "budget": "12s"}
     order = Order(keys=keys | {"check_output": False}, output=tmp_path / "r")
