@@ -22,6 +22,7 @@ STORY = "Once upon a time, one two three, one two three, one two"
 
 class Talk:
     def __init__(self, process):
+        self._process = process
         self.url = f"http://127.0.0.1:{process.wait_for(LISTENING)[1]}"
 
     def events(self, **request):
@@ -44,6 +45,12 @@ class Talk:
 
     def busy(self):
         return [slot["is_processing"] for slot in httpx.get(f"{self.url}/slots", trust_env=False).json()]
+
+    def debug_log(self):
+        """The log lags behind the answers. So this waits for the line that the first look at the slots leaves."""
+        self.busy()
+        self._process.wait_for("n_idle_slots")
+        return self._process.log
 
 
 def operations_passed(build, operations, *args, env, prefix=()):

@@ -36,9 +36,8 @@ def held(builds, tiny_model, tmp_path):
     def hold(conversation, env, *args):
         args = ("-c", 1024, "-lv", 5, *PLACEMENT, *DRAFTS, *args)
         with serve(builds[0], tiny_model, tmp_path, *args, env=env) as (_, server):
-            answers = conversation(Talk(server))
-            server.wait_for("stop processing")
-            return answers, server.log
+            talk = Talk(server)
+            return conversation(talk), talk.debug_log()
 
     return hold
 

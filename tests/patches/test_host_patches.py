@@ -144,8 +144,8 @@ def stops_and_wrong_guesses(talk):
 def test_windows_and_states_take_a_step_back(builds, without_host_patches, shrunk, tmp_path, name):
     model, args = shrunk(name), ("-c", 1024, "-ub", 32, "-np", 1)
     with serve(builds[0], model, tmp_path, *PLACEMENT, *args, "-lv", 5, env=FORCED) as (_, server):
-        _, first, second = answers = stops_and_wrong_guesses(Talk(server))
-        right, wrong = (server.log.count(f"guess_is_right: {word}") for word in ("yes", "no"))
+        _, first, second = answers = stops_and_wrong_guesses(talk := Talk(server))
+        right, wrong = (talk.debug_log().count(f"guess_is_right: {word}") for word in ("yes", "no"))
     assert answers == without_host_patches(model, stops_and_wrong_guesses, *args)
     assert first[-1]["stop_type"] == "word" and second[-1]["cache_n"] > 290
     assert right > 600 and wrong > 0
@@ -154,8 +154,8 @@ def test_windows_and_states_take_a_step_back(builds, without_host_patches, shrun
 def test_latent_attention_runs_ahead_in_the_default_slots(builds, without_host_patches, shrunk, tmp_path):
     model, args = shrunk("glm47-flash"), ("-c", 1024, "-ub", 32)
     with serve(builds[0], model, tmp_path, *PLACEMENT, *args, "-lv", 5, env=FORCED) as (_, server):
-        answers = stops_and_wrong_guesses(Talk(server))
-        assert server.log.count("guess_is_right: yes") > 600
+        answers = stops_and_wrong_guesses(talk := Talk(server))
+        assert talk.debug_log().count("guess_is_right: yes") > 600
     assert answers == without_host_patches(model, stops_and_wrong_guesses, *args)
 
 
