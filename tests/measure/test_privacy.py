@@ -123,8 +123,9 @@ def test_a_key_anywhere_in_a_matrix_is_refused_without_being_shown(server, creat
     assert KEY not in str(refusal.value)
 
 
-def test_what_only_sounds_like_a_key_is_taken(create):
+def test_what_only_sounds_like_a_key_is_taken(server, create):
     schema = {"properties": {"password": {"type": "string"}}, "required": ["password"]}
+    server.reads = {"json_schema", "chat_template_kwargs"}
     assert create(request={"json_schema": schema, "chat_template_kwargs": {"eos_token": "</s>"}})
 
 
