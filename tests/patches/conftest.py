@@ -2,19 +2,15 @@
 
 import functools
 import math
-import os
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from forkctl.builds import builder
-from forkctl.builds.toolchain import compilers
 from forkctl.fork import Fork
 from forkctl.models import synth
 from forkctl.models.header import Header, Tensor
-from forkctl.series.source import materialize, source_tree
+from tests.patches.harness import Harnesses
 from tests.patches.serving import GPU_BUILDS
 from tests.real import ROOT
 
@@ -27,21 +23,13 @@ def builds(request):
 
 
 @pytest.fixture(scope="session")
-def compile_harness(builds, tmp_path_factory):
-    """TEST_SOURCE names a patched source folder, for a machine that cannot fetch upstream. Headers suffice."""
-    output, folder = tmp_path_factory.mktemp("harness"), builds[0].program("llama-server").parent
-    if not (source := os.environ.get("TEST_SOURCE")):
-        materialize(source_tree(Fork.load(ROOT)), source := output / "src")
-    flags = ["-std=c++17", "-O1", "-D_GLIBCXX_ASSERTIONS", "-Icommon", "-Isrc", "-Iinclude", "-Iggml/include"]
-    flags += [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lllama-common", "-lllama", "-lggml", "-lggml-base"]
+def harnesses(builds, tmp_path_factory):
+    return Harnesses(builds[0], tmp_path_factory.mktemp("harness"))
 
-    @functools.cache
-    def make(name, *more_flags):
-        command = [compilers.find_cxx().path, Path(__file__).with_name(f"{name}.cpp"), "-o", output / name]
-        subprocess.run([*command, *flags, *more_flags], cwd=source, check=True)
-        return output / name
 
-    return make
+@pytest.fixture(scope="session")
+def compile_harness(harnesses):
+    return functools.cache(harnesses.compile)
 
 
 @pytest.fixture(scope="session")

@@ -27,10 +27,9 @@ CARDS = {
 
 
 @pytest.fixture(scope="module")
-def models(compile_harness, tmp_path_factory):
+def models(harnesses, tmp_path_factory):
     folder = tmp_path_factory.mktemp("architectures")
-    harness = compile_harness("tiny_models_harness", "-Itests", "-Ivendor")
-    refused = subprocess.check_output([harness, folder, CHOSEN, str(logits.JOBS)], text=True).splitlines()
+    refused = harnesses.write_tiny_models(folder, CHOSEN, logits.JOBS)
     made = sorted(folder.glob("*.gguf"))
     assert len(refused) < len(made) / 10, refused
     return made
