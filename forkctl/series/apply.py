@@ -1,6 +1,5 @@
 """Makes llama.cpp/ hold the pin and one commit for each patch."""
 
-import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +16,6 @@ from forkctl.series.git import Git
 from forkctl.series.patches import quilt, stack
 from forkctl.series.patches.quilt import PatchFile
 from forkctl.series.upstream import fetching, store
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,22 +52,12 @@ def synchronize(
             f"{fork.checkout} is not a checkout that forkctl made.", "Move it elsewhere and try again."
         )
     base = fetching.fetch_pin(fork, origin)
-    reread = old and old.fingerprint == fingerprint and not force
-    try:
-        state = State(base, stack.build(base, series, fork=fork), fingerprint)
-    except stack.UnfitError as error:
-        if not (old and reread):
-            raise
-        log.warning(
-            "%s\nllama.cpp/ stays as an earlier forkctl made it. If that hunk is in the right place there, "
-            "run `forkctl export` to store it so.",
-            error.message,
-        )
-        return old
+    state = State(base, stack.build(base, series, fork=fork), fingerprint)
     if not old:
         _create(fork, state)
         return state
 
+    reread = old.fingerprint == fingerprint and not force
     if reread and _trees(checkout.git, old) == _trees(store.repository(), state):
         state = replace(old, reader=stack.READER)
         checkout.remember(state)

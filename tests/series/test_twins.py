@@ -2,16 +2,13 @@
 
 import random
 import re
-from dataclasses import replace
 
 import pytest
 
 from forkctl.errors import ForkctlError
 from forkctl.series import importing, sequence
 from forkctl.series.apply import apply
-from forkctl.series.checkout.repository import Checkout
 from forkctl.series.export import export
-from forkctl.series.patches import quilt, stack
 from forkctl.series.patches.twins import TwinError
 from tests.series.test_import import pin_to
 from tests.series.test_properties import AM, SEEDS, History
@@ -107,6 +104,7 @@ def test_the_other_hunks_decide(world, names, fixed, after):
 @pytest.mark.parametrize(("use", "form"), [(imported, str), (imported, plain), (listed, str)])
 def test_a_hunk_that_nothing_places_is_refused_and_the_advice_works(world, use, form):
     text = form(headless(mail_for(world, code(*"ab"), code(*"ab", fixed="b"), code(*"ab", top=12))))
+    world.fork.file.write_text("format: 2\n" + world.fork.file.read_text())
     before = world.definition(), world.git("rev-parse", "HEAD")
     with pytest.raises(ForkctlError, match=r"fix.patch:\d+: .* of src/twins.c, at lines 16, 30,") as error:
         use(world, text)
@@ -160,18 +158,15 @@ def test_the_checkouts_history_shows_a_twin_without_a_heading(world):
     assert imported(world, headless(text)) == code(*"ab", fixed="b", **moved)
 
 
-def test_a_checkout_in_which_an_earlier_forkctl_guessed_can_be_exported(world, caplog):
-    text = mail_for(world, code(*"ab"), code(*"ab", fixed="a"), code(*"ab", top=2))
-    listed(world, text)
-    (world.patches / "fix.patch").write_text(headless(text))
-    checkout, fork = Checkout(world.checkout), world.fork
-    fingerprint = quilt.fingerprint(fork.upstream.commit, quilt.load(fork))
-    checkout.remember(replace(checkout.state(), fingerprint=fingerprint, reader=stack.READER - 1))
-    apply(fork)
+@pytest.mark.parametrize("form", [str, plain])
+def test_a_series_of_format_1_keeps_the_nearest_place_and_export_settles_it(world, caplog, form):
+    text = form(headless(mail_for(world, code(*"ab"), code(*"ab", fixed="a"), code(*"ab", top=2))))
+    assert world.fork.format == 1
+    assert listed(world, text) == code(*"ab", top=2, fixed="a")
     assert "forkctl export" in caplog.text
     assert world.export_and_reapply().changes == {"fix.patch": "updated"}
     assert (world.checkout / FILE).read_text() == code(*"ab", top=2, fixed="a")
-    assert not export(fork).changes
+    assert not export(world.fork).changes
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -51,8 +51,8 @@ class Change:
         parts = parts[::-1] if runs_backwards(parts, patch.logged, files, strip, reverse) else parts
         return cls(paths.locate(parts, files, strip), patch.is_mail, parts)
 
-    def apply(self, git: Git, tree: str) -> Result:
-        """Uses the index, so `git` is a scratch repository."""
+    def apply(self, git: Git, tree: str, *, nearest: bool = False) -> Result:
+        """Uses the index, so `git` is a scratch repository. `nearest` takes the nearest of several places."""
         git.run("read-tree", tree)
         any_changed = has_twins = False
         for group in self.groups:
@@ -68,7 +68,9 @@ class Change:
                 lines, todo = texts.get(diff.old, []) if blob else [], list(diff.hunks)
                 original = bool(blob and diff.ids[0] and blob.id.startswith(diff.ids[0]))
                 changed = bool(blob and diff.ids[0] and not original)
-                settled = twins.settle(diff.old, lines, todo, mail=self.mail, original=original)
+                settled = (
+                    {} if nearest else twins.settle(diff.old, lines, todo, mail=self.mail, original=original)
+                )
                 any_changed, has_twins = any_changed or changed, has_twins or bool(settled)
                 bare = [hunk for hunk in todo if hunk.context == (0, 0) and hunk.old != lines]
                 if not self.mail or (bare and original):

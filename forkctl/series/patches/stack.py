@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from forkctl.errors import ForkctlError, InputError
-from forkctl.fork import Fork
+from forkctl.fork import FOLDERS_FORMAT, Fork
 from forkctl.series import commits
 from forkctl.series.git import Git, scratch
 from forkctl.series.patches import folders, origins
@@ -24,10 +24,6 @@ log = logging.getLogger(__name__)
 
 READER = 5
 """Raise it when the same patch files can give other commits than before."""
-
-
-class UnfitError(ForkctlError):
-    """A patch is well formed, but has no certain place in the files."""
 
 
 class Entry(NamedTuple):
@@ -103,7 +99,7 @@ class _Builder:
             cause, fix = f"patches/{patch.name}:{error.line}: {error.cause}", error.fix
             if not isinstance(error, MisfitError):
                 raise ForkctlError(cause, fix) from None
-            raise UnfitError(
+            raise ForkctlError(
                 f"patches/{patch.name} does not apply to upstream {self.base[:9]}:\n  {cause}",
                 fix or self.fix or _advice(patch),
             ) from None
@@ -119,13 +115,32 @@ class _Builder:
         try:
             result = change.apply(self.git, parent)
         except MisfitError as error:
-            if not (original := origins.find(self.git, parent, change, self._search(patch, change))):
-                raise
-            return self._merged(parent, patch, original, error.line, error.cause)
+            if original := origins.find(self.git, parent, change, self._search(patch, change)):
+                return self._merged(parent, patch, original, error.line, error.cause)
+            if tree := self._as_stored(parent, patch, change, error):
+                return tree
+            raise
         if original := origins.disputing(self.git, parent, change, result):
             cause = "a hunk fits here only in a twin of the place that it was made for."
             return self._merged(parent, patch, original, change.groups[0][0].line, cause)
         return result.tree
+
+    def _as_stored(self, parent: str, patch: PatchFile, change: Change, doubt: MisfitError) -> str | None:
+        """In a series of format 1, or one from the past, a hunk that fits in several places means the nearest."""
+        if self.fork and self.fork.format >= FOLDERS_FORMAT:
+            return None
+        try:
+            tree = change.apply(self.git, parent, nearest=True).tree
+        except PatchError:
+            return None
+        log.warning(
+            "patches/%s:%d: %s It stays in the nearest place, where this series has always had it. "
+            "If that is right, run `forkctl export` to store it so.",
+            patch.name,
+            doubt.line,
+            doubt.cause,
+        )
+        return tree
 
     def _merged(
         self, parent: str, patch: PatchFile, original: origins.Original, line: int, cause: str
