@@ -93,6 +93,11 @@ static void same_tokens() {
         p.dry_penalty_last_n = rng() % 2 ? 64 : 3000;
         p.dry_base           = rng() % 2 ? 1.0f : 1.1f;
 
+        if (seed % 4 == 1) {  // then the chain has neither of those samplers
+            p.logit_bias     = {};
+            p.penalty_last_n = 0;
+        }
+
         const auto chain = chain_of(p);
         common_adjustments adjustments;
         for (int i = 0; i < 4000; ++i) {
@@ -122,7 +127,7 @@ static void same_tokens() {
     printf("%zu %zu %zu\n", n_taken, n_dry, longest);
 }
 
-static double deviation(int seed, float spread, float top_p, float min_p, float temp) {
+static double deviation(int seed, float spread, float top_p, float min_p, float temp, bool only_dry = false) {
     std::mt19937 rng(seed);
     auto logits = noise(rng, llama_vocab_n_tokens(vocab) + 77, spread, 1e6f);
     logits.back() = 3 * spread;  // in the last block, which is not whole
@@ -136,6 +141,11 @@ static double deviation(int seed, float spread, float top_p, float min_p, float 
     p.logit_bias      = { { 5, 3 * spread }, { 6, -INFINITY } };
     p.penalty_present = 1.0f;
     p.dry_multiplier  = 1.0f;
+    if (only_dry) {
+        logits[5]         = 5 * spread;
+        p.logit_bias      = {};
+        p.penalty_present = 0.0f;
+    }
 
     const auto chain = chain_of(p);
     common_adjustments adjustments;
@@ -185,7 +195,8 @@ int main(int, char ** argv) {
     for (const float spread : { 1.0f, 4.0f }) {
         seed++;
         worst = std::max({ worst, deviation(seed, spread, 1.0f, 0.0f, 1.0f), deviation(seed + 10, spread, 1.0f, 0.01f, 0.8f),
-                           deviation(seed + 20, spread, 0.95f, 0.0f, 0.6f), deviation(seed + 30, spread, 0.6f, 0.02f, 3.0f) });
+                           deviation(seed + 20, spread, 0.95f, 0.0f, 0.6f), deviation(seed + 30, spread, 0.6f, 0.02f, 3.0f),
+                           deviation(seed + 40, spread, 1.0f, 0.0f, 1.0f, true) });
     }
     printf("%.2f\n", worst);
 }

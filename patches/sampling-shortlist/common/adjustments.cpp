@@ -7,7 +7,7 @@
 #include <cmath>
 
 void common_adjustments::follow(const llama_sampler * logit_bias, const llama_sampler * penalties, const common_params_sampling & params, const llama_vocab * vocab) {
-    if (logit_bias == this->logit_bias && penalties == this->penalties) {
+    if (n_vocab > 0 && logit_bias == this->logit_bias && penalties == this->penalties) {
         return;
     }
 
