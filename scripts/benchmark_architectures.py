@@ -3,7 +3,7 @@
     python -m scripts.benchmark_architectures results/architectures
 
 A step of such a model is nearly all overhead, so this shows where a fast path declines at a loss. It exits 1 if the
-fork is shown to be slower on any. Other options, such as --rounds 5, go to `forkctl run`.
+fork is shown to be slower on any. Other options, such as --rounds 20, go to `forkctl run`.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def main():
         "build": [options.stock, options.fork],
         "args": [BEST_FLAGS, ""],
         "exclude": [{"build": options.stock, "args": ""}, {"build": options.fork, "args": BEST_FLAGS}],
-        "rounds": 3,
+        "rounds": 10,  # the intervals widen with the number of models
     }
     (file := options.output / "matrix.yaml").write_text(json.dumps(matrix, indent=2))
     run = [sys.executable, "-m", "forkctl", "run", file, "--no-check-output", "--fail-if-slower", "1"]
