@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from forkctl.measure import spans
 from forkctl.measure.child import CellError
 from forkctl.measure.drivers import NEVER_TOGETHER, _loops, _stream, _timing
 from forkctl.measure.drivers._load import Failed, Load, Turn
@@ -143,11 +144,8 @@ def _while_all_run(load: Load) -> float:
 
 def _while_any_runs(load: Load) -> float | None:
     """For streams that took turns. The time in which the server only read prompts is left out."""
-    curves = sorted((c for turn in load.turns if (c := _curve(turn)).counts), key=lambda c: c.times_ns[0])
-    ns = reached = 0
-    for curve in curves:
-        ns += max(0, curve.times_ns[-1] - max(curve.times_ns[0], reached))
-        reached = max(reached, curve.times_ns[-1])
+    curves = [curve for turn in load.turns if (curve := _curve(turn)).counts]
+    ns = spans.covered((curve.times_ns[0], curve.times_ns[-1]) for curve in curves)
     return 1e9 * sum(curve.counts[-1] - curve.counts[0] for curve in curves) / ns if ns else None
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from forkctl import storage
+from forkctl.measure import spans
 from forkctl.measure.child import CellError
 from forkctl.runs.record import Kernel
 
@@ -63,12 +64,7 @@ class Trace:
 
     def busy_ns(self) -> int:
         """Time in which anything ran on the GPU; overlaps count once."""
-        busy = reached = 0
-        for event in self.events:
-            if event.kind != "a" and event.end > reached:
-                busy += event.end - max(event.start, reached)
-                reached = event.end
-        return busy
+        return spans.covered((event.start, event.end) for event in self.events if event.kind != "a")
 
     def kernels(self, tokens: int) -> list[Kernel]:
         """Every kernel, by its name without template arguments; the costliest first."""
