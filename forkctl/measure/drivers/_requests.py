@@ -17,7 +17,7 @@ _FLAGS_ONLY = {
     f"speculative.{name}": f"spec-draft-{name.replace('_', '-')}" for name in ("n_max", "n_min", "p_min")
 }
 _PROGRAMS = {LLAMA: "llama-server"}
-_READ = {LLAMA: fields.LLAMA, OLLAMA: fields.OLLAMA, VLLM: fields.VLLM}
+READ = {LLAMA: fields.LLAMA, OLLAMA: fields.OLLAMA, VLLM: fields.VLLM}
 
 
 def check(
@@ -31,8 +31,9 @@ def check(
             yield problem
     for job in jobs:
         s, traffic = job.settings, job.traffic
-        if traffic and set(traffic.field_names) - fields.OLLAMA and product(job) == OLLAMA:
-            for name in sorted(set(traffic.field_names) - fields.OLLAMA):
+        unread = set(traffic.field_names) - fields.OLLAMA if traffic else set()
+        if unread and product(job) == OLLAMA:
+            for name in sorted(unread):
                 yield f"Ollama ignores `{name}`, which requests of {PurePath(s.prompts or '').name} have."
     if any(job.settings.rate for job in jobs):
         yield (
@@ -47,7 +48,7 @@ def _unread(
     """A figure would bear the field's name whether or not cells differ in it, so the server must read it."""
     if fix := _ignored(name, server, job.target.is_ik):
         return Problem(f"{_PROGRAMS.get(server, server)} ignores `{name}` in a request.", fix)
-    if name in _READ.get(server, ()):
+    if name in READ.get(server, ()):
         return None
     fix = (
         did_you_mean(name, fields.KNOWN - {name})
@@ -57,7 +58,7 @@ def _unread(
         is_its_own = job.target.mentions("llama-server", name)
         return None if is_its_own else Problem(f"llama-server ignores `{name}` in a request.", fix)
     # A server that checks no value at all, or leaves those that have parts for later, is taken at OpenAI's word.
-    is_promised = name in fields.OPENAI and server not in _READ
+    is_promised = name in fields.OPENAI and server not in READ
     if (is_promised and name in fields.NESTED) or checks_field(job, name):
         return None
     if is_promised and not checks_field(job, "temperature"):

@@ -169,11 +169,7 @@ def check(jobs: Sequence[Job]) -> Iterator[Problem | str]:
 
 def _product(job: Job) -> str:
     """A proxy such as llama-swap hides the pages by which a server is known, but not the marks on its answers."""
-    if (product := _endpoint(job).introduction.product) in (
-        _requests.LLAMA,
-        _requests.OLLAMA,
-        _requests.VLLM,
-    ):
+    if (product := _endpoint(job).introduction.product) in _requests.READ:
         return product
     answer = _greeted(job, {})[1]
     if isinstance(answer, _client.Refused):
