@@ -2,15 +2,8 @@
 
 #include <numeric>
 
-struct test_batch : public test_step {
-    const std::string pattern;
-    const ggml_type   type;
-    const int64_t     ncols;
-    const int64_t     nrows;
-    const int64_t     n_tokens;
-
-    test_batch(std::string pattern, ggml_type type, int64_t ncols, int64_t nrows, int64_t n_tokens) :
-        pattern(pattern), type(type), ncols(ncols), nrows(nrows), n_tokens(n_tokens) {}
+struct test_batch : public test_step_sized {
+    using test_step_sized::test_step_sized;
 
     ggml_tensor * floats(ggml_context * ctx, int64_t width, float size = 1.0f) {
         return uniform(ctx, GGML_TYPE_F32, { width, n_tokens }, -size, size);
@@ -21,8 +14,6 @@ struct test_batch_products : public test_batch {
     using test_batch::test_batch;
 
     std::string op_desc(ggml_tensor *) override { return "BATCH_PRODUCTS"; }
-
-    std::string vars() override { return VARS_TO_STR5(pattern, type, ncols, nrows, n_tokens); }
 
     ggml_tensor * build_step(ggml_context * ctx) override {
         if (pattern == "beyond half") {

@@ -82,19 +82,23 @@ struct test_step : public test_case {
     }
 };
 
-struct test_step_products : public test_step {
+struct test_step_sized : public test_step {
     const std::string pattern;
     const ggml_type   type;
     const int64_t     ncols;
     const int64_t     nrows;
     const int64_t     n_tokens;
 
-    test_step_products(std::string pattern, ggml_type type, int64_t ncols, int64_t nrows, int64_t n_tokens)
+    test_step_sized(std::string pattern, ggml_type type, int64_t ncols, int64_t nrows, int64_t n_tokens)
         : pattern(pattern), type(type), ncols(ncols), nrows(nrows), n_tokens(n_tokens) {}
 
-    std::string op_desc(ggml_tensor *) override { return "STEP_PRODUCTS"; }
-
     std::string vars() override { return VARS_TO_STR5(pattern, type, ncols, nrows, n_tokens); }
+};
+
+struct test_step_products : public test_step_sized {
+    using test_step_sized::test_step_sized;
+
+    std::string op_desc(ggml_tensor *) override { return "STEP_PRODUCTS"; }
 
     ggml_tensor * build_step(ggml_context * ctx) override {
         ggml_tensor * x = uniform(ctx, GGML_TYPE_F32, {ncols, n_tokens}, -3.0f, 3.0f);
