@@ -134,7 +134,7 @@ class _Builder:
         except PatchError:
             return None
         log.warning(
-            "patches/%s:%d: %s It stays in the nearest place, where this series has always had it. "
+            "patches/%s:%d: %s In a series of format 1 it goes to the nearest place. "
             "If that is right, run `forkctl export` to store it so.",
             patch.name,
             doubt.line,
