@@ -17,6 +17,12 @@ static bool is_one_of(const std::type_info & type) {
     return ((type == typeid(Ts)) || ...);
 }
 
+bool llama_ignores_tokens(const llm_graph_input_i & input) {
+    return is_one_of<llm_graph_input_pos, llm_graph_input_attn_temp, llm_graph_input_out_ids, llm_graph_input_batch_idxs, llm_graph_input_rs,
+        llm_graph_input_attn_kv,    llm_graph_input_attn_k,       llm_graph_input_attn_kv_iswa, llm_graph_input_attn_k_iswa,
+        llm_graph_input_mem_hybrid, llm_graph_input_mem_hybrid_k, llm_graph_input_mem_hybrid_iswa>(typeid(input));
+}
+
 // the input that takes the token ids, if it is known that no other input depends on them
 static llm_graph_input_embd * token_input_of(const llm_graph_result & res) {
     llm_graph_input_embd * found = nullptr;
@@ -24,13 +30,9 @@ static llm_graph_input_embd * token_input_of(const llm_graph_result & res) {
     for (const auto & ptr : res.inputs) {
         llm_graph_input_i & input = *ptr;
 
-        const std::type_info & type = typeid(input);
-
-        if (type == typeid(llm_graph_input_embd) && !found) {
+        if (typeid(input) == typeid(llm_graph_input_embd) && !found) {
             found = static_cast<llm_graph_input_embd *>(&input);
-        } else if (!is_one_of<llm_graph_input_pos, llm_graph_input_attn_temp, llm_graph_input_out_ids, llm_graph_input_rs,
-                llm_graph_input_attn_kv,    llm_graph_input_attn_k,       llm_graph_input_attn_kv_iswa, llm_graph_input_attn_k_iswa,
-                llm_graph_input_mem_hybrid, llm_graph_input_mem_hybrid_k, llm_graph_input_mem_hybrid_iswa>(type)) {
+        } else if (!llama_ignores_tokens(input)) {
             return nullptr;
         }
     }

@@ -5,8 +5,6 @@
 #include "llama-memory-recurrent.h"
 #include "llama-model.h"
 
-#include "ggml-sched-ahead.h"
-
 #include <algorithm>
 #include <cstring>
 
@@ -15,7 +13,7 @@ static constexpr size_t ALIGN = 256;
 static_assert(ALIGN >= GGML_GUESS_MAX_ROWS*sizeof(llama_token), "no room for the tokens");
 
 // a backend may fall back to another type
-static char * allocate(ggml_backend_buffer_ptr & buf, ggml_backend_buffer_type_t buft, size_t size) {
+char * llama_allocate(ggml_backend_buffer_ptr & buf, ggml_backend_buffer_type_t buft, size_t size) {
     buf.reset(ggml_backend_buft_alloc_buffer(buft, size));
     if (!buf || ggml_backend_buffer_get_type(buf.get()) != buft) {
         return nullptr;
@@ -26,17 +24,16 @@ static char * allocate(ggml_backend_buffer_ptr & buf, ggml_backend_buffer_type_t
     return (char *) ggml_backend_buffer_get_base(buf.get());
 }
 
-static std::vector<ggml_backend_sched_input> inputs_of(ggml_backend_sched_t sched, const ggml_tensor * tokens) {
+std::vector<ggml_backend_sched_input> llama_inputs_of(ggml_backend_sched_t sched, const ggml_tensor * tokens) {
     std::vector<ggml_backend_sched_input> inputs(ggml_backend_sched_get_last_inputs(sched, tokens, nullptr));
     ggml_backend_sched_get_last_inputs(sched, tokens, inputs.data());
     return inputs;
 }
 
-// Where the device expects the embeddings. The host's part of the graph is left out, so it must be nothing but their lookup.
-static ggml_tensor * embd_input_of(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_tensor * table) {
+ggml_tensor * llama_embd_input_of(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_tensor * table) {
     ggml_tensor * found = nullptr;
 
-    for (const auto & [input, copy, early] : inputs_of(sched, tokens)) {
+    for (const auto & [input, copy, early] : llama_inputs_of(sched, tokens)) {
         if (early) {
             continue;
         }
@@ -68,7 +65,7 @@ size_t llama_guess::state_size() const {
 }
 
 const char * llama_guess::init_on_host() {
-    char * base = allocate(buf_host, ggml_backend_cpu_buffer_type(), ALIGN + state_size());
+    char * base = llama_allocate(buf_host, ggml_backend_cpu_buffer_type(), ALIGN + state_size());
     if (!base) {
         return "there is no memory for it";
     }
@@ -95,11 +92,8 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
     if (!guess || !copy || !ggml_backend_dev_host_buffer_type(dev)) {
         return "the backend has no kernels for it";
     }
-    if (!embd_input_of(sched, tokens, model.tok_embd) || logits->ne[0] > model.tok_embd->ne[1]) {
+    if (!llama_embd_input_of(sched, tokens, model.tok_embd) || logits->ne[0] > model.tok_embd->ne[1]) {
         return "the host does more for a step than look up the token";
-    }
-    if (!ggml_guess_supports_type(model.tok_embd->type)) {
-        return "the GPU cannot look up token embeddings of this type";
     }
     for (const ggml_tensor * t : state_tensors()) {
         if (ggml_backend_buffer_get_type(t->buffer) != ggml_backend_dev_buffer_type(dev)) {
@@ -109,7 +103,7 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
 
     const size_t list_size = GGML_PAD(model.vocab.n_tokens()*sizeof(*adjusted), ALIGN);
 
-    char * host = allocate(buf_host, ggml_backend_dev_host_buffer_type(dev), ALIGN + list_size);
+    char * host = llama_allocate(buf_host, ggml_backend_dev_host_buffer_type(dev), ALIGN + list_size);
     if (!host) {
         return "host memory cannot be pinned";
     }
@@ -119,7 +113,7 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
 
     const int64_t n_values = logits->ne[0]*std::min<int64_t>(logits->ne[1], recr ? 1 : GGML_GUESS_MAX_ROWS);
 
-    state = allocate(buf_device, ggml_backend_dev_buffer_type(dev), state_size() + list_size + n_values*sizeof(float));
+    state = llama_allocate(buf_device, ggml_backend_dev_buffer_type(dev), state_size() + list_size + n_values*sizeof(float));
     side.reset(ggml_backend_dev_init(dev, nullptr));
     handover.reset(ggml_backend_event_new(dev));
     if (!state || !side || !handover) {
@@ -135,10 +129,14 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
 
     t_save = time_save_state();
 
-    return init_table(dev);
+    return embeddings.init(model, dev);
 }
 
-const char * llama_guess::init_table(ggml_backend_dev_t dev) {
+const char * llama_token_table::init(const llama_model & model, ggml_backend_dev_t dev) {
+    if (!ggml_guess_supports_type(model.tok_embd->type)) {
+        return "the GPU cannot look up token embeddings of this type";
+    }
+
     table = *model.tok_embd;
 
     // a tied output is the same table, on the device
@@ -156,7 +154,7 @@ const char * llama_guess::init_table(ggml_backend_dev_t dev) {
     // the device reads one row a step, so the table can stay in host memory, but it has to be pinned
     ggml_backend_buffer_type_t pinned = ggml_backend_dev_host_buffer_type(dev);
     if (ggml_backend_buffer_get_type(table.buffer) != pinned) {
-        char * data = allocate(buf_table, pinned, ggml_nbytes(&table));
+        char * data = llama_allocate(buf_table, pinned, ggml_nbytes(&table));
         if (!data) {
             return "host memory cannot be pinned";
         }
@@ -180,7 +178,7 @@ bool llama_guess::wants(ggml_backend_sched_t sched, const ggml_tensor * tokens, 
         n_adjusted += params[i].n_adjusted;
     }
 
-    if (n_adjusted > model.vocab.n_tokens() || (backend && !embd_input_of(sched, tokens, model.tok_embd))) {
+    if (n_adjusted > model.vocab.n_tokens() || (backend && !llama_embd_input_of(sched, tokens, model.tok_embd))) {
         return false;
     }
 
@@ -198,7 +196,7 @@ bool llama_guess::is_pinned(const ggml_tensor * input) const {
 }
 
 bool llama_guess::takes_foreseen(ggml_backend_sched_t sched, const ggml_tensor * tokens) const {
-    const auto inputs = inputs_of(sched, tokens);
+    const auto inputs = llama_inputs_of(sched, tokens);
 
     return !recr && std::all_of(inputs.begin(), inputs.end(), [&](const ggml_backend_sched_input & in) { return is_pinned(in.input); });
 }
@@ -258,7 +256,7 @@ void llama_guess::take_back() {
 void llama_guess::upload(ggml_backend_sched_t sched, const ggml_tensor * tokens, bool only_early) const {
     std::vector<ggml_copy> copies;
 
-    for (const auto & [input, input_copy, early] : inputs_of(sched, tokens)) {
+    for (const auto & [input, input_copy, early] : llama_inputs_of(sched, tokens)) {
         if (only_early && !early) {
             continue;
         }
@@ -332,7 +330,7 @@ void llama_guess::queue(ggml_backend_sched_t sched, ggml_tensor * tokens, ggml_t
 
     // the guess comes first, since the uploads may overwrite the logits
     if (params) {
-        guess(backend, logits, rows.data(), &table, ids, embd_input_of(sched, tokens, model.tok_embd));
+        guess(backend, logits, rows.data(), &embeddings.table, ids, llama_embd_input_of(sched, tokens, model.tok_embd));
     }
     upload(sched, tokens, /*only_early =*/ params != nullptr);
 

@@ -4,12 +4,35 @@
 
 #include "ggml-cpp.h"
 #include "ggml-guess.h"
+#include "ggml-sched-ahead.h"
 
 #include <vector>
 
 struct llama_batch_ext;
 struct llama_model;
 class  llama_memory_recurrent;
+class  llm_graph_input_i;
+
+// the start of a new buffer of that very type, or null
+char * llama_allocate(ggml_backend_buffer_ptr & buf, ggml_backend_buffer_type_t buft, size_t size);
+
+// whether it is known that this input does not depend on the token ids
+bool llama_ignores_tokens(const llm_graph_input_i & input);
+
+// what the device's part of the graph needs from the host
+std::vector<ggml_backend_sched_input> llama_inputs_of(ggml_backend_sched_t sched, const ggml_tensor * tokens);
+
+// Where the device expects the embeddings. Null unless the host's part of the graph is nothing but their lookup.
+ggml_tensor * llama_embd_input_of(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_tensor * table);
+
+// The token embeddings, where a device can read them.
+struct llama_token_table {
+    ggml_tensor             table = {};
+    ggml_backend_buffer_ptr buf_table;
+
+    // returns why it cannot, or null
+    const char * init(const llama_model & model, ggml_backend_dev_t dev);
+};
 
 // Launches the graph that is running once more, from a guess of the tokens that will be sampled from its logits.
 //
@@ -58,14 +81,14 @@ private:
     ggml_backend_copy_t  copy    = nullptr;
 
     ggml_backend_buffer_ptr buf_host;
-    ggml_backend_buffer_ptr buf_table;
     ggml_backend_buffer_ptr buf_device;
 
     llama_token            * ids      = nullptr; // in buf_host
     ggml_sample_adjustment * adjusted = nullptr; // in buf_host, with room for the vocabulary once
     char                   * state    = nullptr; // the recurrent state before the run
 
-    ggml_tensor table  = {};
+    llama_token_table embeddings;
+
     ggml_tensor aside  = {}; // the logits, in buf_device
     ggml_tensor listed = {}; // a copy of `adjusted`, in buf_device
 
@@ -81,8 +104,6 @@ private:
 
     int32_t n_right = 0; // in a row, up to N_PAUSE
     int32_t n_pause = 0;
-
-    const char * init_table(ggml_backend_dev_t dev);
 
     std::vector<ggml_tensor *> state_tensors() const;
     size_t                     state_size() const;

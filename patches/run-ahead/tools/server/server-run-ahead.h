@@ -27,10 +27,12 @@ class server_run_ahead {
 
         paths::log("queue-inputs", llama_queue_inputs_obstacle(ctx));
 
-        prepares = paths::log("prepare-ahead", paths::setting("LLAMA_SERVER_PREPARE") == 0 ? "LLAMA_SERVER_PREPARE=0" :
-                                               !overlaps                                   ? "it needs server-overlap" :
-                                               params.sampling.backend_sampling ? "--backend-sampling is set" :
-                                                                                  llama_prepare_obstacle(ctx));
+        prepares =
+            paths::log("prepare-ahead", paths::setting("LLAMA_SERVER_PREPARE") == 0 ? "LLAMA_SERVER_PREPARE=0" :
+                                        !overlaps                                   ? "it needs server-overlap" :
+                                        params.speculative.draft.ctx_dft ? "a draft model works between the steps" :
+                                        params.sampling.backend_sampling ? "--backend-sampling is set" :
+                                                                           llama_prepare_obstacle(ctx));
 
         mode = paths::setting("LLAMA_SERVER_RUN_AHEAD");
 
