@@ -1,9 +1,9 @@
 // Holds the shortlist against llama.cpp's samplers on the whole vocabulary, with seeded logits.
 // With top-k the token must be the same: prints how many of 600 cases took the shortlist, how many of
-// those had a token that DRY changes, and the longest list.
+// those had a token that DRY changes, the longest list, and how many were settled by a device's shortlist.
 // Without, the distribution must: prints the worst deviation, in standard deviations of chi-squared.
 #include "common.h"
-#include "shortlist.h"
+#include "device-shortlist.h"
 
 #include <algorithm>
 #include <cmath>
@@ -68,8 +68,17 @@ static auto listed_anew(llama_sampler * chain, const common_params_sampling & p)
     return listed(fresh);
 }
 
+static ggml_shortlist best_of(std::vector<llama_token_data> all) {
+    ggml_shortlist list = { GGML_SHORTLIST_MIN, {} };
+    std::partial_sort(all.begin(), all.begin() + list.n, all.end(), [](auto & a, auto & b) { return a.logit > b.logit; });
+    for (int i = 0; i < list.n; ++i) {
+        list.tokens[i] = { all[i].id, all[i].logit };
+    }
+    return list;
+}
+
 static void same_tokens() {
-    size_t n_taken = 0, n_dry = 0, longest = 0;
+    size_t n_taken = 0, n_dry = 0, longest = 0, n_settled = 0;
     for (int seed = 0; seed < 600; ++seed) {
         std::mt19937 rng(seed);
         const int n_known = llama_vocab_n_tokens(vocab);
@@ -110,7 +119,7 @@ static void same_tokens() {
         }
         common_chain_plan(chain.get(), p, vocab, adjustments);
         GGML_ASSERT(listed(adjustments) == listed_anew(chain.get(), p));
-        const llama_sampler_ptr twin(llama_sampler_clone(chain.get()));
+        const llama_sampler_ptr twin(llama_sampler_clone(chain.get())), triplet(llama_sampler_clone(chain.get()));
 
         auto scratch = logits;
         std::vector<llama_token_data> all = all_of(logits), few;
@@ -120,11 +129,19 @@ static void same_tokens() {
         n_dry   += taken && std::any_of(list.begin(), list.end(), [](const auto & token) { return token.dry != 0; });
         longest = std::max(longest, taken ? few.size() : 0);
 
-        if (scratch != logits || (taken && pick(chain.get(), few) != pick(twin.get(), all))) {
+        std::vector<llama_token_data> sent;
+        const bool settled = common_device_shortlist(chain.get(), { chain.get(), p, vocab, adjustments }, seed % 3, best_of(all), sent);
+        n_settled += settled;
+
+        const llama_token expected = pick(twin.get(), all);
+        if (settled && (pick(triplet.get(), sent) != expected || (p.temp > 0 && sent.size() != all.size()))) {
+            GGML_ABORT("seed %d differs on a device", seed);
+        }
+        if (scratch != logits || (taken && pick(chain.get(), few) != expected)) {
             GGML_ABORT("seed %d differs", seed);
         }
     }
-    printf("%zu %zu %zu\n", n_taken, n_dry, longest);
+    printf("%zu %zu %zu %zu\n", n_taken, n_dry, longest, n_settled);
 }
 
 static double deviation(int seed, float spread, float top_p, float min_p, float temp, bool only_dry = false) {

@@ -24,10 +24,11 @@ ALL_OFF = dict.fromkeys(SWITCHES.values(), "0")
 
 
 def test_the_shortlist_samples_as_the_whole_vocabulary_would(compile_harness, tiny_model):
-    taken, with_dry, longest, deviation = subprocess.check_output(
+    taken, with_dry, longest, settled, deviation = subprocess.check_output(
         [compile_harness("shortlist_harness"), tiny_model]
     ).split()
     assert int(taken) > 400 and int(with_dry) > 150 and int(longest) < 600
+    assert 150 < int(settled) < int(taken)
     assert float(deviation) < 4
 
 

@@ -26,6 +26,12 @@ public:
 
     const std::vector<ggml_sample_adjustment> & tokens() const { return list; }
 
+    // null if the token is not listed
+    const ggml_sample_adjustment * find(llama_token id) const {
+        const auto found = places.find(id);
+        return found == places.end() ? nullptr : &list[found->second];
+    }
+
 private:
     const llama_sampler * logit_bias = nullptr;
     const llama_sampler * penalties  = nullptr;

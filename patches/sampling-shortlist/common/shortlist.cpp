@@ -27,7 +27,7 @@ bool common_race_enabled() {
 }
 
 common_chain_plan::common_chain_plan(llama_sampler * chain, const common_params_sampling & params, const llama_vocab * vocab,
-        common_adjustments & adjustments) : adjusted(adjustments.tokens()) {
+        common_adjustments & adjustments) : adjustments(adjustments), adjusted(adjustments.tokens()) {
     // the logit bias sampler searches the whole shortlist for each of its tokens
     if (params.logit_bias.size() > 2048) {
         return;
@@ -124,17 +124,18 @@ static bool collect_best(const float * logits, int32_t n_vocab, int32_t n, std::
 // top-k puts equals in an order that depends on every token that it is given
 static bool has_tie(std::vector<llama_token_data> & tokens, int32_t n) {
     const auto above = [](const llama_token_data & a, const llama_token_data & b) { return a.logit > b.logit; };
-    std::partial_sort(tokens.begin(), tokens.begin() + n, tokens.end(), above);
+    if (!std::is_sorted(tokens.begin(), tokens.end(), above)) {
+        std::partial_sort(tokens.begin(), tokens.begin() + n, tokens.end(), above);
+    }
 
     return std::adjacent_find(tokens.begin(), tokens.begin() + n, std::not_fn(above)) != tokens.begin() + n;
 }
 
 bool common_shortlist(llama_sampler * chain, const common_chain_plan & plan, bool token_only, float * logits, int32_t n_vocab,
         std::vector<llama_token_data> & out) {
-    const bool    may_skip = token_only && plan.complete;
-    const int32_t top_k    = may_skip && plan.temp == 0.0f ? 1 : plan.top_k;
+    const int32_t top_k = plan.n_needed(token_only);
 
-    if (top_k == 0 && !(may_skip && common_race_enabled())) {
+    if (top_k == 0 && !(token_only && plan.complete && common_race_enabled())) {
         return false;
     }
 
@@ -169,18 +170,18 @@ bool common_shortlist(llama_sampler * chain, const common_chain_plan & plan, boo
         token.logit = logits[token.id];
     }
 
-    if (top_k == 0) {
-        return true;
-    }
+    return top_k == 0 || common_shortlist_holds(chain, plan, top_k, out, best);
+}
 
+bool common_shortlist_holds(llama_sampler * chain, const common_chain_plan & plan, int32_t top_k, std::vector<llama_token_data> raw,
+        std::vector<llama_token_data> & best) {
     // The samplers have the last word: on a shortlist, for one, only the first bias of a token applies.
-    std::vector<llama_token_data> checked = out;
-    llama_token_data_array checked_p = { checked.data(), checked.size(), -1, false };
+    llama_token_data_array raw_p = { raw.data(), raw.size(), -1, false };
     for (int32_t i = 0; i < plan.n_adjusting; ++i) {
-        llama_sampler_apply(llama_sampler_chain_get(chain, i), &checked_p);
+        llama_sampler_apply(llama_sampler_chain_get(chain, i), &raw_p);
     }
 
     const auto same = [](const llama_token_data & a, const llama_token_data & b) { return a.logit == b.logit; };
 
-    return std::equal(best.begin(), best.end(), checked.begin(), same) && !has_tie(best, top_k + 1);
+    return std::equal(best.begin(), best.end(), raw.begin(), same) && !has_tie(best, top_k + 1);
 }

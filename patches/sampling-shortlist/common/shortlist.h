@@ -16,7 +16,8 @@ bool common_sampler_get_guess(common_sampler * gsmpl, const llama_vocab * vocab,
 
 // What a chain will do to the next logits, as far as its samplers are these, in this order.
 struct common_chain_plan {
-    const std::vector<ggml_sample_adjustment> & adjusted; // until the chain accepts a token
+    const common_adjustments                  & adjustments; // until the chain accepts a token
+    const std::vector<ggml_sample_adjustment> & adjusted;    // their tokens
 
     ggml_sample_penalties penalties = { 1.0f, 0.0f, 0.0f };
 
@@ -33,6 +34,9 @@ struct common_chain_plan {
     common_chain_plan(llama_sampler * chain, const common_params_sampling & params, const llama_vocab * vocab, common_adjustments & adjustments);
 
     uint64_t race_seed() const { return (uint64_t) (draw*0x1p53); }
+
+    // how many of the best tokens matter, or 0 for all
+    int32_t n_needed(bool token_only) const { return token_only && complete && temp == 0.0f ? 1 : top_k; }
 };
 
 // env: LLAMA_SAMPLING_SHORTLIST, LLAMA_SAMPLING_RACE
@@ -44,3 +48,8 @@ bool common_race_enabled();
 // The logits are changed meanwhile, and put back.
 bool common_shortlist(llama_sampler * chain, const common_chain_plan & plan, bool token_only, float * logits, int32_t n_vocab,
         std::vector<llama_token_data> & out);
+
+// Whether the chain makes the logits of `best` from those of `raw`, and finds no tie among the top_k + 1 best.
+// If so, those come first in `best`, in order.
+bool common_shortlist_holds(llama_sampler * chain, const common_chain_plan & plan, int32_t top_k, std::vector<llama_token_data> raw,
+        std::vector<llama_token_data> & best);
