@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 AT_UPSTREAMS_PAD = FORCED | {
     "LLAMA_KV_PAD_MIN": "256",
     "LLAMA_SAMPLING_RACE": "0",
+    "LLAMA_SLOT_GAPS": "0",
     "GGML_CUDA_STREAM": "0",
     "GGML_CUDA_BATCH": "0",
 }
