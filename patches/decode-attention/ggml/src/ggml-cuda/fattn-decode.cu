@@ -6,8 +6,8 @@
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
 #include "early-launch.cuh"
-#include "fattn-decode-staged.cuh"
-#include "fattn-decode-tile.cuh"
+#include "fattn-decode-common.cuh"
+#include "fattn-draft.cuh"
 #include "fattn-qkv.cuh"
 
 // A scan of the mask finds the columns that each token can see. The blocks are divided among the tokens by those
@@ -21,24 +21,6 @@ static constexpr int FATTN_DECODE_NWARPS = 4;
 // Beyond these, the tokens of a draft are better served by a kernel that reads the cache once for all of them.
 static constexpr int FATTN_DECODE_DRAFT_TOKENS  = 4;    // of a sequence
 static constexpr int FATTN_DECODE_DRAFT_COLUMNS = 3072; // of all sequences together
-
-// The scan is the tiles [x, y) of each token, then a count of finished parts for each token and group.
-struct fattn_decode_scan_args {
-    const char * mask;
-    int2       * tiles;
-    int        * counts;
-
-    int64_t nb31;
-    int64_t nb33;
-    int     n_masks;
-    int     n_queries; // tokens of a sequence
-    int     n_kv;
-    int     n_groups;
-};
-
-static __device__ __forceinline__ const half * fattn_decode_mask(const fattn_decode_scan_args & a, const int token) {
-    return (const half *) (a.mask + (token / a.n_queries % a.n_masks)*a.nb33 + (token % a.n_queries)*a.nb31);
-}
 
 // grid: tokens
 static __global__ void flash_attn_decode_scan(const fattn_decode_scan_args a) {
@@ -85,41 +67,6 @@ static __global__ void flash_attn_decode_scan(const fattn_decode_scan_args a) {
     }
 }
 
-struct fattn_decode_args {
-    fattn_decode_scan_args scan;
-    fattn_qkv              qkv;
-
-    const char  * Q; // null: from qkv
-    const char  * K;
-    const char  * V;
-    const int   * rows;
-    const float * sinks;
-    const float * gate;
-    float       * dst;
-    float       * parts;      // for each block, the unnormalized results of its heads
-    float2      * parts_meta; // and their maxima and sums
-
-    float scale;
-    float logit_softcap;
-    float parts_factor; // more than sqrt(parts_factor*tiles) parts take longer to combine than they save
-
-    int  n_tokens;
-    int  n_head;
-    int  gqa_ratio;
-    int  n_slots;  // blocks for a group, to be divided by length
-    int  v_offset; // bytes of a run of V
-    int  gate_head_stride;
-    int  gate_token_stride;
-    bool scanned;
-    bool settled;
-    bool hadamard;
-
-    fattn_decode_format format_k;
-    fattn_decode_format format_v;
-
-    int64_t nb01, nb02, nb03, nb11, nb12, nb13, nb21, nb22, nb23;
-};
-
 #ifdef AMPERE_MMA_AVAILABLE
 struct fattn_decode_share {
     int token; // negative for a block with no work
@@ -157,35 +104,6 @@ static __device__ __forceinline__ fattn_decode_share fattn_decode_find_share(con
         slot -= __shfl_sync(0xFFFFFFFF, end, WARP_SIZE - 1);
     }
     return {-1, 0, 0, 0, 0};
-}
-
-static __device__ __forceinline__ float4 fattn_decode_gates(const float * gate, const int i) {
-    return gate ? make_float4(__ldcg(gate + i), __ldcg(gate + i + 1), __ldcg(gate + i + 2), __ldcg(gate + i + 3)) :
-                  make_float4(INFINITY, INFINITY, INFINITY, INFINITY);
-}
-
-// The transform of the 64 values that half a warp holds.
-static __device__ __forceinline__ float4 fattn_decode_hadamard(const float4 x) {
-    const float4 y = make_float4(x.x + x.y, x.x - x.y, x.z + x.w, x.z - x.w);
-
-    float v[4] = {y.x + y.z, y.y + y.w, y.x - y.z, y.y - y.w};
-#pragma unroll
-    for (int bit = 1; bit < 16; bit *= 2) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-            v[j] = __shfl_xor_sync(0xFFFFu << (threadIdx.x & 16), v[j], bit) + (threadIdx.x & bit ? -v[j] : v[j]);
-        }
-    }
-    return make_float4(v[0]/8.0f, v[1]/8.0f, v[2]/8.0f, v[3]/8.0f);
-}
-
-static __device__ __forceinline__ float4 fattn_decode_finish(float4 sum, const float total, const bool hadamard, const float4 gates) {
-    if (hadamard) {
-        sum = fattn_decode_hadamard(sum);
-    }
-    const auto one = [&](const float value, const float gate) { return total > 0.0f ? value/total/(1.0f + expf(-gate)) : 0.0f; };
-
-    return make_float4(one(sum.x, gates.x), one(sum.y, gates.y), one(sum.z, gates.z), one(sum.w, gates.w));
 }
 
 // The last block of a token and group adds up the parts. They start at parts and meta, a row of the grid apart.
@@ -658,6 +576,21 @@ static void fattn_decode_launch(ggml_backend_cuda_context & ctx, const dim3 grid
     }
 }
 
+static bool fattn_decode_is_short(const ggml_tensor * op) {
+    const ggml_tensor * Q = op->src[0];
+
+    return Q->ne[1] <= FATTN_DECODE_DRAFT_TOKENS && op->src[3]->ne[0]*Q->ne[3] <= FATTN_DECODE_DRAFT_COLUMNS;
+}
+
+// Whether it goes to the kernel that reads the cache once for all the tokens of a sequence.
+static bool fattn_decode_is_draft(const ggml_tensor * op) {
+    static const int mode = getenv("GGML_CUDA_FA_DRAFT") ? atoi(getenv("GGML_CUDA_FA_DRAFT")) : -1;
+
+    const ggml_tensor * Q = op->src[0];
+
+    return mode != 0 && Q->ne[1] > 1 && Q->ne[1] <= FATTN_DRAFT_MAX_TOKENS && Q->ne[0] <= FATTN_DRAFT_MAX_HEAD && (mode > 0 || !fattn_decode_is_short(op));
+}
+
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_decode_step & step) {
     const ggml_tensor * Q    = step.op->src[0];
     const ggml_tensor * K    = step.op->src[1];
@@ -715,6 +648,14 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
 
     a.v_offset = ggml_row_size(V->type, DV);
 
+    if (!step.scanned) {
+        ggml_cuda_launch_early<flash_attn_decode_scan>(ctx, a.n_tokens, 512, 0, true, a.scan);
+    }
+    if (fattn_decode_is_draft(step.op)) {
+        ggml_cuda_fattn_draft(ctx, a, D);
+        return;
+    }
+
     // Two blocks for each SM. Rounding up can give every token but one a block beyond its share.
     const int per_group = std::max(1, 2*ggml_cuda_card_of(ctx.device).nsm / a.scan.n_groups);
     const int rounds    = (std::min(a.gqa_ratio, FATTN_DECODE_HEADS)*DV + 511) / 512; // of fattn_decode_combine
@@ -729,9 +670,6 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     a.parts      = parts.ptr;
     a.parts_meta = parts_meta.ptr;
 
-    if (!step.scanned) {
-        ggml_cuda_launch_early<flash_attn_decode_scan>(ctx, a.n_tokens, 512, 0, true, a.scan);
-    }
     switch (D) {
         case  64: fattn_decode_launch< 64>(ctx, grid, a); break;
         case 128: fattn_decode_launch<128>(ctx, grid, a); break;
@@ -757,7 +695,7 @@ void ggml_cuda_flash_attn_ext_decode(ggml_backend_cuda_context & ctx, ggml_tenso
     ggml_cuda_fattn_decode_step(ctx, step);
 }
 
-// 0: never, 1: wherever it can, not set: where the graph hints at a long masked tail, except for drafts on long caches
+// 0: never, 1: wherever it can, not set: where the graph hints at a long masked tail
 static int fattn_decode_mode() {
     static const int mode = getenv("GGML_CUDA_FA_DECODE") ? atoi(getenv("GGML_CUDA_FA_DECODE")) : -1;
     return mode;
@@ -791,12 +729,12 @@ bool ggml_cuda_flash_attn_ext_decode_applies(int device, const ggml_tensor * dst
     const bool alibi  = ggml_get_op_params_f32(dst, 1) != 0.0f;
     const bool sparse = ggml_get_op_params_i32(dst, 4) != 0;
 
-    if (Q->ne[1] > FATTN_DECODE_DRAFT_TOKENS || !mask || mask->ne[2] != 1 || alibi || sparse ||
+    if (!mask || mask->ne[2] != 1 || alibi || sparse ||
             K->ne[2] != V->ne[2] || (!rows && (K->ne[3] != Q->ne[3] || V->ne[3] != Q->ne[3]))) {
         return false;
     }
 
-    if (Q->ne[1] > 1 && fattn_decode_mode() < 0 && mask->ne[0]*Q->ne[3] > FATTN_DECODE_DRAFT_COLUMNS) {
+    if (Q->ne[1] > 1 && !fattn_decode_is_draft(dst) && !fattn_decode_is_short(dst)) {
         return false;
     }
 
