@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <fstream>
 #include <random>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct scenario {
     bool      unified   = true;
     ggml_type cache     = GGML_TYPE_F16;
     int       snapshots = 0;  // of a recurrent state, as MTP asks for
+
+    const char * members = "";  // a word for each step with its sequences in their order, if not all
 };
 
 // The third step of a size replays a CUDA graph. The fixtures have windows of 32 tokens.
@@ -33,6 +36,9 @@ static const scenario SCENARIOS[] = {
     { "slots", { 5, 1, 1, 1, 2 }, 2 },
     { "streams", { 5, 1, 1, 1 }, 3, false },
     { "rollback", { 5, 4, -2, 1, 4, -3, 4, -1, 1 }, 1, true, GGML_TYPE_F16, 3 },
+    { "verifications", { 3, 8, -5, 4, -1, 4, 4, 6, -2, 2 }, 2, true, GGML_TYPE_F16, 7 },
+    // sequences come, pause and change places, and recurrent states change their cells with them
+    { "traffic", { 3, 1, 1, 1, 1, 1, 2, 1 }, 4, true, GGML_TYPE_F16, 0, "012 012 012 012 120 312 01 2013" },
     { "batches", { 8, 8, 8, 17, 64, 130 } },
     { "crowd", { 2, 1, 1, 1 }, 12 },
     { "quantised", { 5, 1, 1, 1, 2, 4 }, 1, true, GGML_TYPE_Q8_0 },  // last, since upstream aborts on it for some
@@ -64,10 +70,18 @@ static std::vector<float> logits_of(llama_model * model, const scenario & s) {
     std::mt19937       random(getenv("TOKEN_SEED") ? atoi(getenv("TOKEN_SEED")) : 7);
     std::vector<float> rows = { float(n_vocab) };
 
-    int position = 0;
+    std::vector<int>   positions(s.sequences);
+    std::istringstream words(s.members);
+
     for (const int step : s.steps) {
+        std::string members;
+        const int   n_members = words >> members ? members.size() : s.sequences;
+
         batch.n_tokens = 0;
-        for (int sequence = 0; sequence < s.sequences; ++sequence) {
+        for (int member = 0; member < n_members; ++member) {
+            const int sequence = members.empty() ? member : members[member] - '0';
+            int &     position = positions[sequence];
+
             if (step < 0 && !llama_memory_seq_rm(llama_get_memory(ctx.get()), sequence, position + step, -1)) {
                 return {};
             }
@@ -79,8 +93,8 @@ static std::vector<float> logits_of(llama_model * model, const scenario & s) {
                 batch.seq_id[j][0] = sequence;
                 batch.logits[j]    = step <= 4 || (step - 1 - i) % 16 == 0;
             }
+            position += step;
         }
-        position += step;
 
         if (step > 0 && llama_decode(ctx.get(), batch) != 0) {
             return {};

@@ -1,10 +1,11 @@
 // Plans the fused steps of a real model's graphs without a GPU, and follows every read and write of the plan.
 //
-//   plan_harness MODEL CACHE_TYPE TOKENS...
+//   plan_harness MODEL CACHE_TYPE TOKENS[@SEQUENCES]...
 //
 // decodes a batch of each size, and prints a line for each: its launches, and "stale:NAME" for a read of a tensor that is
 // not where the reader looks. It begins with "kept" if the plan was at hand. The harness takes the place of the CPU
-// back end's ggml_graph_compute, so nothing is computed.
+// back end's ggml_graph_compute, so nothing is computed. 4@025 is 4 tokens for each of the sequences 0, 2 and 5.
+// SNAPSHOTS is the number of tokens that a recurrent state can be rolled back.
 
 #include "ggml-backend.h"
 #include "ggml-cpu.h"
@@ -22,6 +23,7 @@
 #include "step-norms.cu"
 #include "step-plan.cu"
 #include "step-products.cu"
+#include "step-states.cu"
 
 #include <cstdio>
 
@@ -39,6 +41,7 @@ void ggml_cuda_mmv_stream       (ggml_backend_cuda_context &, const mmv_stream_a
 void ggml_cuda_mmv_float        (ggml_backend_cuda_context &, const mmv_stream_args &,     bool) { printf("router "); }
 void ggml_cuda_fattn_qkv        (ggml_backend_cuda_context &, const fattn_qkv &,           bool) { printf("qkv "); }
 void ggml_cuda_delta_net_step   (ggml_backend_cuda_context &, const delta_net_step_args &, bool) { printf("delta-net "); }
+void ggml_cuda_gather_states    (ggml_backend_cuda_context &, const state_gather_args &)         { printf("gather "); }
 void ggml_cuda_norm_chain       (ggml_backend_cuda_context &, const norm_chain_args &,     bool) { printf("norms "); }
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context &, const fattn_decode_step &)         { printf("attention "); }
 
@@ -100,6 +103,7 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan *) {
         cached.plan->bind(new char[cached.plan->scratch_size()]);
     }
     const step_plan & plan = *cached.plan;
+    plan.swap_diverted();
 
     memory state;
     for (int i = 0; i < cgraph->n_nodes; ++i) {
@@ -140,6 +144,7 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan *) {
             state.read(cgraph->nodes[i]->data, cgraph->nodes[i]);
         }
     }
+    plan.swap_diverted();
     return GGML_STATUS_SUCCESS;
 }
 
@@ -153,12 +158,31 @@ int main(int argc, char ** argv) {
     params.n_ctx           = 512;
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     params.type_k          = params.type_v = strcmp(argv[2], "q8_0") == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
+    params.n_rs_seq        = getenv("SNAPSHOTS") ? atoi(getenv("SNAPSHOTS")) : 0;
+    params.kv_unified      = true;
+    params.n_seq_max       = std::any_of(argv + 3, argv + argc, [](const char * arg) { return strchr(arg, '@'); }) ? 10 : 1;
 
-    llama_context * ctx = llama_init_from_model(llama_model_load_from_file(argv[1], model_params), params);
+    llama_context * ctx   = llama_init_from_model(llama_model_load_from_file(argv[1], model_params), params);
+    llama_batch     batch = llama_batch_init(512, 0, 1);
+
+    int positions[10] = {};
 
     for (int i = 3; i < argc; ++i) {
-        std::vector<llama_token> tokens(atoi(argv[i]), 100);
-        if (llama_decode(ctx, llama_batch_get_one(tokens.data(), tokens.size())) != 0) {
+        const int n_tokens = atoi(argv[i]);
+
+        batch.n_tokens = 0;
+        for (const char * digit = strchr(argv[i], '@') ? strchr(argv[i], '@') + 1 : "0"; *digit; ++digit) {
+            for (int token = 0; token < n_tokens; ++token) {
+                const int j = batch.n_tokens++;
+
+                batch.token[j]     = 100;
+                batch.pos[j]       = positions[*digit - '0']++;
+                batch.n_seq_id[j]  = 1;
+                batch.seq_id[j][0] = *digit - '0';
+                batch.logits[j]    = token == n_tokens - 1 || params.n_rs_seq > 0;
+            }
+        }
+        if (llama_decode(ctx, batch) != 0) {
             return 1;
         }
         printf("\n");

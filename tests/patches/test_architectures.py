@@ -119,7 +119,7 @@ def test_every_model_decodes_on_the_cpu_and_the_seed_chooses_its_tokens(decoded)
 
 def test_no_plan_reads_memory_that_was_reused(plan_harness, models):
     def plans(model):
-        command = [plan_harness, model, "f16", "1", "4", "1", "2"]
+        command = [plan_harness, model, "f16", "1", "4", "1", "2", "7"]
         return subprocess.run(command, capture_output=True, text=True, errors="replace").stdout
 
     with ThreadPoolExecutor(logits.JOBS) as pool:

@@ -1,5 +1,6 @@
 """The planner of fused steps needs no GPU: these tests give it the graphs of real architectures."""
 
+import os
 import re
 import subprocess
 
@@ -28,9 +29,9 @@ LAYERS = {
 def launches(plan_harness):
     """What would be launched for batches of these sizes, one after another."""
 
-    def run(model, cache, *batches):
-        command = [plan_harness, model, cache, *map(str, batches)]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines()
+    def run(model, cache, *batches, **env):
+        command, env = [plan_harness, model, cache, *map(str, batches)], os.environ | env
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, env=env).splitlines()
 
     return run
 
@@ -52,6 +53,29 @@ def test_a_quantised_cache_costs_one_more_launch(launches, shrunk, name):
 def test_a_draft_is_stored_before_it_is_attended_to(launches, shrunk, name, cache):
     _, step = launches(shrunk(name), cache, 3, 4)
     assert step.count("qkv attention") == step.count("attention") == LAYERS[name].count("attention")
+
+
+def test_a_verification_is_fused_like_one_token(launches, shrunk):
+    _, step = launches(shrunk("qwen35-9b"), "f16", 3, 4, SNAPSHOTS="3")
+    assert LAYERS["qwen35-9b"].replace("attention", "qkv attention") in step and "copy" not in step
+
+
+@pytest.mark.parametrize("name", ["qwen35-9b", "qwen36-35b-a3b"])
+@pytest.mark.parametrize("snapshots", ["0", "3"])
+def test_a_delta_net_takes_several_tokens_of_sequences_that_come_and_go(launches, shrunk, name, snapshots):
+    batches = ["2@0", "1@0", "8@0", "3@1234", "1@0123456", "1@50", "4@613"]
+    steps = launches(shrunk(name), "f16", *batches, SNAPSHOTS=snapshots)
+    assert [step.count("delta-net") for step in steps] == [1] * len(batches)
+    assert [step.count("gather") for step in steps] == [1, 0, 0, 1, 1, 1, 1]
+    assert re.findall(r"FILL|CONCAT|CPY|SET_ROWS|copy|stale:\S*", " ".join(steps)) == []
+
+
+@pytest.mark.parametrize(("tokens", "env"), [(9, {}), (1, {"GGML_CUDA_DELTA_NET": "0"})])
+def test_a_delta_net_that_is_left_to_upstream_keeps_all_its_nodes(launches, shrunk, tokens, env):
+    (step,) = launches(shrunk("qwen35-9b"), "f16", f"{tokens}@01", **env)
+    assert re.findall(r"FILL|CPY|GATED_DELTA_NET|gather|delta-net|stale", step) == [
+        *("FILL", "CPY", "FILL", "GATED_DELTA_NET", "CPY")
+    ]
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "sliding_model", "recurrent_model"])

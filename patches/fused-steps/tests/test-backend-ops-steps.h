@@ -278,7 +278,7 @@ struct test_step_attention : public test_step {
             ggml_tensor * k = store(type_k, true);
             ggml_tensor * v = store(type_v, false);
 
-            const float scale   = 3.0f/sqrtf(head);
+            const float scale   = (has("sharp") ? 15.0f : 3.0f)/sqrtf(head);
             const float softcap = has("softcap") ? 5.0f : 0.0f;
 
             out = has("rows") ? ggml_flash_attn_ext_rows(ctx, q, k, v, t_mask, t_rows, scale, 0.0f, softcap) :
@@ -457,72 +457,12 @@ static void add_step_norms_cases(std::vector<std::unique_ptr<test_case>> & cases
     }
 }
 
-struct test_step_delta_net : public test_step {
-    const int64_t n_heads_k;
-    const int64_t n_heads_v;
-    const int32_t from; // row of the caches; the next state goes to row 1
-
-    test_step_delta_net(int64_t n_heads_k, int64_t n_heads_v, int32_t from) : n_heads_k(n_heads_k), n_heads_v(n_heads_v), from(from) {}
-
-    std::string op_desc(ggml_tensor *) override { return "STEP_DELTA_NET"; }
-
-    std::string vars() override { return VARS_TO_STR3(n_heads_k, n_heads_v, from); }
-
-    double max_nmse_err() override { return 1e-6; }
-
-    ggml_tensor * build_step(ggml_context * ctx) override {
-        const int64_t S        = 128;
-        const int64_t channels = (2*n_heads_k + n_heads_v)*S;
-
-        ggml_tensor * row = exact(ctx, GGML_TYPE_I32, {1}, std::vector<int32_t>{from});
-
-        const auto floats = [&](std::vector<int64_t> ne) { return uniform(ctx, GGML_TYPE_F32, ne); };
-        const auto keep   = [&](ggml_tensor * t, ggml_tensor * cache) {
-            results.push_back(expand(ggml_cpy(ctx, t, ggml_view_1d(ctx, cache, cache->ne[0], cache->nb[1]))));
-        };
-
-        // two layers share the counts
-        ggml_tensor * out = nullptr;
-        for (int layer = 0; layer < 2; ++layer) {
-            ggml_tensor * windows = floats({3*channels, 2});
-            ggml_tensor * states  = floats({S*S*n_heads_v, 2});
-
-            ggml_tensor * window = ggml_concat(ctx, ggml_reshape_2d(ctx, ggml_get_rows(ctx, windows, row), 3, channels), floats({1, channels}), 0);
-            keep(ggml_view_2d(ctx, window, 3, channels, window->nb[1], sizeof(float)), windows);
-
-            ggml_tensor * mixed = ggml_silu(ctx, ggml_ssm_conv(ctx, window, floats({4, channels})));
-
-            const auto heads = [&](int64_t first, int64_t n) { return ggml_view_2d(ctx, mixed, S, n, S*sizeof(float), first*S*sizeof(float)); };
-            const auto unit  = [&](ggml_tensor * t) { return ggml_scale(ctx, ggml_rms_norm(ctx, t, 1e-6f/S), 1.0f/sqrtf(S)); };
-
-            ggml_tensor * decay = ggml_mul(ctx, ggml_softplus(ctx, bias(ctx, floats({n_heads_v}))), uniform(ctx, GGML_TYPE_F32, {n_heads_v}, -1.5f, -0.1f));
-
-            ggml_tensor * net = ggml_gated_delta_net(ctx, unit(heads(0, n_heads_k)), unit(heads(n_heads_k, n_heads_k)), heads(2*n_heads_k, n_heads_v),
-                ggml_reshape_2d(ctx, decay, 1, n_heads_v), ggml_sigmoid(ctx, floats({1, n_heads_v})),
-                ggml_reshape_3d(ctx, ggml_get_rows(ctx, states, row), S, S, n_heads_v), 1);
-            keep(ggml_view_1d(ctx, net, S*S*n_heads_v, S*n_heads_v*sizeof(float)), states);
-
-            out = ggml_mul(ctx, norm(ctx, ggml_view_2d(ctx, net, S, n_heads_v, S*sizeof(float), 0)), ggml_silu(ctx, floats({S, n_heads_v})));
-            if (layer == 0) {
-                check(out);
-            }
-        }
-        return out;
-    }
-};
-
-static void add_step_delta_net_cases(std::vector<std::unique_ptr<test_case>> & cases) {
-    for (int32_t from : {0, 1}) {
-        cases.emplace_back(new test_step_delta_net(16, 32, from));
-        cases.emplace_back(new test_step_delta_net( 3,  9, from));
-        cases.emplace_back(new test_step_delta_net( 5,  5, from));
-    }
-}
+#include "test-backend-ops-drafts.h"
 
 static void add_step_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     add_step_products_cases(cases);
     add_step_attention_cases(cases);
     add_step_experts_cases(cases);
     add_step_norms_cases(cases);
-    add_step_delta_net_cases(cases);
+    add_draft_test_cases(cases);
 }

@@ -5,133 +5,235 @@
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
 #include "early-launch.cuh"
+#include "state-cells.cuh"
 #include "unary.cuh"
 
-// A block has one value head, whose state it takes into registers before the token's projections exist. Its four runs
-// of 128 threads bring Q, K, V and the gate. Then 8 threads work on each column of the state.
-__launch_bounds__(4*DELTA_NET_STEP_HEAD, 2)
-static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_step_args a) {
+// A block has one value head of one sequence, whose state it takes into registers before the projections exist.
+// Its four runs of 128 threads bring Q, K, V and the gate of every token. Then 8 threads work on each column of the
+// state, token after token, with no barrier between them.
+
+// What a block keeps of a token in shared memory.
+struct __align__(16) delta_net_token {
+    float vectors[4][DELTA_NET_STEP_HEAD];           // Q, K, V and later the result, the gate times the gain
+    float inputs [3][DELTA_NET_STEP_HEAD];           // of the convolution
+    float squares[2][DELTA_NET_STEP_HEAD/WARP_SIZE]; // of Q and K, summed by each warp
+    float decay;
+    float beta;
+};
+
 #ifdef AMPERE_MMA_AVAILABLE
-    constexpr int S      = DELTA_NET_STEP_HEAD;
-    constexpr int GROUP  = 8;
-    constexpr int PASSES = S/(4*S/GROUP);
-    constexpr int N      = S/GROUP/4;
+static __device__ __forceinline__ float delta_net_dot(const float4 u, const float4 v) {
+    return u.x*v.x + u.y*v.y + u.z*v.z + u.w*v.w;
+}
 
-    __shared__ __align__(16) float vectors[4][S]; // Q, K, V, the result
-    __shared__ __align__(16) float squares[2][S/WARP_SIZE];
+static __device__ __forceinline__ const float * delta_net_value(const delta_net_step_input & input, const int token, const int i) {
+    return input.values + token*input.token_stride + i/input.run*input.run_stride + i % input.run;
+}
 
-    ggml_cuda_pdl_lc();
+// A thread's part of a head's state.
+struct delta_net_state {
+    static constexpr int S       = DELTA_NET_STEP_HEAD;
+    static constexpr int GROUP   = 8;
+    static constexpr int COLUMNS = S/(4*S/GROUP);
+    static constexpr int N       = S/GROUP/4;
 
-    const int head   = blockIdx.x;
-    const int head_k = head % a.n_heads_k;
-    const int which  = threadIdx.x / S;
-    const int i      = threadIdx.x % S;
+    float4 s[COLUMNS][N];
 
-    const int channel = (which*a.n_heads_k + (which < 2 ? head_k : head))*S + i;
+    static __device__ __forceinline__ int column(const int c) { return c*S/COLUMNS + threadIdx.x/GROUP; }
+    static __device__ __forceinline__ int piece (const int j) { return j*GROUP + threadIdx.x % GROUP; }
 
-    const auto at = [&](const int pass, const int j) {
-        return (head*S + pass*S/PASSES + threadIdx.x/GROUP)*(S/4) + j*GROUP + threadIdx.x % GROUP;
-    };
-
-    float4 s[PASSES][N];
-    {
-        const float4 * state = (const float4 *) (a.state.all + __ldcg(a.state.row)*a.state.row_size);
+    __device__ __forceinline__ void load(const float * head) {
 #pragma unroll
-        for (int p = 0; p < PASSES*N; ++p) {
-            s[p/N][p%N] = __ldcg(state + at(p/N, p%N));
+        for (int p = 0; p < COLUMNS*N; ++p) {
+            s[p/N][p%N] = __ldcg((const float4 *) (head + column(p/N)*S) + piece(p%N));
         }
     }
 
-    float past[2] = {};
-    float sum     = 0.0f;
-    float weight;
-    if (which < 3) {
-        const float * window = a.conv.all + __ldcg(a.conv.row)*a.conv.row_size + 3*channel;
-        const float4  w      = ((const float4 *) a.conv_weights)[channel];
+    // Takes in a token, and puts the result in the place of its V. The new state also goes to head, if it is kept.
+    __device__ __forceinline__ void advance(const delta_net_step_args & a, delta_net_token & token, const bool kept, float * head) {
+        const auto get = [&](const int vector, const int j) { return ((const float4 *) token.vectors[vector])[piece(j)]; };
 
-        past[0] = __ldcg(window + 1);
-        past[1] = __ldcg(window + 2);
-        sum     = __ldcg(window)*w.x + past[0]*w.y + past[1]*w.z;
-        weight  = w.w;
-    } else {
-        weight = a.gain[i];
-    }
-    const float alpha_bias   = a.alpha_bias[head];
-    const float alpha_factor = a.alpha_factor[head];
+        const auto factor_of = [&](const int vector) {
+            const float4 v = *(const float4 *) token.squares[vector];
+            return a.qk_scale[vector]*rsqrtf((v.x + v.y + v.z + v.w)/S + a.qk_eps[vector]);
+        };
+        const float k_factor = factor_of(1);
+        const float decay    = token.decay;
 
-    ggml_cuda_pdl_sync();
+        float delta[COLUMNS] = {};
+#pragma unroll
+        for (int p = 0; p < COLUMNS*N; ++p) {
+            delta[p % COLUMNS] += delta_net_dot(s[p % COLUMNS][p/COLUMNS], get(1, p/COLUMNS));
+        }
+#pragma unroll
+        for (int c = 0; c < COLUMNS; ++c) {
+            delta[c] = k_factor*token.beta*(token.vectors[2][column(c)] - decay*k_factor*warp_reduce_sum<GROUP>(delta[c]));
+        }
+        __syncwarp();
 
-    const float x     = __ldcg(which < 3 ? a.qkv + channel : a.z + head*S + i);
-    const float alpha = __ldcg(a.alpha + head) + alpha_bias;
-    const float beta  = 1.0f/(1.0f + expf(-__ldcg(a.beta + head)));
-    const float decay = expf(alpha_factor*(alpha > 20.0f ? alpha : logf(1.0f + expf(alpha))));
+        float result[COLUMNS] = {};
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            const float4 q = get(0, j);
+            const float4 k = get(1, j);
+#pragma unroll
+            for (int c = 0; c < COLUMNS; ++c) {
+                float4 & v = s[c][j];
 
-    // Several blocks read the window of a key head, and the last to have done so moves it on.
-    uint32_t earlier = 0;
-    if (which < 3) {
-        const float y = ggml_cuda_op_silu_single(sum + x*weight);
+                v = make_float4(decay*v.x + delta[c]*k.x, decay*v.y + delta[c]*k.y, decay*v.z + delta[c]*k.z, decay*v.w + delta[c]*k.w);
+                if (kept) {
+                    ((float4 *) (head + column(c)*S))[piece(j)] = v;
+                }
+                result[c] += delta_net_dot(v, q);
+            }
+        }
 
-        vectors[which][i] = y;
-        if (which < 2) {
-            const float total = warp_reduce_sum(y*y);
-            if (i % WARP_SIZE == 0) {
-                squares[which][i/WARP_SIZE] = total;
+        const float q_factor = factor_of(0)*rsqrtf(S);
+#pragma unroll
+        for (int c = 0; c < COLUMNS; ++c) {
+            result[c] = warp_reduce_sum<GROUP>(result[c]);
+            if (threadIdx.x % GROUP == 0) {
+                token.vectors[2][column(c)] = result[c]*q_factor;
             }
         }
     }
+};
+#endif // AMPERE_MMA_AVAILABLE
+
+// grid: value heads, sequences. The inputs of BATCH tokens are in flight together, and 1 is for a single token.
+template <int BATCH>
+__launch_bounds__(4*DELTA_NET_STEP_HEAD, 2)
+static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_step_args a) {
+#ifdef AMPERE_MMA_AVAILABLE
+    constexpr int S = DELTA_NET_STEP_HEAD;
+
+    extern __shared__ delta_net_token delta_net_tokens[];
+
+    delta_net_token * tokens = delta_net_tokens;
+
+    ggml_cuda_pdl_lc();
+
+    const int n_tokens = BATCH == 1 ? 1 : a.n_tokens;
+    const int n_slots  = BATCH == 1 ? 1 : a.n_slots;
+
+    const int head  = blockIdx.x;
+    const int seq   = blockIdx.y;
+    const int which = threadIdx.x / S;
+    const int i     = threadIdx.x % S;
+
+    const int channel = (which*a.n_heads_k + (which < 2 ? head/a.repeat % a.n_heads_k : head))*S + i;
+    const int source  = state_cells_source(a.cells, seq);
+
+    delta_net_state state;
+    state.load(a.states.rows + source*a.states.row_size + head*S*S);
+
+    // The convolution is summed ahead: pending[j] is what the inputs so far add to the token after j more.
+    float  past[2]    = {};
+    float  pending[3] = {};
+    float4 w          = {};
+    if (which < 3) {
+        const float * window = a.windows.rows + source*a.windows.row_size + 3*channel;
+
+        w          = ((const float4 *) a.conv_weights)[channel];
+        past[0]    = __ldcg(window + 1);
+        past[1]    = __ldcg(window + 2);
+        pending[0] = __ldcg(window)*w.x + past[0]*w.y + past[1]*w.z;
+        pending[1] = past[0]*w.x + past[1]*w.y;
+        pending[2] = past[1]*w.x;
+    } else {
+        w = make_float4(a.gain[i], a.alpha_bias[head], a.alpha_factor[head], 0.0f);
+    }
+
+    const delta_net_step_input & mine = which < 3 ? a.qkv : a.z;
+
+    const float * input  = ggml_cuda_pin(delta_net_value(mine, seq*n_tokens, which < 3 ? channel : head*S + i));
+    const int     stride = mine.token_stride;
+
+    // two threads for each token bring its alpha and its beta
+    const bool    has_gate = which == 3 && i < 2*n_tokens;
+    const float * gate_at  = ggml_cuda_pin(delta_net_value(i % 2 ? a.beta : a.alpha, seq*n_tokens + i/2, head));
+
+    ggml_cuda_pdl_sync();
+
+    const float gate = has_gate ? __ldcg(gate_at) : 0.0f;
+
+#pragma unroll 1
+    for (int t0 = 0; t0 < n_tokens; t0 += BATCH) {
+        float x[BATCH];
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+            x[b] = t0 + b < n_tokens ? __ldcg(input + (t0 + b)*stride) : 0.0f;
+        }
+#pragma unroll
+        for (int b = 0; b < BATCH && t0 + b < n_tokens; ++b) {
+            delta_net_token & token = tokens[t0 + b];
+
+            if (which == 3) {
+                token.vectors[3][i] = w.x*(a.sigmoid ? 1.0f : x[b])/(1.0f + expf(-x[b]));
+                continue;
+            }
+            const float y = ggml_cuda_op_silu_single(pending[0] + x[b]*w.w);
+
+            pending[0] = pending[1] + x[b]*w.z;
+            pending[1] = pending[2] + x[b]*w.y;
+            pending[2] = x[b]*w.x;
+
+            token.inputs [which][i] = x[b];
+            token.vectors[which][i] = y;
+            if (which < 2) {
+                const float total = warp_reduce_sum(y*y);
+                if (i % WARP_SIZE == 0) {
+                    token.squares[which][i/WARP_SIZE] = total;
+                }
+            }
+        }
+    }
+    if (has_gate && i % 2) {
+        tokens[i/2].beta = 1.0f/(1.0f + expf(-gate));
+    } else if (has_gate) {
+        const float alpha = gate + w.y;
+        tokens[i/2].decay = expf(w.z*(alpha > 20.0f ? alpha : logf(1.0f + expf(alpha))));
+    }
     __syncthreads();
 
+    // Several blocks read the window of a key head, and the last to have done so moves it on.
     const uint32_t n_others = a.n_heads_v/a.n_heads_k - 1;
+
+    uint32_t earlier = n_others;
     if (which < 2 && i % WARP_SIZE == 0) {
-        earlier = atomicInc((uint32_t *) a.counts + channel/WARP_SIZE, n_others);
+        earlier = atomicInc((uint32_t *) a.counts + (seq*2*a.n_heads_k*S + channel)/WARP_SIZE, n_others);
     }
 
-    const auto dot = [](const float4 u, const float4 v) { return u.x*v.x + u.y*v.y + u.z*v.z + u.w*v.w; };
-    const auto get = [&](const int vector, const int j) { return ((const float4 *) vectors[vector])[j*GROUP + threadIdx.x % GROUP]; };
+#pragma unroll 1
+    for (int t = 0; t < n_tokens; ++t) {
+        const int slot = n_tokens - 1 - t;
+        const int row  = state_cells_target(a.cells, seq, slot);
 
-    const auto factor_of = [&](const int vector) {
-        const float4 v = *(const float4 *) squares[vector];
-        return a.qk_scale[vector]*rsqrtf((v.x + v.y + v.z + v.w)/S + a.qk_eps[vector]);
-    };
-    const float q_factor = factor_of(0)*rsqrtf(S);
-    const float k_factor = factor_of(1);
-
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass) {
-        const int col = pass*S/PASSES + threadIdx.x/GROUP;
-
-        float recalled = 0.0f;
-#pragma unroll
-        for (int j = 0; j < N; ++j) {
-            recalled += dot(s[pass][j], get(1, j));
-        }
-        const float delta = k_factor*beta*(vectors[2][col] - decay*k_factor*warp_reduce_sum<GROUP>(recalled));
-
-        float result = 0.0f;
-#pragma unroll
-        for (int j = 0; j < N; ++j) {
-            const float4 k    = get(1, j);
-            const float4 old  = s[pass][j];
-            const float4 next = make_float4(decay*old.x + delta*k.x, decay*old.y + delta*k.y, decay*old.z + delta*k.z, decay*old.w + delta*k.w);
-
-            ((float4 *) a.state.next)[at(pass, j)] = next;
-            result += dot(next, get(0, j));
-        }
-        result = warp_reduce_sum<GROUP>(result);
-        if (threadIdx.x % GROUP == 0) {
-            vectors[3][col] = result*q_factor;
-        }
+        state.advance(a, tokens[t], slot < n_slots, a.states.rows + row*a.states.row_size + head*S*S);
     }
     __syncthreads();
 
-    if (which == 3) {
-        const float4 v = ((const float4 *) vectors[3])[i % WARP_SIZE];
+    // the gated norm
+#pragma unroll 1
+    for (int t = 3 - which; t < n_tokens; t += 4) {
+        const float * result = tokens[t].vectors[2];
+        const float4  v      = ((const float4 *) result)[i % WARP_SIZE];
+        const float   factor = rsqrtf(warp_reduce_sum(delta_net_dot(v, v))/S + a.eps);
 
-        a.dst[head*S + i] = vectors[3][i]*rsqrtf(warp_reduce_sum(dot(v, v))/S + a.eps)*weight*ggml_cuda_op_silu_single(x);
-    } else if (which == 2 || __shfl_sync(0xFFFFFFFF, earlier, 0) == n_others) {
-        a.conv.next[3*channel + 0] = past[0];
-        a.conv.next[3*channel + 1] = past[1];
-        a.conv.next[3*channel + 2] = x;
+        a.dst[((seq*n_tokens + t)*a.n_heads_v + head)*S + i] = result[i]*factor*tokens[t].vectors[3][i];
+    }
+
+    if (which < 3 && __shfl_sync(0xFFFFFFFF, earlier, 0) == n_others) {
+#pragma unroll 1
+        for (int slot = 0; slot < n_slots; ++slot) {
+            float * window = a.windows.rows + state_cells_target(a.cells, seq, slot)*a.windows.row_size + 3*channel;
+#pragma unroll
+            for (int j = 0; j < 3; ++j) {
+                const int t = n_tokens - slot - 3 + j;
+
+                window[j] = t >= 0 ? tokens[t].inputs[which][i] : t == -1 ? past[1] : past[0];
+            }
+        }
     }
 #else
     GGML_UNUSED(a);
@@ -140,7 +242,14 @@ static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_st
 }
 
 void ggml_cuda_delta_net_step(ggml_backend_cuda_context & ctx, const delta_net_step_args & args, const bool overlap) {
-    ggml_cuda_launch_early<delta_net_step>(ctx, args.n_heads_v, 4*DELTA_NET_STEP_HEAD, 0, overlap, args);
+    const dim3   grid(args.n_heads_v, args.cells.n_seqs);
+    const size_t shmem = args.n_tokens*sizeof(delta_net_token);
+
+    if (args.n_tokens == 1) {
+        ggml_cuda_launch_early<delta_net_step<1>>(ctx, grid, 4*DELTA_NET_STEP_HEAD, shmem, overlap, args);
+    } else {
+        ggml_cuda_launch_early<delta_net_step<4>>(ctx, grid, 4*DELTA_NET_STEP_HEAD, shmem, overlap, args);
+    }
 }
 
 #else

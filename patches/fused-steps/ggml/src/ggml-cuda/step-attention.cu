@@ -1,5 +1,4 @@
 #include "fattn-decode.h"
-#include "mmv-stream.h"
 #include "step-plan.h"
 
 #include <cmath>
@@ -172,7 +171,7 @@ static bool step_match_qkv(const step_graph & graph, const ggml_tensor * op, ste
     const int64_t D = op->src[1]->ne[0];
 
     if ((D != 64 && D != 128 && D != 256 && D != 512) || op->src[2]->ne[0] != D || step_root(op->src[1]) == step_root(op->src[2]) ||
-            op->src[0]->ne[1] > MMV_STREAM_MAX_TOKENS || op->src[0]->ne[3] > 4096 || !step_match_query(graph, op, match[0]) ||
+            op->src[0]->ne[1] > STEP_MAX_DRAFT || op->src[0]->ne[3] > 4096 || !step_match_query(graph, op, match[0]) ||
             !step_match_store(graph, op, op->src[1], match[1]) || !step_match_store(graph, op, op->src[2], match[2])) {
         return false;
     }

@@ -2,6 +2,8 @@
 
 #include "ggml-cuda.h"
 
+#include <algorithm>
+
 step_graph::step_graph(const ggml_cgraph * cgraph, const int device) : cgraph(cgraph), device(device) {
     known.reserve(2*cgraph->n_nodes);
 
@@ -12,6 +14,10 @@ step_graph::step_graph(const ggml_cgraph * cgraph, const int device) : cgraph(cg
         for (const ggml_tensor * src : node->src) {
             if (src) {
                 known[src].uses++;
+            }
+            if (src && step_root(src)->op == GGML_OP_NONE && computes(node)) {
+                int & first = known[step_root(src)].first;
+                first = first < 0 ? i : first;
             }
         }
         if (node->view_src && computes(node)) {
@@ -63,6 +69,50 @@ bool step_graph::unread(const ggml_tensor * t, const ggml_tensor * first, const 
         }
     }
     return true;
+}
+
+step_graph::tensors step_graph::users(const ggml_tensor * t, const ggml_tensor * last) const {
+    const auto is_t = [&](const ggml_tensor * src) { return src && step_root(src) == t; };
+
+    tensors found;
+    for (int i = about(t).first, end = index(last); i >= 0 && i <= end; ++i) {
+        const ggml_tensor * node = cgraph->nodes[i];
+
+        if (std::any_of(node->src, node->src + GGML_MAX_SRC, is_t) && computes(node)) {
+            found.push_back(node);
+        }
+    }
+    return found;
+}
+
+bool step_graph::only_feed(tensors nodes, const tensors & ends, const ggml_tensor * last, const tensors & others) const {
+    const auto among = [](const tensors & all) {
+        return [&all](const ggml_tensor * t) { return t && std::find(all.begin(), all.end(), t) != all.end(); };
+    };
+
+    int first = index(last);
+    for (const ggml_tensor * node : nodes) {
+        first = std::min(first, index(node));
+    }
+
+    int n_uses = 0; // that were seen
+    for (int i = first + 1, end = index(last); i <= end; ++i) {
+        const ggml_tensor * node = cgraph->nodes[i];
+
+        const int n = std::count_if(node->src, node->src + GGML_MAX_SRC, among(nodes));
+        if (n > 0 && !among(ends)(node) && !ggml_is_empty(node)) {
+            nodes.push_back(node);
+        }
+        n_uses += n;
+    }
+
+    for (const ggml_tensor * node : nodes) {
+        if (escapes(node) || (node->view_src && computes(node)) || among(others)(node)) {
+            return false;
+        }
+        n_uses -= uses(node);
+    }
+    return n_uses == 0;
 }
 
 bool step_graph::copies_its_source(const ggml_tensor * t) const {

@@ -5,6 +5,7 @@
 #include "ggml-impl.h"
 
 #include <unordered_map>
+#include <vector>
 
 static inline const ggml_tensor * step_root(const ggml_tensor * t) {
     return t->view_src ? t->view_src : t;
@@ -32,6 +33,14 @@ public:
     bool unchanged(const ggml_tensor * t, const ggml_tensor * first, const ggml_tensor * last) const {
         return writer(t, index(first)) == writer(t, index(last));
     }
+
+    using tensors = std::vector<const ggml_tensor *>;
+
+    // The nodes up to last that read or change t, which no node computes.
+    tensors users(const ggml_tensor * t, const ggml_tensor * last) const;
+
+    // Whether all that follows from these nodes goes into the ends and nowhere else, up to last and not through others.
+    bool only_feed(tensors nodes, const tensors & ends, const ggml_tensor * last, const tensors & others) const;
 
     // Whether anything outside this graph may read t.
     bool escapes(const ggml_tensor * t) const { return about(t).escapes; }
@@ -62,6 +71,7 @@ private:
         int  index   = -1;
         int  uses    = 0;
         int  writes  = 0;
+        int  first   = -1; // of its users
         bool escapes = false;
     };
 

@@ -51,7 +51,7 @@ static const char * step_path_of(const ggml_tensor * node) {
         case GGML_OP_MUL_MAT_ID:
             return node->ne[2] == 1 ? "fused-experts" : nullptr;
         case GGML_OP_GATED_DELTA_NET:
-            return first->ne[2] * first->ne[3] == 1 ? "fused-delta-net" : nullptr;
+            return first->ne[2] <= STEP_MAX_DRAFT ? "fused-delta-net" : nullptr;
         case GGML_OP_FLASH_ATTN_EXT:
             return first->ne[1] == 1 ? "decode-attention" : nullptr;
         case GGML_OP_SOFT_MAX:
@@ -72,7 +72,7 @@ static std::string step_obstacle(const ggml_tensor * node, const int device, con
         return unplanned;
     }
     if (node->op == GGML_OP_GATED_DELTA_NET) {
-        return "no step takes this kind of delta net";
+        return step_delta_net_enabled() ? "no step takes this kind of delta net" : "GGML_CUDA_DELTA_NET=0";
     }
     return std::string("no step takes this model's ") +
            (node->op == GGML_OP_MUL_MAT ? "matrices" : "router, or its experts") + " in " +

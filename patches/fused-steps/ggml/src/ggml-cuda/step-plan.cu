@@ -137,7 +137,8 @@ void step_plan::find_collisions() {
                 live.push_back(extent_of(v));
             }
         }
-        v.moved = v.writer && !v.pinned();
+        v.diverted = tensor->op == GGML_OP_MUL_MAT && !v.writer && v.last_step_read >= 0 && v.pinned() && v.last_node_read == graph.index(tensor);
+        v.moved    = (v.writer && !v.pinned()) || v.diverted;
     }
 
     std::vector<value *> late; // moved, and still to be copied to their addresses
@@ -192,7 +193,7 @@ void step_plan::find_collisions() {
             }
         }
         const ggml_tensor * node = graph.cgraph->nodes[i];
-        if (step_graph::computes(node) && !nodes[i].replaced && !node->view_src) {
+        if (step_graph::computes(node) && !nodes[i].replaced && !node->view_src && !value_of(node).diverted) {
             write_on_time(value_of(node));
         }
     }
@@ -208,7 +209,7 @@ void step_plan::allocate() {
     std::vector<lifetime> lifetimes;
     for (auto & [tensor, v] : values) {
         if (v.moved) {
-            const int begin = v.writer ? v.writer->position : copy_position(v);
+            const int begin = v.writer ? v.writer->position : v.diverted ? graph.index(tensor) : copy_position(v);
             lifetimes.push_back({begin, std::max(v.last_step_read, v.pinned() ? copy_position(v) : begin), &v});
         }
     }
@@ -247,7 +248,9 @@ void step_plan::bind(char * scratch) {
 
     // before a node come the copies to scratch memory, the steps, and the copies from there
     for (const auto & [tensor, v] : values) {
-        if (v.moved && !v.writer) {
+        if (v.diverted) {
+            diversions.emplace_back(graph.cgraph->nodes[graph.index(tensor)], scratch + v.offset);
+        } else if (v.moved && !v.writer) {
             nodes[copy_position(v)].before.push_back({nullptr, scratch + v.offset, tensor->data, ggml_nbytes(tensor)});
         }
     }
@@ -270,6 +273,12 @@ void step_plan::bind(char * scratch) {
         if (v.moved && v.writer && v.pinned()) {
             nodes[copy_position(v)].before.push_back({nullptr, tensor->data, scratch + v.offset, ggml_nbytes(tensor)});
         }
+    }
+}
+
+void step_plan::swap_diverted() const {
+    for (auto & [node, data] : diversions) {
+        std::swap(node->data, data);
     }
 }
 

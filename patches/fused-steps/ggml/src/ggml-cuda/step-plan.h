@@ -5,6 +5,7 @@
 //
 // The graph's allocator knows nothing of steps, and may have given one address to tensors that a step needs at the same
 // time. So a result that only steps read lives in scratch memory, and any other that would collide is copied.
+// If that result is a product that the back end computes, it is diverted: its node points there while the graph runs.
 
 #include "step-graph.h"
 
@@ -12,6 +13,9 @@
 #include <vector>
 
 struct ggml_backend_cuda_context;
+
+// The most tokens of one sequence that any step takes.
+constexpr int STEP_MAX_DRAFT = 8;
 
 struct fused_step {
     struct operand {
@@ -27,6 +31,9 @@ struct fused_step {
     virtual void launch(ggml_backend_cuda_context & ctx, bool overlap) const = 0;
 
     virtual bool streams() const { return false; }
+
+    // Whether it writes what later steps take to be constant, so that the next one may not overlap with it.
+    virtual bool must_finish() const { return false; }
 
     int position; // the step runs before this node
 
@@ -83,6 +90,9 @@ public:
     size_t scratch_size() const { return scratch_end; }
     void   bind(char * scratch);
 
+    // Exchanges the addresses of the diverted products for those in scratch memory, or back.
+    void swap_diverted() const;
+
     const std::vector<action> & before(const int i) const { return nodes[i].before; }
 
     bool replaced(const int i) const { return nodes[i].replaced; }
@@ -100,8 +110,9 @@ private:
         int last_node_read = -1; // by the back end, or after the graph
         int last_step_read = -1;
 
-        bool   moved  = false;   // steps use it in scratch memory
-        size_t offset = 0;
+        bool   moved    = false; // steps use it in scratch memory
+        bool   diverted = false; // and the back end writes it there
+        size_t offset   = 0;
 
         bool pinned() const { return last_node_read >= 0; }
     };
@@ -136,8 +147,12 @@ private:
     std::unordered_map<const ggml_tensor *, value> values;
     std::vector<kept>                              keeps;
 
+    mutable std::vector<std::pair<ggml_tensor *, void *>> diversions;
+
     size_t scratch_end = 0;
 };
+
+bool step_delta_net_enabled();
 
 // Each adds the steps that end in this node, if it can.
 void step_match_products (step_plan & plan, const ggml_tensor * node);

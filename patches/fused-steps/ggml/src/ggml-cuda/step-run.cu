@@ -23,7 +23,7 @@ static bool steps_may_apply(const ggml_cgraph * cgraph) {
             continue;
         }
         if (node->op == GGML_OP_FLASH_ATTN_EXT) {
-            return node->src[0]->ne[1] <= MMV_STREAM_MAX_TOKENS;
+            return node->src[0]->ne[1] <= STEP_MAX_DRAFT;
         }
         if (node->op == GGML_OP_MUL_MAT && !seen_product && ggml_nrows(node) <= MMV_STREAM_MAX_TOKENS) {
             return true;
@@ -72,10 +72,15 @@ ggml_cuda_steps::ggml_cuda_steps(ggml_backend_cuda_context & ctx, const ggml_cgr
     }
 
     plan = cached.plan.get();
+    plan->swap_diverted();
     part->n_nodes = 0;
 }
 
-ggml_cuda_steps::~ggml_cuda_steps() = default;
+ggml_cuda_steps::~ggml_cuda_steps() {
+    if (plan) {
+        plan->swap_diverted();
+    }
+}
 
 bool ggml_cuda_steps::passes_over(const int i) const {
     return plan && (plan->replaced(i) || !step_graph::computes(plan->graph.cgraph->nodes[i]));
@@ -90,7 +95,7 @@ bool ggml_cuda_steps::run_before(const int i) {
         if (action.step) {
             // what is constant in this graph may have been written by the one before it
             action.step->launch(ctx, started);
-            started = true;
+            started = !action.step->must_finish();
         } else if (action.src) {
             CUDA_CHECK(cudaMemcpyAsync(action.dst, action.src, action.size, cudaMemcpyDeviceToDevice, ctx.stream()));
         } else {
