@@ -73,6 +73,10 @@ struct test_step : public test_case {
         return ggml_add(ctx, x, uniform(ctx, GGML_TYPE_F32, {x->ne[0]}));
     }
 
+    ggml_tensor * scaled(ggml_context * ctx, ggml_tensor * x) {
+        return ggml_mul(ctx, x, uniform(ctx, GGML_TYPE_F32, {1}, 1.5f, 3.0f));
+    }
+
     ggml_tensor * product(ggml_context * ctx, ggml_type type, ggml_tensor * x, int64_t nrows) {
         return ggml_mul_mat(ctx, matrix(ctx, type, {x->ne[0], nrows}), x);
     }
@@ -106,6 +110,9 @@ struct test_step_products : public test_step_sized {
         if (pattern == "residual") {
             return ggml_add(ctx, bias(ctx, product(ctx, type, x, nrows)), uniform(ctx, GGML_TYPE_F32, {nrows, n_tokens}));
         }
+        if (pattern == "scaled") {
+            return ggml_add(ctx, ggml_scale(ctx, scaled(ctx, product(ctx, type, x, nrows)), 0.6f), uniform(ctx, GGML_TYPE_F32, {nrows, n_tokens}));
+        }
         if (pattern == "gated") {
             ggml_tensor * gate = ggml_sigmoid(ctx, product(ctx, GGML_TYPE_F32, norm(ctx, x), 1));
             return ggml_mul(ctx, product(ctx, type, x, nrows), gate);
@@ -119,6 +126,15 @@ struct test_step_products : public test_step_sized {
         x = norm(ctx, x);
         if (pattern == "glu") {
             return glu(ctx, GGML_GLU_OP_SWIGLU, bias(ctx, product(ctx, type, x, nrows)), bias(ctx, product(ctx, type, x, nrows)));
+        }
+        if (pattern == "scaled glu") {
+            return glu(ctx, GGML_GLU_OP_SWIGLU, scaled(ctx, product(ctx, type, x, nrows)), bias(ctx, scaled(ctx, product(ctx, type, x, nrows))));
+        }
+        if (pattern == "unary") {
+            check(ggml_sqr(ctx, ggml_relu(ctx, bias(ctx, product(ctx, type, x, nrows)))));
+            check(ggml_silu(ctx, ggml_scale(ctx, product(ctx, type, x, nrows), 0.25f)));
+            check(ggml_gelu(ctx, product(ctx, type, x, nrows)));
+            return ggml_mul(ctx, ggml_gelu(ctx, product(ctx, type, x, nrows)), uniform(ctx, GGML_TYPE_F32, {nrows, n_tokens}));
         }
         if (pattern == "halves") {
             return ggml_swiglu_swapped(ctx, bias(ctx, product(ctx, type, x, 2*nrows)));
@@ -136,8 +152,8 @@ struct test_step_products : public test_step_sized {
 
 static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     for (ggml_type type : {GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
-            GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4}) {
-        const int64_t odd = ggml_blck_size(type) == 32 ? 2880 : 2816;
+            GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_F16, GGML_TYPE_BF16}) {
+        const int64_t odd = ggml_blck_size(type) < 256 ? 2880 : 2816;
 
         for (int64_t n_tokens : {1, 3}) {
             for (const char * pattern : {"qkv", "glu", "residual", "sandwich"}) {
@@ -153,6 +169,21 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
         cases.emplace_back(new test_step_products("qkv",      type, 1280, 149, 1));
         cases.emplace_back(new test_step_products("glu",      type, 1280, 149, 3));
         cases.emplace_back(new test_step_products("residual", type, 2816, 277, 1));
+    }
+    for (const char * pattern : {"unary", "scaled", "scaled glu", "gated"}) {
+        for (int64_t n_tokens : {1, 3, 7}) {
+            cases.emplace_back(new test_step_products(pattern, GGML_TYPE_NVFP4, 1088, 131, n_tokens));
+            cases.emplace_back(new test_step_products(pattern, GGML_TYPE_BF16,  1096, 131, n_tokens));
+        }
+        cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1096, 4801, 1));
+    }
+    // too large for the tokens to stay apart
+    for (const char * pattern : {"qkv", "glu", "sandwich", "scaled glu"}) {
+        cases.emplace_back(new test_step_products(pattern, GGML_TYPE_Q4_0, 5120, 6007, 3));
+    }
+    for (int64_t n_tokens : {1, 4}) {
+        cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q8_0, 17408, 1321, n_tokens));
+        cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 17408, 1321, n_tokens));
     }
     cases.emplace_back(new test_step_products("gated",    GGML_TYPE_Q8_0, 2880, 131, 1));
     cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 8256, 277, 3));
@@ -349,30 +380,33 @@ struct test_step_experts : public test_step {
     const int64_t     n_ff;
     const int64_t     n_experts;
     const int64_t     n_used;
+    const int64_t     n_tokens;
 
-    test_step_experts(std::string pattern, ggml_type type, int64_t n_embd, int64_t n_ff, int64_t n_experts, int64_t n_used)
-        : pattern(pattern), type(type), n_embd(n_embd), n_ff(n_ff), n_experts(n_experts), n_used(n_used) {}
+    test_step_experts(std::string pattern, ggml_type type, int64_t n_embd, int64_t n_ff, int64_t n_experts, int64_t n_used, int64_t n_tokens)
+        : pattern(pattern), type(type), n_embd(n_embd), n_ff(n_ff), n_experts(n_experts), n_used(n_used), n_tokens(n_tokens) {}
 
     std::string op_desc(ggml_tensor *) override { return "STEP_EXPERTS"; }
 
-    std::string vars() override { return VARS_TO_STR6(pattern, type, n_embd, n_ff, n_experts, n_used); }
+    std::string vars() override { return VARS_TO_STR7(pattern, type, n_embd, n_ff, n_experts, n_used, n_tokens); }
 
     double max_nmse_err() override { return 2e-3; }
 
     ggml_tensor * build_step(ggml_context * ctx) override {
-        const bool biases = pattern == "biases"; // as in gpt-oss
-        const bool halves = pattern == "halves"; // as in Gemma 4
+        const bool biases  = pattern == "biases";  // as in gpt-oss
+        const bool halves  = pattern == "halves";  // as in Gemma 4
+        const bool squares = pattern == "squares"; // as in Nemotron
+        const bool scales  = pattern == "scales";  // as in NVFP4 files
 
         const bool sigmoid = pattern == "sigmoid" || pattern == "sigmoid-bias"; // the second as in GLM
 
-        ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, 1}));
+        ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, n_tokens}));
         ggml_tensor * logits = product(ctx, GGML_TYPE_F32, x, n_experts);
         ggml_tensor * scores = biases ? bias(ctx, logits) : sigmoid ? ggml_sigmoid(ctx, logits) : ggml_soft_max(ctx, logits);
         ggml_tensor * ids    = ggml_argsort_top_k(ctx, pattern == "sigmoid-bias" ? bias(ctx, scores) : scores, n_used);
 
         const auto chosen = [&](ggml_tensor * t) { return ggml_get_rows(ctx, t, ids); };
 
-        ggml_tensor * weights = ggml_reshape_1d(ctx, chosen(ggml_reshape_2d(ctx, scores, 1, n_experts)), n_used);
+        ggml_tensor * weights = ggml_reshape_2d(ctx, chosen(ggml_reshape_3d(ctx, scores, 1, n_experts, n_tokens)), n_used, n_tokens);
         if (biases) {
             weights = ggml_soft_max(ctx, weights);
         } else if (pattern == "unnormed" || pattern == "sigmoid") {
@@ -380,51 +414,65 @@ struct test_step_experts : public test_step {
         } else {
             weights = ggml_div(ctx, weights, ggml_clamp(ctx, ggml_sum_rows(ctx, weights), 6.103515625e-5f, INFINITY));
         }
-        weights = expand(ggml_reshape_2d(ctx, weights, 1, n_used));
+        weights = expand(ggml_reshape_3d(ctx, weights, 1, n_used, n_tokens));
 
+        const auto each_scaled = [&](ggml_tensor * t) {
+            return ggml_mul(ctx, t, chosen(ggml_repeat_4d(ctx, uniform(ctx, GGML_TYPE_F32, {1, n_experts}, 0.5f, 2.0f), 1, n_experts, n_tokens, 1)));
+        };
         const auto experts = [&](ggml_tensor * input, int64_t nrows) {
             ggml_tensor * t = ggml_mul_mat_id(ctx, matrix(ctx, type, {input->ne[0], nrows, n_experts}), input, ids);
-            return biases ? ggml_add_id(ctx, t, uniform(ctx, GGML_TYPE_F32, {nrows, n_experts}), ids) : t;
+            return biases ? ggml_add_id(ctx, t, uniform(ctx, GGML_TYPE_F32, {nrows, n_experts}), ids) : scales ? each_scaled(t) : t;
         };
 
+        ggml_tensor * input = ggml_reshape_3d(ctx, x, n_embd, 1, n_tokens);
         ggml_tensor * rows;
         if (halves) {
-            ggml_tensor * both = experts(x, 2*n_ff);
+            ggml_tensor * both = experts(input, 2*n_ff);
 
-            const auto half = [&](int i) { return ggml_view_3d(ctx, both, n_ff, n_used, 1, both->nb[1], both->nb[2], i*n_ff*sizeof(float)); };
+            const auto half = [&](int i) { return ggml_view_3d(ctx, both, n_ff, n_used, n_tokens, both->nb[1], both->nb[2], i*n_ff*sizeof(float)); };
 
-            rows = experts(glu(ctx, GGML_GLU_OP_GEGLU, half(0), half(1)), n_embd);
-            rows = ggml_mul(ctx, rows, chosen(ggml_repeat_4d(ctx, uniform(ctx, GGML_TYPE_F32, {1, n_experts}, 0.5f, 2.0f), 1, n_experts, 1, 1)));
+            rows = each_scaled(experts(glu(ctx, GGML_GLU_OP_GEGLU, half(0), half(1)), n_embd));
+        } else if (squares) {
+            rows = experts(ggml_sqr(ctx, ggml_relu(ctx, experts(input, n_ff))), n_embd);
         } else {
-            rows = experts(glu(ctx, biases ? GGML_GLU_OP_SWIGLU_OAI : GGML_GLU_OP_SWIGLU, experts(x, n_ff), experts(x, n_ff)), n_embd);
+            rows = experts(glu(ctx, biases ? GGML_GLU_OP_SWIGLU_OAI : GGML_GLU_OP_SWIGLU, experts(input, n_ff), experts(input, n_ff)), n_embd);
         }
         rows = ggml_mul(ctx, rows, weights);
 
-        ggml_tensor * out = ggml_view_1d(ctx, rows, n_embd, 0);
+        const auto row = [&](int64_t i) { return ggml_view_2d(ctx, rows, n_embd, n_tokens, rows->nb[2], i*rows->nb[1]); };
+
+        ggml_tensor * out = row(0);
         for (int64_t i = 1; i < n_used; ++i) {
-            out = expand(ggml_add(ctx, out, ggml_view_1d(ctx, rows, n_embd, i*rows->nb[1])));
+            out = expand(ggml_add(ctx, out, row(i)));
         }
 
         if (pattern == "shared") {
             ggml_tensor * shared = glu(ctx, GGML_GLU_OP_SWIGLU, product(ctx, GGML_TYPE_Q8_0, x, n_ff), product(ctx, GGML_TYPE_Q8_0, x, n_ff));
             out = ggml_add(ctx, out, ggml_mul(ctx, product(ctx, GGML_TYPE_Q8_0, shared, n_embd), ggml_sigmoid(ctx, product(ctx, GGML_TYPE_F32, x, 1))));
         }
-        return ggml_add(ctx, out, uniform(ctx, GGML_TYPE_F32, {n_embd, 1}, -0.02f, 0.02f));
+        return ggml_add(ctx, out, uniform(ctx, GGML_TYPE_F32, {n_embd, n_tokens}, -0.02f, 0.02f));
     }
 };
 
 static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cases) {
-    cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q4_K,   768, 768,  37, 8));
-    cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q6_K,   256, 768, 300, 2));
-    cases.emplace_back(new test_step_experts("shared",   GGML_TYPE_Q5_K,   512, 256, 130, 8));
-    cases.emplace_back(new test_step_experts("unnormed", GGML_TYPE_IQ4_XS, 512, 256,   9, 3));
-    cases.emplace_back(new test_step_experts("biases",   GGML_TYPE_MXFP4,  960, 2880,  7, 4));
-    cases.emplace_back(new test_step_experts("halves",   GGML_TYPE_Q4_0,   576, 704,  21, 8));
-    cases.emplace_back(new test_step_experts("normed",   GGML_TYPE_Q8_0,   192, 192,  40, 10));
-    cases.emplace_back(new test_step_experts("shared",   GGML_TYPE_IQ3_XXS, 512, 256,  9, 3));
-    cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0, 192, 192,  40, 5));
-    cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q4_K, 512, 256,  67, 4));
-    cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0, 192, 192, 290, 8));
+    for (int64_t n_tokens : {1, 3}) {
+        cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q4_K,    768,  768,  37,  8, n_tokens));
+        cases.emplace_back(new test_step_experts("unnormed",     GGML_TYPE_IQ4_XS,  512,  256,   9,  3, n_tokens));
+        cases.emplace_back(new test_step_experts("biases",       GGML_TYPE_MXFP4,   960, 2880,   7,  4, n_tokens));
+        cases.emplace_back(new test_step_experts("halves",       GGML_TYPE_Q4_0,    576,  704,  21,  8, n_tokens));
+        cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,    192,  192,  40, 10, n_tokens));
+        cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_Q5_0,    448, 1856,  13,  6, n_tokens));
+        cases.emplace_back(new test_step_experts("scales",       GGML_TYPE_NVFP4,   320,  192,  19,  4, n_tokens));
+        cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0,    192,  192,  40,  5, n_tokens));
+        cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0,    192,  192, 290,  8, n_tokens));
+    }
+    for (int64_t n_tokens : {1, 4, 7, 16}) {
+        cases.emplace_back(new test_step_experts("shared", GGML_TYPE_Q4_0, 512, 256, 259, 8, n_tokens));
+    }
+    cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q6_K,    256, 768, 300, 2, 1));
+    cases.emplace_back(new test_step_experts("shared",       GGML_TYPE_Q5_K,    512, 256, 130, 8, 2));
+    cases.emplace_back(new test_step_experts("shared",       GGML_TYPE_IQ3_XXS, 512, 256,   9, 3, 1));
+    cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q4_K,    512, 256,  67, 4, 6));
 }
 
 struct test_step_norms : public test_step {

@@ -1,26 +1,30 @@
 #include "mmv-float.h"
 
 #include "common.cuh"
+#include "mmv-half.cuh"
 
 static constexpr int MMV_FLOAT_THREADS  = 128;
 static constexpr int MMV_FLOAT_MAX_COLS = 8192;
 
-bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) {
-    return args.input.ntokens == 1 && args.input.ncols % 4 == 0 && args.input.ncols <= MMV_FLOAT_MAX_COLS &&
+// Few enough rows for a block each.
+static bool mmv_float_is_small(const mmv_stream_args & args) {
+    return args.input.ntokens <= MMV_STREAM_MAX_APART && args.input.ncols % 4 == 0 && args.input.ncols <= MMV_FLOAT_MAX_COLS &&
         std::all_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
             return job.kind == MMV_STREAM_PLAIN && job.nrows <= MMV_STREAM_MAX_EXPERTS;
         });
 }
 
+bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) {
+    return mmv_float_is_small(args) || mmv_half_supported(args);
+}
+
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
-#include "early-launch.cuh"
-
-// A block has one row, which it takes into registers before the input exists. A thread has 4*N columns.
-template <int N>
+// A block has one row, which it takes into registers before the input exists. A thread has 4*N columns of NT tokens.
+template <int N, int NT>
 __launch_bounds__(MMV_FLOAT_THREADS)
 static __global__ void mul_mat_vec_float_rows(const GGML_CUDA_GRID_CONSTANT mmv_stream_args a) {
-    __shared__ float2 sums[MMV_FLOAT_THREADS/WARP_SIZE];
+    __shared__ float2 sums[NT][MMV_FLOAT_THREADS/WARP_SIZE];
 
     ggml_cuda_pdl_lc();
 
@@ -37,57 +41,81 @@ static __global__ void mul_mat_vec_float_rows(const GGML_CUDA_GRID_CONSTANT mmv_
     };
 
     float4 w[N];
+    if (job.type == GGML_TYPE_F32) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            w[j] = load((const float *) job.w[0] + row*a.input.ncols, j, 0.0f);
+        }
+    } else {
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            const int   i    = j*MMV_FLOAT_THREADS + threadIdx.x;
+            const uint2 bits = 4*i < a.input.ncols ? __ldcg((const uint2 *) job.w[0] + row*a.input.ncols/4 + i) : uint2{};
+
+            w[j] = job.type == GGML_TYPE_F16 ? mmv_half_unpack<GGML_TYPE_F16>(bits.x, bits.y) : mmv_half_unpack<GGML_TYPE_BF16>(bits.x, bits.y);
+        }
+    }
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-        const float4 v    = load((const float *) job.w[0] + row*a.input.ncols, j, 0.0f);
         const float4 gain = load(a.input.gain, j, 1.0f);
-        w[j] = make_float4(v.x*gain.x, v.y*gain.y, v.z*gain.z, v.w*gain.w);
+        w[j] = make_float4(w[j].x*gain.x, w[j].y*gain.y, w[j].z*gain.z, w[j].w*gain.w);
     }
+
+    // thread t finishes token t of the block
+    const auto token_at = [&](const int t) { return NT == 1 ? 0 : min(int(blockIdx.y*NT) + t, a.input.ntokens - 1); };
+
+    const int token = token_at(threadIdx.x % NT);
 
     ggml_cuda_pdl_sync();
 
-    const float add0 = job.add[0] ? __ldcg(job.add[0] + row) : 0.0f;
-    const float add1 = job.add[1] ? __ldcg(job.add[1] + row) : 0.0f;
-    const float gate = job.gate   ? __ldcg(job.gate)         : INFINITY;
+    const float add0 = job.add[0] ? __ldcg(job.add[0] + token*job.add_stride[0] + row) : 0.0f;
+    const float add1 = job.add[1] ? __ldcg(job.add[1] + token*job.add_stride[1] + row) : 0.0f;
+    const float gate = job.gate   ? __ldcg(job.gate + token)                           : INFINITY;
 
-    float2 sum = {}; // of the products, and of the squares
+    float2 own[NT] = {}; // sums of the products, and of the squares
 #pragma unroll
-    for (int j = 0; j < N; ++j) {
-        const float4 x = load(a.input.x, j, 0.0f);
-        sum.x += x.x*w[j].x + x.y*w[j].y + x.z*w[j].z + x.w*w[j].w;
-        sum.y += x.x*x.x    + x.y*x.y    + x.z*x.z    + x.w*x.w;
+    for (int t = 0; t < NT; ++t) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) {
+            const float4 x = load(a.input.x + token_at(t)*a.input.ncols, j, 0.0f);
+            own[t].x += mmv_half_dot(x, w[j]);
+            own[t].y += mmv_half_dot(x, x);
+        }
     }
-    sum = warp_reduce_sum(sum);
-    if (threadIdx.x % WARP_SIZE == 0) {
-        sums[threadIdx.x / WARP_SIZE] = sum;
+#pragma unroll
+    for (int t = 0; t < NT; ++t) {
+        sums[t][threadIdx.x / WARP_SIZE] = warp_reduce_sum(own[t]);
     }
     __syncthreads();
 
-    if (threadIdx.x == 0) {
+    if (threadIdx.x < NT && int(blockIdx.y*NT + threadIdx.x) < a.input.ntokens) {
+        float2 sum = {};
 #pragma unroll
-        for (int i = 1; i < MMV_FLOAT_THREADS/WARP_SIZE; ++i) {
-            sum = make_float2(sum.x + sums[i].x, sum.y + sums[i].y);
+        for (int i = 0; i < MMV_FLOAT_THREADS/WARP_SIZE; ++i) {
+            sum = make_float2(sum.x + sums[threadIdx.x][i].x, sum.y + sums[threadIdx.x][i].y);
         }
         const float factor = a.input.gain ? a.input.scale*rsqrtf(sum.y/a.input.ncols + a.input.eps) : 1.0f;
 
-        job.dst[row] = sum.x*factor/(1.0f + expf(-gate)) + add0 + add1;
+        job.dst[token*job.nrows + row] = mmv_stream_result(job, false, 0, sum.x*factor/(1.0f + expf(-gate)), 0.0f, add0, add1);
     }
 }
 
-void ggml_cuda_mmv_float(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
-    int nrows = 0;
-    for (int i = 0; i < args.n_jobs; ++i) {
-        nrows += args.jobs[i].nrows;
-    }
-
+template <int NT>
+static void mmv_float_launch(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
     constexpr int N = MMV_FLOAT_MAX_COLS/MMV_FLOAT_THREADS/4;
 
     const auto launch =
-        4*args.input.ncols <= MMV_FLOAT_MAX_COLS ? ggml_cuda_launch_early<mul_mat_vec_float_rows<N/4>, mmv_stream_args> :
-        2*args.input.ncols <= MMV_FLOAT_MAX_COLS ? ggml_cuda_launch_early<mul_mat_vec_float_rows<N/2>, mmv_stream_args> :
-                                                   ggml_cuda_launch_early<mul_mat_vec_float_rows<N>,   mmv_stream_args>;
+        4*args.input.ncols <= MMV_FLOAT_MAX_COLS ? ggml_cuda_launch_early<mul_mat_vec_float_rows<N/4, NT>, mmv_stream_args> :
+        2*args.input.ncols <= MMV_FLOAT_MAX_COLS ? ggml_cuda_launch_early<mul_mat_vec_float_rows<N/2, NT>, mmv_stream_args> :
+                                                   ggml_cuda_launch_early<mul_mat_vec_float_rows<N,   NT>, mmv_stream_args>;
 
-    launch(ctx, nrows, MMV_FLOAT_THREADS, 0, overlap, args);
+    launch(ctx, dim3(mmv_half_rows(args), (args.input.ntokens + NT - 1)/NT), MMV_FLOAT_THREADS, 0, overlap, args);
+}
+
+void ggml_cuda_mmv_float(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
+    const auto launch = !mmv_float_is_small(args) ? mmv_half_launch : args.input.ntokens == 1 ? mmv_float_launch<1> : mmv_float_launch<MMV_STREAM_MAX_TOKENS>;
+
+    launch(ctx, args, overlap);
 }
 
 #else

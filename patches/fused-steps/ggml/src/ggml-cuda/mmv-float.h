@@ -1,7 +1,7 @@
 #pragma once
 
-// The small F32 matrices that choose experts, times the vector of one token. The input is not quantized, since
-// rounding would change the choice. The jobs are MMV_STREAM_PLAIN, and the input has no residual.
+// Products of F32, F16 and BF16 matrices, whose input is not quantized: rounding would change a router's choice, and
+// whoever keeps weights in 16 bits wants their precision. The input has no residual, and no job has experts.
 
 #include "mmv-stream.h"
 

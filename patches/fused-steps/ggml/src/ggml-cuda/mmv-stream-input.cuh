@@ -146,10 +146,10 @@ static __device__ __forceinline__ void mmv_stream_stage_copy(const mmv_stream_st
 // Stages an input that has this many norms: none, that of gain, or that of pre_gain too. The factor of the last norm is
 // left for later, as sums at squares, which has room for two sums of each warp.
 //
-// Only gains are read before wait(). asked() is called once the first loads are on their way.
+// The input begins at column skipped. Only gains are read before wait(). asked() is called once the first loads are on their way.
 template <int NT, int LOADS, int NORMS, typename Wait, typename Asked>
 static __device__ __forceinline__ void mmv_stream_stage(
-        const mmv_stream_staged & staged, const mmv_stream_input & in, const uint32_t squares, const Wait & wait, const Asked & asked) {
+        const mmv_stream_staged & staged, const mmv_stream_input & in, const uint32_t skipped, const uint32_t squares, const Wait & wait, const Asked & asked) {
     constexpr int BATCH  = LOADS >> NORMS;
     constexpr int STRIDE = MMV_STREAM_THREADS/(NORMS ? NT : 1);
     constexpr int WARPS  = MMV_STREAM_THREADS/WARP_SIZE;
@@ -164,11 +164,11 @@ static __device__ __forceinline__ void mmv_stream_stage(
     uint32_t to_word  = ggml_cuda_pin(staged.chunk(i0/4) + 4*(i0%4));
     uint32_t to_scale = ggml_cuda_pin(staged.scale(i0/4));
 
-    const float4 * from_x        = ggml_cuda_pin((const float4 *) in.x + i0);
-    const float4 * from_residual = (const float4 *) in.residual + i0;
+    const float4 * from_x        = ggml_cuda_pin((const float4 *) in.x + (skipped/4 + i0));
+    const float4 * from_residual = (const float4 *) in.residual + (skipped/4 + i0);
     const float4 * from_gain     = (const float4 *) in.gain     + first;
     const float4 * from_pre_gain = (const float4 *) in.pre_gain + first;
-    float4       * to_sum        = (float4 *) in.sum + i0;
+    float4       * to_sum        = (float4 *) in.sum + (skipped/4 + i0);
 
     float4 x[BATCH], residual[BATCH], gain[BATCH], pre_gain[BATCH];
 

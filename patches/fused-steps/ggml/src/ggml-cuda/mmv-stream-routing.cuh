@@ -12,7 +12,7 @@ struct mmv_stream_choice {
 
 // One warp chooses the experts, N to a thread. Of equal logits the first wins.
 template <int N, bool general>
-static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routing & routing, mmv_stream_choice & choice, const bool weigh) {
+static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routing & routing, const float * logits, mmv_stream_choice & choice, const bool weigh) {
     const int lane = threadIdx.x % WARP_SIZE;
 
     // integers in the order of the logits, and the same function turns them back
@@ -22,7 +22,7 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
 #pragma unroll
     for (int j = 0; j < N; ++j) {
         const int i = lane + j*WARP_SIZE;
-        keys[j] = i < routing.n_experts ? __float_as_int(__ldcg(routing.logits + i)) : 0;
+        keys[j] = i < routing.n_experts ? __float_as_int(__ldcg(logits + i)) : 0;
     }
 
     const auto sigmoid = [](const float logit) { return 1.0f/(1.0f + expf(-logit)); };
@@ -71,7 +71,7 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
     float weight;
     float sum;
     if (general && routing.sigmoid) {
-        weight = lane < routing.n_used ? sigmoid(__ldcg(routing.logits + expert)) : 0.0f;
+        weight = lane < routing.n_used ? sigmoid(__ldcg(logits + expert)) : 0.0f;
         sum    = routing.unnormed ? 1.0f : fmaxf(warp_reduce_sum(weight), routing.least_sum);
     } else {
         const float top = __shfl_sync(0xFFFFFFFF, logit, 0);
@@ -91,13 +91,15 @@ static __device__ __forceinline__ void mmv_stream_route_n(const mmv_stream_routi
 }
 
 template <bool general>
-static __device__ __forceinline__ void mmv_stream_route(const mmv_stream_routing & routing, mmv_stream_choice & choice, const bool weigh) {
+static __device__ __forceinline__ void mmv_stream_route(const mmv_stream_routing & routing, const int token, mmv_stream_choice & choice, const bool weigh) {
+    const float * logits = routing.logits + token*routing.n_experts;
+
     if (routing.n_experts <= 4*WARP_SIZE) {
-        mmv_stream_route_n<4, general>(routing, choice, weigh);
+        mmv_stream_route_n<4, general>(routing, logits, choice, weigh);
     } else if (routing.n_experts <= 8*WARP_SIZE) {
-        mmv_stream_route_n<8, general>(routing, choice, weigh);
+        mmv_stream_route_n<8, general>(routing, logits, choice, weigh);
     } else {
-        mmv_stream_route_n<MMV_STREAM_MAX_EXPERTS/WARP_SIZE, general>(routing, choice, weigh);
+        mmv_stream_route_n<MMV_STREAM_MAX_EXPERTS/WARP_SIZE, general>(routing, logits, choice, weigh);
     }
 }
 

@@ -2,7 +2,8 @@
 
 #include "mmv-stream-types.cuh"
 
-// The units of the types with one to three bits a weight. All have blocks of 256, of which `part` is a quarter.
+// The units of the rarer types. All but NVFP4 have one to three bits a weight, and blocks of 256, of which `part` is a
+// quarter.
 //
 // In the IQ types, a group of 4 or 8 weights is an entry of a table. The threads of a warp ask for entries at random,
 // which shared memory serves far faster than L1 does. So a block copies its type's table to the start of its own.
@@ -270,12 +271,36 @@ struct mmv_stream_unit<GGML_TYPE_IQ3_S> : mmv_stream_defaults<false> {
     }
 };
 
+template <>
+struct mmv_stream_unit<GGML_TYPE_NVFP4> : mmv_stream_defaults<false> {
+    static constexpr bool four_scales = true;
+
+    static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, int) {
+        uint32_t raw[9];
+        mmv_stream_load_b4(raw, p);
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+            // the low nibbles of a run of 16 are its first 8 weights
+            int looked_up[5];
+            mmv_stream_look_up(looked_up, raw[1 + j], 0x0C08060403020100, 0x0C08060403020100, 1, 0x80808080);
+            w.q[4 * (j / 2) + j % 2 + 0] = __byte_perm(looked_up[0], looked_up[4], 0x6420) ^ 0x80808080;
+            w.q[4 * (j / 2) + j % 2 + 2] = __byte_perm(looked_up[0], looked_up[4], 0x7531) ^ 0x80808080;
+        }
+#pragma unroll
+        for (int run = 0; run < 4; ++run) {
+            // moved into a half, the 7 bits are 2^-8 of their value, and the table is doubled
+            const uint32_t bits = (raw[0] >> (8 * run)) & 0x7F;
+            w.s[run]            = bits == 0x7F ? 0.0f : 128.0f * mmv_stream_half(bits << 7);
+        }
+    }
+};
+
 // clang-format off
 #define MMV_STREAM_TABLE_TYPES(X) \
     X(GGML_TYPE_IQ1_S) X(GGML_TYPE_IQ1_M) X(GGML_TYPE_IQ2_XXS) X(GGML_TYPE_IQ2_XS) X(GGML_TYPE_IQ2_S) \
     X(GGML_TYPE_IQ3_XXS) X(GGML_TYPE_IQ3_S)
 
-#define MMV_STREAM_SMALL_TYPES(X) X(GGML_TYPE_Q2_K) X(GGML_TYPE_Q3_K) MMV_STREAM_TABLE_TYPES(X)
+#define MMV_STREAM_SMALL_TYPES(X) X(GGML_TYPE_Q2_K) X(GGML_TYPE_Q3_K) X(GGML_TYPE_NVFP4) MMV_STREAM_TABLE_TYPES(X)
 // clang-format on
 
 // The whole block copies the table of a type. It is a constant, so this may come before the wait.

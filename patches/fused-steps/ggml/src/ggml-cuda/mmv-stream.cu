@@ -6,10 +6,10 @@
 
 #include "early-launch.cuh"
 #include "mmv-stream-input.cuh"
+#include "mmv-stream-result.cuh"
 #include "mmv-stream-ring.cuh"
 #include "mmv-stream-routing.cuh"
 #include "mmv-stream-small-types.cuh"
-#include "unary.cuh"
 
 // A block owns a run of whole rows of one job, and streams them through a ring of stages in shared memory. It starts
 // to fill the ring before its input exists. On Hopper two blocks fit on an SM, so the ring of the next launch fills
@@ -19,11 +19,26 @@
 // inputs in registers and takes the same 64 weights of one row in each stage. Groups of 8 threads leave partial sums in
 // shared memory, which are added in a fixed order at the end.
 //
+// Up to 4 tokens share the blocks, and so the work of unpacking. But tokens choose their own experts, and small matrices
+// cost only latency. There the tokens stay apart: each has a row of the grid, and L2 serves the weights that they share.
+//
 // What a block does after the wait, other than streaming, is pure latency. So it works out its addresses before.
 
 static constexpr int MMV_STREAM_GROUP      = 8;
-static constexpr int MMV_STREAM_MAX_STAGES = 3;     // more only delay the input, which queues behind them
+static constexpr int MMV_STREAM_MAX_STAGES = 6;
 static constexpr int MMV_STREAM_WIDE_INPUT = 24576; // columns of all the tokens
+
+static int tuned(const char * name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+
+// Beyond three stages, a ring grows only to this size. More would delay the input, which queues behind it.
+#define MMV_STREAM_RING_BYTES (tuned("T_RING", 60)*1024)
+#define MMV_STREAM_RING_BYTES4 (tuned("T_RING4", 60)*1024)
+#define T_COPIER (tuned("T_COPIER", 1))
+#define T_WAVES (tuned("T_WAVES", 85))
+#define T_SHARE (tuned("T_SHARE", 50))
+
+// Weights times tokens for each SM, up to which tokens are faster apart.
+#define MMV_STREAM_SMALL_WORK (tuned("T_APART", 450)*1000)
 
 struct mmv_stream_layout {
     uint3 lanes;      // threads for a row of a segment, for fastdiv
@@ -43,6 +58,7 @@ struct mmv_stream_layout {
     int   sums_pitch; // bytes of a row's partial sums
     int   table_size; // bytes
     bool  quarters;
+    bool  spare_warp; // the last warp has no weights, so it makes the bulk copies
 };
 
 struct mmv_stream_launch : mmv_stream_args {
@@ -51,10 +67,13 @@ struct mmv_stream_launch : mmv_stream_args {
 
     const char * quantized; // the input, if a launch of its own has done that
 
+    int n_apart; // rows of the grid
     int staged_cols;
     int front_offset; // before the front lies the type's table, if it has one
     int ring_offset;  // from the front, which is the quantized input until the partial sums replace it
     int size;
+
+    bool ring_on_input; // for lack of room, so it is filled only once the input is in registers
 };
 
 #ifdef AMPERE_MMA_AVAILABLE
@@ -75,7 +94,7 @@ static __device__ __forceinline__ float mmv_stream_reduce(const float (&v)[NT]) 
 #endif // AMPERE_MMA_AVAILABLE
 
 // experts is the kind of the job that has experts, if there is one. The kernels of which two blocks share an SM are
-// short of registers, so they also come without general, which adds the small types and sigmoid routers.
+// short of registers, so they also come without general, which adds the rarer types, routers and results.
 template <int NT, bool bulk, bool general, mmv_stream_kind experts = MMV_STREAM_PLAIN>
 __launch_bounds__(MMV_STREAM_THREADS, NT == 1 && bulk ? 2 : 1)
 static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stream_launch a) {
@@ -105,7 +124,8 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
 
     const bool experts_in  = routes && job.kind == experts;
     const bool experts_out = experts == MMV_STREAM_EXPERTS_OUT && job.kind == experts;
-    const bool glu         = experts_in || job.kind == MMV_STREAM_GLU;
+    const bool glu         = (experts_in && !(general && job.unary)) || job.kind == MMV_STREAM_GLU;
+    const int  first_token = NT == 1 ? blockIdx.y : 0;
 
     const uint32_t block = blockIdx.x - (index > 0 ? a.block_ends[index - 1] : 0);
     const int      slot  = routes ? fastdiv(block, layout.parts) : 0; // of the expert
@@ -116,9 +136,11 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const uint2 run     = fast_div_modulo(threadIdx.x, layout.lanes);
     const uint2 place   = fast_div_modulo(run.x, layout.segments);
     const int   lane    = run.y;
-    const int   segment = place.y;
+    const int   spare   = bulk && layout.spare_warp ? int(threadIdx.x) - (MMV_STREAM_THREADS - WARP_SIZE) : -1;
+    const int   segment = spare >= 0 && spare < (int) layout.segments.z ? spare : place.y;
     const int   row     = place.x; // in a stage
     const bool  active  = row < layout.rows;
+    const bool  copies  = !bulk ? active : layout.spare_warp ? spare == segment : row + lane == 0;
 
     const uint32_t front    = __cvta_generic_to_shared(mmv_stream_shared) + (general ? a.front_offset : 0);
     const uint32_t barriers = ggml_cuda_pin<uint32_t>(__cvta_generic_to_shared(fixed.barriers));
@@ -133,13 +155,13 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         mmv_stream_barrier_init(emptied  + 8*threadIdx.x, (n_active + WARP_SIZE - 1)/WARP_SIZE);
     }
     if (experts_out && threadIdx.x < WARP_SIZE) {
-        mmv_stream_route<general>(a.routing, choice, true);
+        mmv_stream_route<general>(a.routing, first_token, choice, true);
     }
     __syncthreads();
 
     // The rows that have not been asked for. Only a thread that copies has any.
     const char * unasked      = job.w[glu ? segment : 0] + size_t(row0)*layout.row_size;
-    int          unasked_size = ggml_cuda_pin((bulk ? row + lane == 0 : active) ? nrows*layout.row_size : 0);
+    int          unasked_size = ggml_cuda_pin(copies ? nrows*layout.row_size : 0);
 
     if (experts_out) {
         unasked += choice.expert[segment]*job.expert_stride;
@@ -204,11 +226,11 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const int keep = ggml_cuda_pin(active && threadIdx.x % (MMV_STREAM_GROUP/NT) == 0 ? row : INT_MAX);
 
     // A result is an item. The addends of a thread's first item are read early, so that the end does not wait for them.
-    const int token   = threadIdx.x % NT;
+    const int token   = first_token + threadIdx.x % NT;
     const int n_items = token < a.input.ntokens ? nrows*NT : 0;
 
     const auto addend = [&](const int i, const int item) {
-        return job.add[i] && item < n_items ? job.add[i] + token*job.add_stride[i] + row0 + item/NT : nullptr;
+        return job.add[i] && item < n_items ? job.add[i] + (experts_in ? 0 : token*job.add_stride[i]) + row0 + item/NT : nullptr;
     };
     const auto read = [&](const int i, const float * from) {
         return from ? __ldcg(from + (experts_in ? choice.expert[slot]*job.add_stride[i] : 0)) : 0.0f;
@@ -240,7 +262,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const auto asked = [&] {
         if (experts_in) {
             if (threadIdx.x < WARP_SIZE) {
-                mmv_stream_route<general>(a.routing, choice, false);
+                mmv_stream_route<general>(a.routing, first_token, choice, false);
             }
             __syncthreads();
             unasked += choice.expert[slot]*job.expert_stride;
@@ -251,7 +273,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         if (job.gate) {
             extra = __ldcg(job.gate + (n_items > 0 ? token : 0));
         }
-        if (routes || !overlapped) {
+        if ((routes || !overlapped) && (bulk || !a.ring_on_input)) {
             fill(n_early, layout.n_stages);
         }
     };
@@ -259,11 +281,11 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     if (NT > 1 && a.quantized) {
         mmv_stream_stage_copy(staged, a.quantized, wait, asked);
     } else if (!a.input.gain) {
-        mmv_stream_stage<NT, LOADS, 0>(staged, a.input, squares, wait, asked);
+        mmv_stream_stage<NT, LOADS, 0>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
     } else if (!a.input.residual) {
-        mmv_stream_stage<NT, LOADS, 1>(staged, a.input, squares, wait, asked);
+        mmv_stream_stage<NT, LOADS, 1>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
     } else {
-        mmv_stream_stage<NT, LOADS, 2>(staged, a.input, squares, wait, asked);
+        mmv_stream_stage<NT, LOADS, 2>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
     }
     __syncthreads();
 
@@ -276,6 +298,9 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
             mmv_stream_get<unit_type>(x[t], x_chunks[t], x_scales[t], x_factor);
         }
         __syncthreads();
+        if (!bulk && a.ring_on_input) {
+            fill(0, layout.n_stages);
+        }
 
         int left   = nrows;
         int stage  = 0;
@@ -325,17 +350,31 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         default: break;
     }
 
+    // only a spare warp has rows left to ask for
+    if constexpr (bulk) {
+#pragma unroll 1
+        for (int stage = 0, parity = 0; unasked_size > 0; ) {
+            mmv_stream_barrier_wait(emptied + 8*stage, parity);
+            mmv_stream_fence_bulk();
+            request(stage);
+            if (++stage == layout.n_stages) {
+                stage   = 0;
+                parity ^= 1;
+            }
+        }
+    }
+
     float factor = 1.0f;
     if (a.input.gain) {
-        factor = a.input.scale*mmv_stream_rms_factor<NT>(squares, token, a.input.ncols, a.input.eps);
+        factor = a.input.scale*mmv_stream_rms_factor<NT>(squares, threadIdx.x % NT, a.input.ncols, a.input.eps);
     }
     if (job.gate) {
         factor /= 1.0f + expf(-extra);
         extra   = 0.0f;
     }
 
-    float *  dst  = ggml_cuda_pin(job.dst + (slot + token)*job.nrows + row0 + threadIdx.x/NT);
-    uint32_t sums = ggml_cuda_pin(front + threadIdx.x/NT*layout.sums_pitch + 4*token);
+    float *  dst  = ggml_cuda_pin(job.dst + (slot + token*(experts_in ? a.routing.n_used : 1))*job.nrows + row0 + threadIdx.x/NT);
+    uint32_t sums = ggml_cuda_pin(front + threadIdx.x/NT*layout.sums_pitch + 4*(threadIdx.x % NT));
     __syncthreads();
 
     for (int item = threadIdx.x; item < n_items; ) {
@@ -354,10 +393,8 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
             }
         }
 
-        float result = (total[0] + total[1])*factor + extra + add0 + add1;
-        if (glu) {
-            result = ggml_cuda_op_glu_single(job.glu_op, total[0]*factor + add0, total[1]*factor + add1, 0.0f);
-        }
+        const float result = mmv_stream_result<general>(
+            job, glu, experts_in ? choice.expert[slot] : 0, total[0]*factor, total[1]*factor, add0 + extra, add1);
         asm volatile("st.global.f32 [%0], %1;" :: "l"(dst), "f"(result) : "memory");
 
         item += MMV_STREAM_THREADS;
@@ -396,39 +433,110 @@ static bool mmv_stream_describe_type(const ggml_type type, mmv_stream_layout & l
 static int mmv_stream_smaller_half(const int device) { return (ggml_cuda_card_of(device).shared - 1024)/2 - 512 - 1024; }
 static int mmv_stream_larger_half (const int device) { return mmv_stream_smaller_half(device) + 2048; }
 
+static bool mmv_stream_has_experts(const mmv_stream_job & job) {
+    return job.kind == MMV_STREAM_EXPERTS_IN || job.kind == MMV_STREAM_EXPERTS_OUT;
+}
+
+// The rows of the grid, or 0 if there are too many tokens.
+static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream_args & a) {
+    const int  ntokens = a.input.ntokens;
+    const bool few     = ntokens <= MMV_STREAM_MAX_TOKENS;
+
+    if (ntokens > MMV_STREAM_MAX_APART) {
+        return 0;
+    }
+    if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
+        // where many tokens would choose the same expert, it pays to sort them
+        return few || 100*ntokens*a.routing.n_used <= T_SHARE*a.routing.n_experts ? ntokens : 0;
+    }
+
+    double work = 0.0;
+    for (int i = 0; i < a.n_jobs; ++i) {
+        work += double(a.jobs[i].nrows)*a.input.ncols*ntokens*(mmv_stream_is_paired(a.jobs[i]) ? 2 : 1);
+    }
+    return work <= double(MMV_STREAM_SMALL_WORK)*card.nsm && (card.bulk || !few) ? ntokens : few;
+}
+
+// Divides about n_blocks among the jobs by their bytes. Returns the most bytes that a block has.
+static double mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
+    const auto copies = [&](const int i) { return a.jobs[i].kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1; };
+    const auto bytes  = [&](const int i) { return double(a.jobs[i].nrows)*a.layouts[i].row_size*a.layouts[i].segments.z*copies(i); };
+
+    double left = 0.0;
+    for (int i = 0; i < a.n_jobs; ++i) {
+        left += bytes(i);
+    }
+
+    double most = 0.0;
+    for (int i = 0, end = 0; i < MMV_STREAM_MAX_JOBS; ++i) {
+        if (i < a.n_jobs) {
+            const int spare  = n_blocks - end - (a.n_jobs - 1 - i);
+            const int blocks = std::min<int>(std::lround((n_blocks - end)*bytes(i)/left), spare);
+            const int parts  = std::clamp(blocks/copies(i), 1, a.jobs[i].nrows);
+
+            a.layouts[i].parts      = init_fastdiv_values(parts);
+            a.layouts[i].part_rows  = a.jobs[i].nrows / parts;
+            a.layouts[i].long_parts = a.jobs[i].nrows % parts;
+
+            end  += parts*copies(i);
+            left -= bytes(i);
+            most  = std::max(most, bytes(i)/(parts*copies(i)));
+        }
+        a.block_ends[i] = end;
+    }
+    return most;
+}
+
+// Gives each job the stages that fit behind ring_offset. False if they are too few.
+static bool mmv_stream_place_ring(mmv_stream_launch & a, const int ring_offset, const int budget) {
+    a.ring_offset = GGML_PAD(ring_offset, 128);
+    a.size        = a.front_offset + mmv_stream_staged::size(a.staged_cols);
+
+    for (int i = 0; i < a.n_jobs; ++i) {
+        mmv_stream_layout & layout = a.layouts[i];
+
+        const int needed = (layout.part_rows + (layout.long_parts > 0) + layout.rows - 1) / layout.rows;
+        const int wanted = std::clamp((a.n_apart == a.input.ntokens ? MMV_STREAM_RING_BYTES : MMV_STREAM_RING_BYTES4)/layout.stage_size, 3, MMV_STREAM_MAX_STAGES);
+
+        layout.n_stages = std::min({(budget - a.ring_offset)/layout.stage_size, needed, wanted});
+        if (layout.n_stages < std::min(needed, 2)) {
+            return false;
+        }
+        a.size = std::max(a.size, a.front_offset + a.ring_offset + layout.n_stages*layout.stage_size);
+    }
+    return a.size <= a.front_offset + budget;
+}
+
 // Divides the blocks among the jobs, and the shared memory between input and ring. False if they do not fit.
 static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     const ggml_cuda_card card = ggml_cuda_card_of(device);
 
-    const int ncols = a.input.ncols;
-    const int nt    = a.input.ntokens == 1 ? 1 : MMV_STREAM_MAX_TOKENS;
+    a.n_apart = mmv_stream_tokens_apart(card, a);
 
-    if (ncols % 64 != 0 || a.input.ntokens > MMV_STREAM_MAX_TOKENS) {
+    const int ncols = a.input.ncols;
+    const int nt    = a.n_apart == a.input.ntokens ? 1 : MMV_STREAM_MAX_TOKENS;
+
+    if (ncols % 64 != 0 || a.n_apart == 0) {
         return false;
     }
 
     const int shared = !card.bulk ? std::min(card.shared, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : card.shared - 512;
 
-    double bytes[MMV_STREAM_MAX_JOBS];
-    double total = 0.0;
-
-    a.staged_cols = ncols*a.input.ntokens;
+    a.staged_cols = ncols*a.input.ntokens/a.n_apart;
 
     for (int i = 0; i < a.n_jobs; ++i) {
         const mmv_stream_job & job    = a.jobs[i];
         mmv_stream_layout    & layout = a.layouts[i];
 
-        const bool experts = job.kind == MMV_STREAM_EXPERTS_IN || job.kind == MMV_STREAM_EXPERTS_OUT;
-
-        if (!mmv_stream_describe_type(job.type, layout) || job.nrows > (1 << 20) || (experts &&
-                (nt > 1 || a.routing.n_used > MMV_STREAM_MAX_USED || a.routing.n_experts > MMV_STREAM_MAX_EXPERTS))) {
+        if (!mmv_stream_describe_type(job.type, layout) || job.nrows > (1 << 20) ||
+                (mmv_stream_has_experts(job) && (a.routing.n_used > MMV_STREAM_MAX_USED || a.routing.n_experts > MMV_STREAM_MAX_EXPERTS))) {
             return false;
         }
         if (job.kind == MMV_STREAM_EXPERTS_OUT) {
             a.staged_cols = ncols*a.routing.n_used;
         }
 
-        const int segments = job.kind == MMV_STREAM_PLAIN ? 1 : job.kind == MMV_STREAM_EXPERTS_OUT ? a.routing.n_used : 2;
+        const int segments = job.kind == MMV_STREAM_EXPERTS_OUT ? a.routing.n_used : mmv_stream_is_paired(job) ? 2 : 1;
         const int lanes    = GGML_PAD(ncols/64, MMV_STREAM_GROUP);
         if (segments*lanes > MMV_STREAM_THREADS) {
             return false;
@@ -443,61 +551,36 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         layout.stage_size = segments*layout.pitch;
         layout.n_groups   = segments*lanes/MMV_STREAM_GROUP;
         layout.sums_pitch = ((layout.n_groups*nt) | 1)*sizeof(float); // odd, for the banks
-
-        bytes[i] = double(job.nrows)*layout.row_size*segments*(job.kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1);
-        total   += bytes[i];
+        layout.spare_warp = T_COPIER && layout.rows*segments*lanes <= MMV_STREAM_THREADS - WARP_SIZE;
 
         a.front_offset = std::max(a.front_offset, layout.table_size);
     }
 
     const int budget = shared - a.front_offset;
-
-    // One block for each SM, or several if the partial sums of one would crowd out its ring.
     const int staged = mmv_stream_staged::size(a.staged_cols);
 
-    int front = 0;
-    for (int waves = 1; front == 0 || front > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
+    // One block for each SM. Two if the experts of several tokens divide much better so, and more if the partial sums
+    // of a block would crowd out its ring.
+    const auto divide = [&](const int waves) { return waves*mmv_stream_divide(a, waves*card.nsm/a.n_apart); };
+
+    int sums = INT_MAX;
+    for (int waves = a.n_apart > 1 && divide(2) < 0.01*T_WAVES*divide(1) ? 2 : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
         if (waves*card.nsm > 4096) {
             return false;
         }
+        divide(waves);
 
-        int    end  = 0;
-        double left = total;
-
-        front = staged;
-        for (int i = 0; i < MMV_STREAM_MAX_JOBS; ++i) {
-            mmv_stream_layout & layout = a.layouts[i];
-            if (i < a.n_jobs) {
-                const int copies = a.jobs[i].kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1;
-                const int spare  = waves*card.nsm - end - (a.n_jobs - 1 - i);
-                const int blocks = std::min<int>(std::lround((waves*card.nsm - end)*bytes[i]/left), spare);
-                const int parts  = std::clamp(blocks/copies, 1, a.jobs[i].nrows);
-
-                layout.parts      = init_fastdiv_values(parts);
-                layout.part_rows  = a.jobs[i].nrows / parts;
-                layout.long_parts = a.jobs[i].nrows % parts;
-
-                front = std::max(front, (layout.part_rows + 1)*layout.sums_pitch);
-                end  += parts*copies;
-                left -= bytes[i];
-            }
-            a.block_ends[i] = end;
+        sums = 0;
+        for (int i = 0; i < a.n_jobs; ++i) {
+            sums = std::max(sums, (a.layouts[i].part_rows + 1)*a.layouts[i].sums_pitch);
         }
     }
-    a.ring_offset = GGML_PAD(front, 128);
 
-    for (int i = 0; i < a.n_jobs; ++i) {
-        mmv_stream_layout & layout = a.layouts[i];
-
-        const int needed = (layout.part_rows + (layout.long_parts > 0) + layout.rows - 1) / layout.rows;
-
-        layout.n_stages = std::min({(budget - a.ring_offset)/layout.stage_size, needed, MMV_STREAM_MAX_STAGES});
-        if (layout.n_stages < std::min(needed, 2)) {
-            return false;
-        }
-        a.size = std::max(a.size, a.front_offset + a.ring_offset + layout.n_stages*layout.stage_size);
+    if (mmv_stream_place_ring(a, std::max(staged, sums), budget)) {
+        return true;
     }
-    return true;
+    a.ring_on_input = true;
+    return !card.bulk && mmv_stream_place_ring(a, sums, budget);
 }
 
 const char * ggml_cuda_mmv_stream_method(const int device) {
@@ -517,14 +600,14 @@ bool ggml_cuda_mmv_stream_supported(const int device, const mmv_stream_args & ar
 static bool mmv_stream_needs_general(const mmv_stream_args & args) {
     return args.routing.sigmoid || std::any_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
 #define MMV_STREAM_CASE(name) job.type == name ||
-        return MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE) false;
+        return MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE) mmv_stream_has_general_result(job);
 #undef MMV_STREAM_CASE
     });
 }
 
 template <bool bulk, bool general>
-static auto mmv_stream_launcher(const mmv_stream_args & args) {
-    if (args.input.ntokens > 1) {
+static auto mmv_stream_launcher(const mmv_stream_launch & args) {
+    if (args.n_apart < args.input.ntokens) {
         return ggml_cuda_launch_early<mul_mat_vec_stream<MMV_STREAM_MAX_TOKENS, bulk, true>, mmv_stream_launch>;
     }
     for (int i = 0; i < args.n_jobs; ++i) {
@@ -549,7 +632,7 @@ void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args
 
     // for every block to read so many floats takes longer than a launch
     ggml_cuda_pool_alloc<char> quantized(ctx.pool());
-    if (args.input.ntokens > 1 && !args.input.gain && a.staged_cols > MMV_STREAM_WIDE_INPUT) {
+    if (a.n_apart < args.input.ntokens && !args.input.gain && a.staged_cols > MMV_STREAM_WIDE_INPUT) {
         a.quantized = quantized.alloc(mmv_stream_staged::size(a.staged_cols));
 
         ggml_cuda_launch_early<mmv_stream_quantize_input>(ctx, (a.staged_cols/4 + 255)/256, 256, 0, overlap,
@@ -560,13 +643,13 @@ void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args
 
     // Two blocks of one launch on an SM would take twice as long, and pass their places on to two of a later launch.
     // The larger half rules that out for its own launch, and leaves just one place on each SM for the next.
-    if (card.bulk && args.leads && n_blocks <= card.nsm) {
+    if (card.bulk && args.leads && n_blocks*a.n_apart <= card.nsm) {
         a.size = std::max(a.size, mmv_stream_larger_half(ctx.device));
     }
 
-    const auto launch = !card.bulk                    ? mmv_stream_launcher<false, true>(args) :
-                        mmv_stream_needs_general(args) ? mmv_stream_launcher<true,  true>(args) : mmv_stream_launcher<true, false>(args);
-    launch(ctx, n_blocks, MMV_STREAM_THREADS, a.size, overlap, a);
+    const auto launch = !card.bulk                    ? mmv_stream_launcher<false, true>(a) :
+                        mmv_stream_needs_general(args) ? mmv_stream_launcher<true,  true>(a) : mmv_stream_launcher<true, false>(a);
+    launch(ctx, dim3(n_blocks, a.n_apart), MMV_STREAM_THREADS, a.size, overlap, a);
 }
 
 #else

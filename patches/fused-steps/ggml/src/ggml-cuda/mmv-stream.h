@@ -7,7 +7,8 @@
 
 struct ggml_backend_cuda_context;
 
-constexpr int MMV_STREAM_MAX_TOKENS  = 4;
+constexpr int MMV_STREAM_MAX_TOKENS  = 4;   // that one block multiplies together
+constexpr int MMV_STREAM_MAX_APART   = 16;  // tokens that each have blocks of their own, as for experts
 constexpr int MMV_STREAM_MAX_JOBS    = 4;
 constexpr int MMV_STREAM_MAX_USED    = 16;  // experts of a token
 constexpr int MMV_STREAM_MAX_EXPERTS = 512;
@@ -31,9 +32,9 @@ struct mmv_stream_input {
     int ntokens;
 };
 
-// The experts of one token are those with the largest scores: the logits, or their sigmoids plus a bias.
+// The experts of a token are those with the largest scores: the logits, or their sigmoids plus a bias.
 struct mmv_stream_routing {
-    const float * logits;
+    const float * logits;       // a row for each token
     const float * score_bias;   // optional, with sigmoid; it counts for the choice and not for the weights
     const float * expert_scale; // optional factor for each expert
 
@@ -52,8 +53,11 @@ enum mmv_stream_kind {
     MMV_STREAM_EXPERTS_OUT, // dst    = sum of weight[i]*(w[0][i]*input[i] + expert_bias[i]), + add[0] + add[1]
 };
 
+// A job that is MMV_STREAM_PLAIN or MMV_STREAM_EXPERTS_IN may be unary: glu(w[0]*input + add[0], add[1] or else 1).
+// GGML_GLU_OP_REGLU then stands for the square of the ReLU.
 struct mmv_stream_job {
     const char  * w[2];
+    const float * w_scale[2]; // optional constant factor of a matrix, or one for each expert
     const float * add[2];
     const float * gate; // one value for each token
     const float * expert_bias;
@@ -62,10 +66,12 @@ struct mmv_stream_job {
     size_t expert_stride; // bytes of w
     int    add_stride[2]; // floats between tokens or experts
     int    nrows;
+    float  scale = 1.0f;  // of w[0]
 
     ggml_type       type;
     mmv_stream_kind kind;
     ggml_glu_op     glu_op;
+    bool            unary;
 };
 
 struct mmv_stream_args {

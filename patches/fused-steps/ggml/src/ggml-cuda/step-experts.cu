@@ -1,5 +1,7 @@
 #include "step-products.h"
 
+#include <utility>
+
 // The kernel chooses the experts itself, so the nodes that sort and weigh them are only recognized here.
 
 static const ggml_tensor * step_softmax_of(const step_graph & graph, const ggml_tensor * t, const int64_t n) {
@@ -18,7 +20,8 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
     mmv_stream_routing & routing = product.routing;
 
     const ggml_tensor * order = graph.find(step_root(ids), GGML_OP_ARGSORT);
-    if (!order || ids->data != order->data || ggml_nrows(order) != 1 || ggml_nrows(ids) != 1 ||
+    if (!order || ids->data != order->data || ggml_nrows(order) != product.ntokens || ggml_nrows(ids) != product.ntokens ||
+            (product.ntokens > 1 && ids->nb[1] != order->nb[1]) ||
             ggml_get_op_params_i32(order, 0) != GGML_SORT_ORDER_DESC) {
         return false;
     }
@@ -38,7 +41,8 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
     }
 
     if (!logits && !graph.find(weights, GGML_OP_SOFT_MAX)) {
-        if (const ggml_tensor * add = graph.find(scores, GGML_OP_ADD); add && graph.constant_floats(add->src[1], routing.n_experts)) {
+        if (const ggml_tensor * add = graph.find(scores, GGML_OP_ADD); add && add->src[1]->ne[0] == routing.n_experts &&
+                graph.constant_floats(add->src[1], routing.n_experts)) {
             product.score_bias = add->src[1];
             scores             = graph.plain(add->src[0]);
         }
@@ -62,7 +66,7 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
             sum = fits ? clamp->src[0] : clamp;
         }
         sum = graph.find(sum, GGML_OP_SUM_ROWS);
-        if (!sum || ggml_nelements(sum) != 1 || sum->src[0] != div->src[0]) {
+        if (!sum || ggml_nelements(sum) != product.ntokens || sum->src[0] != div->src[0] || !ggml_are_same_shape(sum, div->src[1])) {
             return false;
         }
         weights = div->src[0];
@@ -73,19 +77,22 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
     const ggml_tensor * chosen = weights ? graph.find(weights, GGML_OP_GET_ROWS) : nullptr;
 
     product.logits = logits;
-    return chosen && chosen->ne[0] == 1 && chosen->src[1] == ids && graph.plain(chosen->src[0]) == scores && graph.floats(logits, routing.n_experts);
+    return chosen && chosen->ne[0] == 1 && chosen->src[1] == ids && graph.plain(chosen->src[0]) == scores &&
+        chosen->src[0]->ne[1] == routing.n_experts && graph.floats(logits, routing.n_experts*product.ntokens);
 }
 
-// The tensor whose rows this chain of additions sums in their order, or null.
+// The tensor whose rows of each token this chain of additions sums in their order, or null.
 static const ggml_tensor * step_match_row_sum(const step_graph & graph, const ggml_tensor * node) {
     const ggml_tensor * rows = node->src[1]->view_src;
-    if (!rows || rows->ne[0] != node->ne[0] || ggml_nrows(node) != 1 || ggml_nrows(rows) != rows->ne[1] ||
+    if (!rows || rows->ne[0] != node->ne[0] || ggml_nrows(node) != rows->ne[2] || rows->ne[3] != 1 ||
             graph.uses(rows) != rows->ne[1] || graph.escapes(rows)) {
         return nullptr;
     }
 
     const auto is_row = [&](const ggml_tensor * t, const int64_t i) {
-        return t->view_src == rows && t->data == (const char *) rows->data + i*rows->nb[1] && graph.floats(t, rows->ne[0]) && !graph.escapes(t);
+        return t->view_src == rows && t->data == (const char *) rows->data + i*rows->nb[1] && !graph.escapes(t) &&
+            t->type == GGML_TYPE_F32 && t->ne[0] == rows->ne[0] && t->nb[0] == rows->nb[0] && t->ne[1] == rows->ne[2] &&
+            ggml_nrows(t) == t->ne[1] && (t->ne[1] == 1 || t->nb[1] == rows->nb[2]);
     };
     for (int64_t i = rows->ne[1] - 1; node && is_row(node->src[1], i); --i) {
         if (i == 1) {
@@ -99,23 +106,24 @@ static const ggml_tensor * step_match_row_sum(const step_graph & graph, const gg
 bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step_product & in, step_product & out) {
     const ggml_tensor * rows     = step_match_row_sum(graph, node);
     const ggml_tensor * weighted = rows ? graph.find(rows, GGML_OP_MUL) : nullptr;
-    if (!weighted || weighted->src[1]->ne[0] != 1 || weighted->src[1]->ne[1] != weighted->ne[1]) {
+    if (!weighted || weighted->src[1]->ne[0] != 1 || weighted->src[1]->ne[1] != weighted->ne[1] || weighted->src[1]->ne[2] != weighted->ne[2]) {
         return false;
     }
 
     const ggml_tensor * biased = graph.inner(weighted->src[0], GGML_OP_ADD_ID);
-    const ggml_tensor * scaled = graph.inner(weighted->src[0], GGML_OP_MUL);
-    const ggml_tensor * down   = graph.inner((biased ? biased : scaled ? scaled : weighted)->src[0], GGML_OP_MUL_MAT_ID);
-    const ggml_tensor * glu    = down ? graph.inner(down->src[1], GGML_OP_GLU) : nullptr;
-    if (!glu || !ggml_are_same_shape(down, weighted) || !ggml_are_same_shape(glu, down->src[1])) {
+    const ggml_tensor * scaled = step_inner(graph, (biased ? biased : weighted)->src[0]);
+    const ggml_tensor * down   = scaled && scaled->op == GGML_OP_MUL ? step_inner(graph, scaled->src[0]) : scaled;
+    const ggml_tensor * active = down && down->op == GGML_OP_MUL_MAT_ID ? step_inner(graph, down->src[1]) : nullptr;
+    if (!active || !ggml_are_same_shape(down, weighted) || !ggml_are_same_shape(active, down->src[1]) || (biased && scaled != down)) {
         return false;
     }
 
     const ggml_tensor * ids       = down->src[2];
     const int64_t       n_experts = down->src[0]->ne[2];
 
-    if (!step_match_matrix(graph, down, out, 0) || !step_match_routing(graph, ids, weighted->src[1], out) ||
-            !step_match_glu(graph, glu, ids, in) || out.routing.n_experts != n_experts || in.w[0]->ne[2] != n_experts) {
+    if (!step_match_matrix(graph, scaled, ids, out, 0) || !step_match_routing(graph, ids, weighted->src[1], out) ||
+            !step_match_activation(graph, active, ids, in) || out.routing.n_experts != n_experts || in.w[0]->ne[2] != n_experts ||
+            in.job.nrows != out.ncols) {
         return false;
     }
 
@@ -125,16 +133,9 @@ bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step
             return false;
         }
     }
-    if (scaled) {
-        const ggml_tensor * chosen   = graph.find(scaled->src[1], GGML_OP_GET_ROWS);
-        const ggml_tensor * repeated = chosen ? graph.find(chosen->src[0], GGML_OP_REPEAT) : nullptr;
-        if (!repeated || chosen != scaled->src[1] || chosen->ne[0] != 1 || chosen->src[1] != ids || !graph.constant_floats(repeated->src[0], n_experts)) {
-            return false;
-        }
-        out.expert_scale = repeated->src[0];
-    }
 
-    out.job.kind = MMV_STREAM_EXPERTS_OUT;
+    out.expert_scale = std::exchange(out.w_scale[0], nullptr);
+    out.job.kind     = MMV_STREAM_EXPERTS_OUT;
 
     in.routing    = out.routing;
     in.logits     = out.logits;

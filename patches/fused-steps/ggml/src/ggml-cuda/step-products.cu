@@ -14,7 +14,7 @@ struct products_step : fused_step {
     int  earliest = 0; // position at which everything but x is there
     bool routed   = false;
 
-    bool is_float() const { return args.jobs[0].type == GGML_TYPE_F32; }
+    bool is_float() const { return !ggml_is_quantized(args.jobs[0].type); }
 
     bool streams() const override { return !is_float(); }
 
@@ -26,25 +26,53 @@ struct products_step : fused_step {
 };
 
 static bool step_supported(const step_graph & graph, const mmv_stream_args & args) {
-    return args.jobs[0].type == GGML_TYPE_F32 ? ggml_cuda_mmv_float_supported(args) : ggml_cuda_mmv_stream_supported(graph.device, args);
+    return ggml_is_quantized(args.jobs[0].type) ? ggml_cuda_mmv_stream_supported(graph.device, args) : ggml_cuda_mmv_float_supported(args);
 }
 
-bool step_match_matrix(const step_graph & graph, const ggml_tensor * node, step_product & product, const int i) {
+// The constant that a product is multiplied by: one value, or with ids the chosen ones of n_experts. Else null.
+static const ggml_tensor * step_match_scale(const step_graph & graph, const ggml_tensor * t, const ggml_tensor * ids, const int64_t n_experts) {
+    if (ids) {
+        const ggml_tensor * chosen   = graph.find(t, GGML_OP_GET_ROWS);
+        const ggml_tensor * repeated = chosen ? graph.find(chosen->src[0], GGML_OP_REPEAT) : nullptr;
+        if (!repeated || chosen != t || chosen->ne[0] != 1 || chosen->src[1] != ids || repeated->ne[0] != 1 ||
+                repeated->ne[1] != n_experts || repeated->src[0]->ne[1] != n_experts || repeated != chosen->src[0]) {
+            return nullptr;
+        }
+        t = repeated->src[0];
+    }
+    return graph.constant_floats(t, n_experts) ? t : nullptr;
+}
+
+bool step_match_matrix(const step_graph & graph, const ggml_tensor * node, const ggml_tensor * ids, step_product & product, const int i) {
+    const ggml_tensor * scaled = node && node->op == GGML_OP_MUL ? node : nullptr;
+
+    node = scaled ? step_inner(graph, scaled->src[0]) : node;
+    if (!node || node->op != (ids ? GGML_OP_MUL_MAT_ID : GGML_OP_MUL_MAT) || (ids && node->src[2] != ids)) {
+        return false;
+    }
+
     const ggml_tensor * w = node->src[0];
     const ggml_tensor * x = graph.plain(node->src[1]);
 
-    const bool experts   = node->op == GGML_OP_MUL_MAT_ID;
+    product.w_scale[i] = scaled ? step_match_scale(graph, scaled->src[1], ids, w->ne[2]) : nullptr;
+    if (scaled && (!product.w_scale[i] || !ggml_are_same_shape(scaled, node))) {
+        return false;
+    }
+
+    const bool experts   = ids;
+    const bool is_float  = w->type == GGML_TYPE_F32 || w->type == GGML_TYPE_F16 || w->type == GGML_TYPE_BF16;
     const int  hint      = ggml_get_op_params_i32(node, 1);
     const int  precision = ggml_get_op_params_i32(node, 3); // that x needs
 
-    if (hint != GGML_HINT_NONE || (precision != GGML_PREC_UNDEFINED && precision < GGML_PREC_Q8 && w->type != GGML_TYPE_F32) ||
+    if (hint != GGML_HINT_NONE || (precision != GGML_PREC_UNDEFINED && precision < GGML_PREC_Q8 && !is_float) ||
+            !(is_float || ggml_is_quantized(w->type)) ||
             !graph.constant(w) || !ggml_is_contiguous(w) || uintptr_t(w->data) % 16 != 0 || w->ne[3] != 1 || (!experts && w->ne[2] != 1) ||
             !graph.floats(x, ggml_nelements(node->src[1])) || w->ne[0] > (1 << 20) || w->ne[1] > (1 << 20)) {
         return false;
     }
 
     const int64_t ntokens = experts ? node->ne[2] : ggml_nrows(node);
-    if (ntokens > MMV_STREAM_MAX_TOKENS || (i > 0 && (x != product.x || w->type != product.job.type || !ggml_are_same_shape(w, product.w[0])))) {
+    if (ntokens > MMV_STREAM_MAX_APART || (i > 0 && (x != product.x || w->type != product.job.type || !ggml_are_same_shape(w, product.w[0])))) {
         return false;
     }
 
@@ -60,9 +88,7 @@ bool step_match_matrix(const step_graph & graph, const ggml_tensor * node, step_
 
 // One side of a GLU: a product, and perhaps a bias.
 static bool step_match_side(const step_graph & graph, const ggml_tensor * node, const ggml_tensor * ids, step_product & product, const int i) {
-    const ggml_op product_op = ids ? GGML_OP_MUL_MAT_ID : GGML_OP_MUL_MAT;
-
-    if (node && node->op != product_op) {
+    if (node && node->op == (ids ? GGML_OP_ADD_ID : GGML_OP_ADD)) {
         const ggml_tensor * bias = node->src[1];
         if (bias->ne[0] != node->ne[0] || !graph.constant_floats(bias, ids ? ggml_nelements(bias) : node->ne[0]) || (ids && node->src[2] != ids)) {
             return false;
@@ -70,15 +96,17 @@ static bool step_match_side(const step_graph & graph, const ggml_tensor * node, 
         product.add[i]            = bias;
         product.job.add_stride[i] = ids ? bias->ne[0] : 0;
 
-        node = graph.inner(node->src[0], product_op);
+        node = step_inner(graph, node->src[0]);
         if (node && node->ne[0] != bias->ne[0]) {
             return false;
         }
     }
-    return node && (!ids || (node->src[2] == ids && node->src[1]->ne[1] == 1)) && step_match_matrix(graph, node, product, i);
+
+    // a token has one input for all its experts
+    return step_match_matrix(graph, node, ids, product, i) && ggml_nelements(product.x) == int64_t(product.ncols)*product.ntokens;
 }
 
-bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggml_tensor * ids, step_product & product) {
+static bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggml_tensor * ids, step_product & product) {
     const ggml_glu_op op = ggml_get_glu_op(glu);
 
     // ggml_cuda_op_glu_single knows only gpt-oss's alpha and limit
@@ -90,9 +118,7 @@ bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggm
     product.job.glu_op = op;
     product.dst        = glu;
 
-    const ggml_op ops[2] = {ids ? GGML_OP_MUL_MAT_ID : GGML_OP_MUL_MAT, ids ? GGML_OP_ADD_ID : GGML_OP_ADD};
-
-    const auto inner = [&](const ggml_tensor * t) { return graph.inner(t, ops[0]) ? graph.inner(t, ops[0]) : graph.inner(t, ops[1]); };
+    const auto inner = [&](const ggml_tensor * t) { return step_inner(graph, t); };
 
     const ggml_tensor * gate  = glu->src[0];
     const ggml_tensor * up    = glu->src[1];
@@ -115,8 +141,7 @@ bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggm
             return t->data == (float *) both->data + half*nrows && std::equal(t->nb, t->nb + 3, both->nb) &&
                 std::equal(t->ne + 1, t->ne + 4, both->ne + 1) && graph.uses(t) == 1 && !graph.escapes(t);
         };
-        if (!is_half(gate, 0) || !is_half(up, 1) || graph.uses(both) != 2 || graph.escapes(both) ||
-                (graph.find(both, ops[0]) != both && graph.find(both, ops[1]) != both)) {
+        if (!is_half(gate, 0) || !is_half(up, 1) || graph.uses(both) != 2 || graph.escapes(both) || graph.find(both, both->op) != both) {
             return false;
         }
         product.skipped[1] = nrows;
@@ -128,6 +153,45 @@ bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggm
     return true;
 }
 
+// The node that a GGML_OP_SCALE multiplies, with its factor noted. Any other node stands for itself.
+static const ggml_tensor * step_match_factor(const step_graph & graph, const ggml_tensor * node, step_product & product) {
+    if (!node || node->op != GGML_OP_SCALE || ggml_get_op_params_f32(node, 1) != 0.0f) {
+        return node;
+    }
+    product.job.scale = ggml_get_op_params_f32(node, 0);
+    return step_inner(graph, node->src[0]);
+}
+
+bool step_match_activation(const step_graph & graph, const ggml_tensor * node, const ggml_tensor * ids, step_product & product) {
+    if (node->op == GGML_OP_GLU) {
+        return step_match_glu(graph, node, ids, product);
+    }
+
+    const ggml_tensor * unary = nullptr;
+    if (node->op == GGML_OP_SQR) {
+        unary = graph.inner(node->src[0], GGML_UNARY_OP_RELU);
+    } else if (node->op == GGML_OP_MUL && !ids && graph.floats(graph.plain(node->src[1]), ggml_nelements(node))) {
+        unary          = graph.inner(node->src[0], GGML_UNARY_OP_GELU);
+        product.add[1] = graph.plain(node->src[1]);
+    } else if (node->op == GGML_OP_UNARY && (ggml_get_unary_op(node) == GGML_UNARY_OP_GELU || ggml_get_unary_op(node) == GGML_UNARY_OP_SILU)) {
+        unary = node;
+    }
+    if (!unary || !step_match_side(graph, step_match_factor(graph, step_inner(graph, unary->src[0]), product), ids, product, 0)) {
+        return false;
+    }
+
+    const ggml_unary_op op = ggml_get_unary_op(unary);
+
+    product.job.kind          = ids ? MMV_STREAM_EXPERTS_IN : MMV_STREAM_PLAIN;
+    product.job.unary         = true;
+    product.job.glu_op        = op == GGML_UNARY_OP_RELU ? GGML_GLU_OP_REGLU : op == GGML_UNARY_OP_GELU ? GGML_GLU_OP_GEGLU : GGML_GLU_OP_SWIGLU;
+    product.job.add_stride[1] = product.job.nrows;
+    product.dst               = node;
+
+    // the kernel would leave a bias unscaled
+    return product.job.scale == 1.0f || !product.add[0];
+}
+
 // A product that ends in this node, after at most n_adds additions. With experts, first is the product before it.
 static bool step_match_sum(const step_graph & graph, const ggml_tensor * node, const int n_adds, step_product & first, step_product & product) {
     first   = {};
@@ -136,17 +200,14 @@ static bool step_match_sum(const step_graph & graph, const ggml_tensor * node, c
     if (!node) {
         return false;
     }
-    if (node->op == GGML_OP_MUL_MAT) {
-        return step_match_matrix(graph, node, product, 0);
-    }
-    if (node->op == GGML_OP_MUL) {
-        const ggml_tensor * matmul  = graph.inner(node->src[0], GGML_OP_MUL_MAT);
-        const ggml_tensor * sigmoid = graph.inner(node->src[1], GGML_UNARY_OP_SIGMOID);
-        if (!matmul || !sigmoid || !step_match_matrix(graph, matmul, product, 0) || node->ne[0] != matmul->ne[0]) {
-            return false;
+    if (node->op != GGML_OP_ADD) {
+        const ggml_tensor * sigmoid = node->op == GGML_OP_MUL ? graph.inner(node->src[1], GGML_UNARY_OP_SIGMOID) : nullptr;
+        if (!sigmoid) {
+            return step_match_matrix(graph, step_match_factor(graph, node, product), nullptr, product, 0);
         }
         product.gate = graph.plain(sigmoid->src[0]);
-        return node->src[1]->ne[0] == 1 && graph.floats(product.gate, product.ntokens);
+        return step_match_matrix(graph, step_inner(graph, node->src[0]), nullptr, product, 0) && node->ne[0] == product.job.nrows &&
+            node->src[1]->ne[0] == 1 && graph.floats(product.gate, product.ntokens);
     }
     if (step_match_experts(graph, node, first, product)) {
         return true;
@@ -164,14 +225,12 @@ static bool step_match_sum(const step_graph & graph, const ggml_tensor * node, c
                 !graph.floats(addend, whole ? ggml_nelements(node) : node->ne[0])) {
             continue;
         }
-        for (const ggml_op op : {GGML_OP_MUL_MAT, GGML_OP_MUL, GGML_OP_ADD}) {
-            if (step_match_sum(graph, graph.inner(term, op), n_adds - 1, first, product) && product.job.nrows == node->ne[0]) {
-                const int i = product.add[0] ? 1 : 0;
+        if (step_match_sum(graph, step_inner(graph, term), n_adds - 1, first, product) && product.job.nrows == node->ne[0]) {
+            const int i = product.add[0] ? 1 : 0;
 
-                product.add[i]            = graph.plain(addend);
-                product.job.add_stride[i] = whole ? node->ne[0] : 0;
-                return true;
-            }
+            product.add[i]            = graph.plain(addend);
+            product.job.add_stride[i] = whole ? node->ne[0] : 0;
+            return true;
         }
     }
     return false;
@@ -242,7 +301,7 @@ static void step_add_product(step_plan & plan, const step_product & product) {
         const mmv_stream_input & input = other.args.input;
 
         if (other.x != x || other.gain != gain || input.ncols != product.ncols || input.eps != alone.input.eps || input.scale != alone.input.scale ||
-                other.is_float() != (product.job.type == GGML_TYPE_F32) || other.args.n_jobs == MMV_STREAM_MAX_JOBS ||
+                other.is_float() == ggml_is_quantized(product.job.type) || other.args.n_jobs == MMV_STREAM_MAX_JOBS ||
                 (other.routed && product.logits) || std::max(earliest, other.earliest) > std::min(position, other.position)) {
             return false;
         }
@@ -269,6 +328,7 @@ static void step_add_product(step_plan & plan, const step_product & product) {
 
     for (int i = 0; i < 2; ++i) {
         plan.read(*step, job.w[i],   product.w[i]);
+        plan.read(*step, job.w_scale[i], product.w_scale[i]);
         plan.read(*step, job.add[i], product.add[i], product.add[i] && ggml_nelements(product.add[i]) == ggml_nelements(product.dst) ? product.dst : nullptr);
 
         job.w[i]   += job.w[i]   ? product.skipped[i]*product.w[i]->nb[1] : 0;
@@ -326,10 +386,15 @@ void step_match_products(step_plan & plan, const ggml_tensor * node) {
     step_product first;
     step_product product;
 
-    const bool matched = node->op == GGML_OP_GLU ? step_match_glu(graph, node, nullptr, product) :
-        (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL || node->op == GGML_OP_ADD) && step_match_sum(graph, node, 2, first, product);
+    const bool matched = step_match_activation(graph, node, nullptr, product) || step_match_sum(graph, node, 2, first, product);
 
-    if (matched && step_supported(graph, step_args_of(product)) && (!first.dst || step_supported(graph, step_args_of(first)))) {
+    // With more tokens than a block takes, projections are left together for a kernel of many tokens.
+    const mmv_stream_job & job = product.job;
+
+    const bool projects = ggml_is_quantized(job.type) && job.kind == MMV_STREAM_PLAIN && !product.gate && !job.add_stride[0] && !job.add_stride[1];
+
+    if (matched && !(projects && product.ntokens > MMV_STREAM_MAX_TOKENS) && step_supported(graph, step_args_of(product)) &&
+            (!first.dst || step_supported(graph, step_args_of(first)))) {
         product.dst = node;
         step_add_product(plan, product);
         if (first.dst) {

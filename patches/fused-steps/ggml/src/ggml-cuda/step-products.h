@@ -14,6 +14,7 @@ struct step_product {
     const ggml_tensor * gate   = nullptr;
     const ggml_tensor * dst    = nullptr;
 
+    const ggml_tensor * w_scale[2]   = {};
     const ggml_tensor * logits       = nullptr;
     const ggml_tensor * score_bias   = nullptr;
     const ggml_tensor * expert_bias  = nullptr;
@@ -24,11 +25,17 @@ struct step_product {
     int skipped[2] = {}; // rows at the start of w and add, where gate and up are halves of one matrix
 };
 
-// Fills in matrix i and the input from a GGML_OP_MUL_MAT or GGML_OP_MUL_MAT_ID, if the kernel can take them.
-bool step_match_matrix(const step_graph & graph, const ggml_tensor * node, step_product & product, int i);
+// Fills in matrix i and the input from a product, which may be multiplied by its matrix's scale, if the kernel can take
+// them. It is a product of the experts that ids names, or of a plain matrix if that is null.
+bool step_match_matrix(const step_graph & graph, const ggml_tensor * node, const ggml_tensor * ids, step_product & product, int i);
 
-// The same for a GGML_OP_GLU of two products: of the experts that ids names, or of plain matrices if it is null.
-bool step_match_glu(const step_graph & graph, const ggml_tensor * glu, const ggml_tensor * ids, step_product & product);
+// The same for a GLU of two products, or an activation of one.
+bool step_match_activation(const step_graph & graph, const ggml_tensor * node, const ggml_tensor * ids, step_product & product);
 
-// The weighted sum of a token's experts that ends in this node, as two products.
+// The node that computes t, if it has no other reader. Else null.
+static inline const ggml_tensor * step_inner(const step_graph & graph, const ggml_tensor * t) {
+    return graph.inner(t, graph.plain(t)->op);
+}
+
+// The weighted sum of each token's experts that ends in this node, as two products.
 bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step_product & in, step_product & out);
