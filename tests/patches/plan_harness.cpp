@@ -29,7 +29,7 @@
 
 ggml_backend_buffer_type_t ggml_backend_cuda_buffer_type(int) { return nullptr; }
 
-bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) { return args.input.ntokens == 1; }
+bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) { return args.jobs[0].nrows <= MMV_STREAM_MAX_EXPERTS; }
 bool ggml_cuda_mmv_stream_supported(int, const mmv_stream_args & args) { return ggml_is_quantized(args.jobs[0].type); }
 
 // A draft of two tokens stands for one on a long cache, which is left to upstream's attention.

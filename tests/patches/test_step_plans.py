@@ -55,6 +55,12 @@ def test_a_draft_is_stored_before_it_is_attended_to(launches, shrunk, name, cach
     assert step.count("qkv attention") == step.count("attention") == LAYERS[name].count("attention")
 
 
+@pytest.mark.parametrize("name", ["gpt-oss-20b", "qwen36-35b-a3b", "gemma4-26b-a4b", "glm47-flash"])
+def test_the_router_and_the_experts_take_several_tokens(launches, shrunk, name):
+    for step in launches(shrunk(name), "f16", 2, 4, 16):
+        assert "router products products" in step and not re.search("ARGSORT|MUL_MAT_ID", step)
+
+
 def test_a_verification_is_fused_like_one_token(launches, shrunk):
     _, step = launches(shrunk("qwen35-9b"), "f16", 3, 4, SNAPSHOTS="3")
     assert LAYERS["qwen35-9b"].replace("attention", "qkv attention") in step and "copy" not in step

@@ -401,7 +401,8 @@ struct test_step_experts : public test_step {
 
         ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, n_tokens}));
         ggml_tensor * logits = product(ctx, GGML_TYPE_F32, x, n_experts);
-        ggml_tensor * scores = biases ? bias(ctx, logits) : sigmoid ? ggml_sigmoid(ctx, logits) : ggml_soft_max(ctx, logits);
+        ggml_tensor * scores = biases ? bias(ctx, logits) : sigmoid ? ggml_sigmoid(ctx, logits) :
+                               pattern == "other router" ? ggml_sqrt(ctx, ggml_softplus(ctx, logits)) : ggml_soft_max(ctx, logits);
         ggml_tensor * ids    = ggml_argsort_top_k(ctx, pattern == "sigmoid-bias" ? bias(ctx, scores) : scores, n_used);
 
         const auto chosen = [&](ggml_tensor * t) { return ggml_get_rows(ctx, t, ids); };
@@ -432,6 +433,11 @@ struct test_step_experts : public test_step {
             const auto half = [&](int i) { return ggml_view_3d(ctx, both, n_ff, n_used, n_tokens, both->nb[1], both->nb[2], i*n_ff*sizeof(float)); };
 
             rows = each_scaled(experts(glu(ctx, GGML_GLU_OP_GEGLU, half(0), half(1)), n_embd));
+        } else if (pattern == "rescaled") { // as in Mistral Small 4
+            ggml_tensor * factors = uniform(ctx, GGML_TYPE_F32, {1, n_used, n_tokens}, 1.0f, 9.0f);
+            ggml_tensor * active  = glu(ctx, GGML_GLU_OP_SWIGLU, experts(input, n_ff), experts(input, n_ff));
+
+            rows = ggml_mul(ctx, experts(ggml_div(ctx, active, factors), n_embd), factors);
         } else if (squares) {
             rows = experts(ggml_sqr(ctx, ggml_relu(ctx, experts(input, n_ff))), n_embd);
         } else {
@@ -461,6 +467,8 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
         cases.emplace_back(new test_step_experts("biases",       GGML_TYPE_MXFP4,   960, 2880,   7,  4, n_tokens));
         cases.emplace_back(new test_step_experts("halves",       GGML_TYPE_Q4_0,    576,  704,  21,  8, n_tokens));
         cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,    192,  192,  40, 10, n_tokens));
+        cases.emplace_back(new test_step_experts("other router", GGML_TYPE_Q8_0,    192,  192,  41,  5, n_tokens));
+        cases.emplace_back(new test_step_experts("rescaled",     GGML_TYPE_Q4_0,    192,  320,  11,  3, n_tokens));
         cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_Q5_0,    448, 1856,  13,  6, n_tokens));
         cases.emplace_back(new test_step_experts("scales",       GGML_TYPE_NVFP4,   320,  192,  19,  4, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0,    192,  192,  40,  5, n_tokens));

@@ -94,7 +94,16 @@ template <bool general>
 static __device__ __forceinline__ void mmv_stream_route(const mmv_stream_routing & routing, const int token, mmv_stream_choice & choice, const bool weigh) {
     const float * logits = routing.logits + token*routing.n_experts;
 
-    if (routing.n_experts <= 4*WARP_SIZE) {
+    if (general && routing.ids) {
+        if (const int lane = threadIdx.x % WARP_SIZE; lane < routing.n_used) {
+            const int expert = __ldcg(routing.ids + token*routing.ids_stride + lane);
+
+            choice.expert[lane] = expert;
+            if (weigh) {
+                choice.weight[lane] = __ldcg(routing.weights + token*routing.n_used + lane)*(routing.expert_scale ? routing.expert_scale[expert] : 1.0f);
+            }
+        }
+    } else if (routing.n_experts <= 4*WARP_SIZE) {
         mmv_stream_route_n<4, general>(routing, logits, choice, weigh);
     } else if (routing.n_experts <= 8*WARP_SIZE) {
         mmv_stream_route_n<8, general>(routing, logits, choice, weigh);

@@ -598,7 +598,7 @@ bool ggml_cuda_mmv_stream_supported(const int device, const mmv_stream_args & ar
 }
 
 static bool mmv_stream_needs_general(const mmv_stream_args & args) {
-    return args.routing.sigmoid || std::any_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
+    return args.routing.sigmoid || args.routing.ids || std::any_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
 #define MMV_STREAM_CASE(name) job.type == name ||
         return MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE) mmv_stream_has_general_result(job);
 #undef MMV_STREAM_CASE

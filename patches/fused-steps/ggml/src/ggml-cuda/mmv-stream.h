@@ -33,11 +33,16 @@ struct mmv_stream_input {
 };
 
 // The experts of a token are those with the largest scores: the logits, or their sigmoids plus a bias.
+// Of any other router, earlier launches leave the ids and the weights.
 struct mmv_stream_routing {
     const float * logits;       // a row for each token
     const float * score_bias;   // optional, with sigmoid; it counts for the choice and not for the weights
     const float * expert_scale; // optional factor for each expert
 
+    const int32_t * ids;     // in place of logits
+    const float   * weights; // n_used for each token
+
+    int   ids_stride; // between tokens
     int   n_experts;
     int   n_used;
     bool  sigmoid;   // the weights are sigmoids, and not a softmax
@@ -89,6 +94,6 @@ const char * ggml_cuda_mmv_stream_method(int device);
 // Looks only at types and sizes.
 bool ggml_cuda_mmv_stream_supported(int device, const mmv_stream_args & args);
 
-// With overlap, the weights and gains are read before earlier kernels have ended. So are the logits of
-// MMV_STREAM_EXPERTS_OUT, which must follow a launch of MMV_STREAM_EXPERTS_IN with the same logits.
+// With overlap, the weights and gains are read before earlier kernels have ended. So is the routing of
+// MMV_STREAM_EXPERTS_OUT, which must follow a launch of MMV_STREAM_EXPERTS_IN with the same one.
 void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, bool overlap);

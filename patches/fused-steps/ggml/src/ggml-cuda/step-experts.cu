@@ -81,6 +81,26 @@ static bool step_match_routing(const step_graph & graph, const ggml_tensor * ids
         chosen->src[0]->ne[1] == routing.n_experts && graph.floats(logits, routing.n_experts*product.ntokens);
 }
 
+// Any other router is left to its own nodes, which must end before the experts begin.
+static bool step_match_given_routing(
+        const step_graph & graph, const ggml_tensor * ids, const ggml_tensor * weights, const ggml_tensor * active, step_product & product) {
+    product.score_bias = nullptr;
+    product.logits     = nullptr;
+    product.ids        = ids;
+    product.weights    = graph.plain(weights);
+
+    product.routing            = {};
+    product.routing.n_experts  = product.w[0]->ne[2];
+    product.routing.n_used     = ids->ne[0];
+    product.routing.ids_stride = ids->nb[1]/sizeof(int32_t);
+
+    // ids from elsewhere may be -1, for no expert
+    const ggml_tensor * order = graph.find(step_root(ids), GGML_OP_ARGSORT);
+
+    return order && order->ne[0] <= product.routing.n_experts && ids->nb[0] == sizeof(int32_t) && ggml_nrows(ids) == ids->ne[1] &&
+        graph.floats(product.weights, ggml_nelements(ids)) && graph.index(step_root(product.weights)) < graph.index(active);
+}
+
 // The tensor whose rows of each token this chain of additions sums in their order, or null.
 static const ggml_tensor * step_match_row_sum(const step_graph & graph, const ggml_tensor * node) {
     const ggml_tensor * rows = node->src[1]->view_src;
@@ -113,15 +133,24 @@ bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step
     const ggml_tensor * biased = graph.inner(weighted->src[0], GGML_OP_ADD_ID);
     const ggml_tensor * scaled = step_inner(graph, (biased ? biased : weighted)->src[0]);
     const ggml_tensor * down   = scaled && scaled->op == GGML_OP_MUL ? step_inner(graph, scaled->src[0]) : scaled;
-    const ggml_tensor * active = down && down->op == GGML_OP_MUL_MAT_ID ? step_inner(graph, down->src[1]) : nullptr;
-    if (!active || !ggml_are_same_shape(down, weighted) || !ggml_are_same_shape(active, down->src[1]) || (biased && scaled != down)) {
+    if (!down || down->op != GGML_OP_MUL_MAT_ID || !ggml_are_same_shape(down, weighted) || (biased && scaled != down)) {
+        return false;
+    }
+
+    // Some models divide the input to keep it within half precision, and multiply the product. The kernel's scales are floats.
+    const ggml_tensor * divided = graph.inner(down->src[1], GGML_OP_DIV);
+    const bool          undone  = divided && scaled != down && divided->src[1] == scaled->src[1] && divided->src[1]->ne[0] == 1;
+
+    const ggml_tensor * active = undone ? graph.find(divided->src[0], divided->src[0]->op) : step_inner(graph, down->src[1]);
+    if (!active || !ggml_are_same_shape(active, down->src[1]) || !graph.floats(active, ggml_nelements(active))) {
         return false;
     }
 
     const ggml_tensor * ids       = down->src[2];
     const int64_t       n_experts = down->src[0]->ne[2];
 
-    if (!step_match_matrix(graph, scaled, ids, out, 0) || !step_match_routing(graph, ids, weighted->src[1], out) ||
+    if (!step_match_matrix(graph, undone ? down : scaled, ids, out, 0) ||
+            !(step_match_routing(graph, ids, weighted->src[1], out) || step_match_given_routing(graph, ids, weighted->src[1], active, out)) ||
             !step_match_activation(graph, active, ids, in) || out.routing.n_experts != n_experts || in.w[0]->ne[2] != n_experts ||
             in.job.nrows != out.ncols) {
         return false;
@@ -135,10 +164,13 @@ bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step
     }
 
     out.expert_scale = std::exchange(out.w_scale[0], nullptr);
+    out.x            = active;
     out.job.kind     = MMV_STREAM_EXPERTS_OUT;
 
     in.routing    = out.routing;
     in.logits     = out.logits;
+    in.ids        = out.ids;
+    in.weights    = out.weights;
     in.score_bias = out.score_bias;
     return true;
 }

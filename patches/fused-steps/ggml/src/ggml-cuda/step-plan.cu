@@ -283,9 +283,10 @@ void step_plan::swap_diverted() const {
 }
 
 int step_plan::fusable_end(int i) const {
+    // a fused router writes its ids in any case, for the products of the experts
     const auto read_by_step = [&](const ggml_tensor * node) {
         const auto it = values.find(node);
-        return it != values.end() && it->second.last_step_read >= 0;
+        return it != values.end() && node->op != GGML_OP_ARGSORT && it->second.last_step_read >= 0;
     };
 
     while (i + 1 < graph.cgraph->n_nodes && !read_by_step(graph.cgraph->nodes[i]) && !nodes[i + 1].replaced && nodes[i + 1].before.empty()) {

@@ -292,8 +292,10 @@ static void step_add_product(step_plan & plan, const step_product & product) {
         step_match_norm(graph, product.x, product.ncols, gain, alone.input.eps, alone.input.scale);
     x = x ? x : product.x;
 
+    const bool routed = product.routing.n_used > 0;
+
     int earliest = 0;
-    for (const ggml_tensor * t : {product.add[0], product.add[1], product.gate, product.logits}) {
+    for (const ggml_tensor * t : {product.add[0], product.add[1], product.gate, product.logits, product.ids, product.weights}) {
         earliest = std::max(earliest, t ? graph.index(step_root(t)) + 1 : 0);
     }
 
@@ -302,13 +304,13 @@ static void step_add_product(step_plan & plan, const step_product & product) {
 
         if (other.x != x || other.gain != gain || input.ncols != product.ncols || input.eps != alone.input.eps || input.scale != alone.input.scale ||
                 other.is_float() == ggml_is_quantized(product.job.type) || other.args.n_jobs == MMV_STREAM_MAX_JOBS ||
-                (other.routed && product.logits) || std::max(earliest, other.earliest) > std::min(position, other.position)) {
+                (other.routed && routed) || std::max(earliest, other.earliest) > std::min(position, other.position)) {
             return false;
         }
 
         mmv_stream_args together = other.args;
         together.jobs[together.n_jobs++] = product.job;
-        together.routing = product.logits ? product.routing : together.routing;
+        together.routing = routed ? product.routing : together.routing;
         return step_supported(graph, together);
     });
 
@@ -338,10 +340,12 @@ static void step_add_product(step_plan & plan, const step_product & product) {
     plan.read (*step, job.expert_bias, product.expert_bias);
     plan.write(*step, job.dst,         product.dst);
 
-    if (product.logits) {
+    if (routed) {
         step->routed       = true;
         step->args.routing = product.routing;
         plan.read(*step, step->args.routing.logits,       product.logits);
+        plan.read(*step, step->args.routing.ids,          product.ids);
+        plan.read(*step, step->args.routing.weights,      product.weights);
         plan.read(*step, step->args.routing.score_bias,   product.score_bias);
         plan.read(*step, step->args.routing.expert_scale, product.expert_scale);
     }

@@ -16,6 +16,8 @@ struct step_product {
 
     const ggml_tensor * w_scale[2]   = {};
     const ggml_tensor * logits       = nullptr;
+    const ggml_tensor * ids          = nullptr;
+    const ggml_tensor * weights      = nullptr;
     const ggml_tensor * score_bias   = nullptr;
     const ggml_tensor * expert_bias  = nullptr;
     const ggml_tensor * expert_scale = nullptr;
