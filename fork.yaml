@@ -20,6 +20,7 @@ variables:              # what the patches read; docs/fork.md explains each
   LLAMA_SERVER_DRAFT_AHEAD: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   LLAMA_KEEP_GRAPHS: {kind: switch, default: 1, values: [0]}
   LLAMA_CHAIN_DRAFTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
+  LLAMA_NARROW_DRAFTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   GGML_SCHED_QUEUE_INPUTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   GGML_CUDA_FA_DECODE: {kind: switch, values: [0, 1]}
   GGML_CUDA_FA_DRAFT: {kind: switch}

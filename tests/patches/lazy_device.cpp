@@ -5,6 +5,7 @@
 #include "ggml-cpu.h"
 #include "ggml-guess.h"
 #include "ggml-impl.h"
+#include "ggml-shortlist.h"
 
 #include <algorithm>
 #include <cstring>
@@ -116,6 +117,24 @@ static void guess_kernel(ggml_backend_t backend, const ggml_tensor * logits, con
     });
 }
 
+static void shortlist_kernel(ggml_backend_t backend, const float * logits, int32_t n_vocab, int32_t n_rows,
+                             float * copy, ggml_shortlist * lists) {
+    queue_copy(backend, copy, logits, sizeof(float) * n_vocab * n_rows);
+
+    stream_of(backend).work.push_back([=] {
+        std::vector<ggml_shortlist_token> all(n_vocab);
+
+        for (int32_t row = 0; row < n_rows; ++row) {
+            for (int32_t id = 0; id < n_vocab; ++id) {
+                all[id] = { id, logits[row * n_vocab + id] };
+            }
+            lists[row].n = GGML_SHORTLIST_MIN;
+            std::partial_sort_copy(all.begin(), all.end(), lists[row].tokens, lists[row].tokens + GGML_SHORTLIST_MIN,
+                                   [](const auto & a, const auto & b) { return a.logit > b.logit; });
+        }
+    });
+}
+
 static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
     static ggml_guid guid = { 1 };
 
@@ -188,9 +207,10 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
     reg.iface.get_device_count = [](ggml_backend_reg_t) { return (size_t) 1; };
     reg.iface.get_device       = [](ggml_backend_reg_t, size_t) { return &device; };
     reg.iface.get_proc_address = [](ggml_backend_reg_t, const char * name) {
-        return strcmp(name, "ggml_backend_guess") == 0 ? (void *) guess_kernel :
-               strcmp(name, "ggml_backend_copy") == 0  ? (void *) copy_kernel :
-                                                         nullptr;
+        return strcmp(name, "ggml_backend_guess") == 0     ? (void *) guess_kernel :
+               strcmp(name, "ggml_backend_copy") == 0      ? (void *) copy_kernel :
+               strcmp(name, "ggml_backend_shortlist") == 0 ? (void *) shortlist_kernel :
+                                                             nullptr;
     };
 
     return &reg;
