@@ -102,3 +102,12 @@ def shrunk(tmp_path_factory):
         return path
 
     return make
+
+
+@pytest.fixture(scope="session")
+def cuda_device(compile_harness):
+    """The environment in which a server finds a CUDA0."""
+    if GPU_BUILDS:
+        return {}
+    library = compile_harness("lazy_device", "-shared", "-fPIC", "-Iggml/src", "-lggml-cpu")
+    return {"GGML_BACKEND_PATH": str(library), "LLAMA_SERVER_OVERLAP": "1"}

@@ -11,21 +11,21 @@ import numpy as np
 
 from forkctl.models import synth
 
-_WIDTH, _VOCABULARY = 256, 4096
+_WIDTH = 256
 _SMALL = {"ssm.group_count": 1, "ssm.time_step_rank": 2, "ssm.inner_size": _WIDTH}
 
 
-def write(path, name, layers, loudness):
+def write(path, name, layers, loudness, vocabulary=4096):
     """The architecture of synth:`name`, with embeddings `loudness` times as large as what a layer adds."""
     shape = synth.SHAPES[name]
     sizes = {"layers": layers, "width": _WIDTH, "heads": 2, "kv_heads": 1, "feed_forward": 256}
     if shape.experts:
         sizes |= {"experts": 4, "experts_used": 2, "expert_width": 256}
     settings = {key: _SMALL.get(key, value) for key, value in shape.settings.items()}
-    shape = replace(shape, settings=settings, vocabulary=_VOCABULARY, type="Q8_0", **sizes)
+    shape = replace(shape, settings=settings, vocabulary=vocabulary, type="Q8_0", **sizes)
     synth.write(path, synth.describe(name, shape))
 
-    embeddings, output = np.random.default_rng(1).standard_normal((2, _VOCABULARY, _WIDTH))
+    embeddings, output = np.random.default_rng(1).standard_normal((2, vocabulary, _WIDTH))
     output[:300] = 0  # control tokens and bytes
     values = {
         "token_embd": embeddings * loudness,

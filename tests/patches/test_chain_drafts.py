@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.patches import drafting_models
-from tests.patches.serving import DRAFTS, GPU_BUILDS, Talk, fast_paths, text_of
+from tests.patches.serving import DRAFTS, Talk, fast_paths, text_of
 from tests.real import serve
 
 pytestmark = pytest.mark.slow
@@ -36,23 +36,14 @@ def drafters(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module")
-def device(compile_harness):
-    """The environment in which a server finds a CUDA0."""
-    if GPU_BUILDS:
-        return {}
-    library = compile_harness("lazy_device", "-shared", "-fPIC", "-Iggml/src", "-lggml-cpu")
-    return {"GGML_BACKEND_PATH": str(library), "LLAMA_SERVER_OVERLAP": "1"}
-
-
 @pytest.fixture
-def held(builds, drafters, device, tmp_path):
+def held(builds, drafters, cuda_device, tmp_path):
     """Holds a conversation with the fork, and returns the answers with the server's debug log."""
 
     def hold(conversation, env, drafter, *args):
         model, *flags = drafters[drafter]
         flags += ["-c", 1024, "-lv", 5, "--device", "CUDA0", "-ngl", 99, "--slot-save-path", tmp_path, *args]
-        with serve(builds[0], model, tmp_path, *flags, env=device | env) as (_, server):
+        with serve(builds[0], model, tmp_path, *flags, env=cuda_device | env) as (_, server):
             talk = Talk(server)
             return conversation(talk), talk.debug_log()
 
