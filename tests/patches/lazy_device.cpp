@@ -11,7 +11,9 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 struct stream {
@@ -135,6 +137,10 @@ static void shortlist_kernel(ggml_backend_t backend, const float * logits, int32
     });
 }
 
+static bool skips_tail(ggml_backend_dev_t, ggml_type, ggml_type, int64_t, int64_t) {
+    return true;
+}
+
 static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
     static ggml_guid guid = { 1 };
 
@@ -207,10 +213,14 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
     reg.iface.get_device_count = [](ggml_backend_reg_t) { return (size_t) 1; };
     reg.iface.get_device       = [](ggml_backend_reg_t, size_t) { return &device; };
     reg.iface.get_proc_address = [](ggml_backend_reg_t, const char * name) {
-        return strcmp(name, "ggml_backend_guess") == 0     ? (void *) guess_kernel :
-               strcmp(name, "ggml_backend_copy") == 0      ? (void *) copy_kernel :
-               strcmp(name, "ggml_backend_shortlist") == 0 ? (void *) shortlist_kernel :
-                                                             nullptr;
+        static const std::map<std::string, void *> functions = {
+            { "ggml_backend_copy", (void *) copy_kernel },
+            { "ggml_backend_fattn_skips_tail", (void *) skips_tail },
+            { "ggml_backend_guess", (void *) guess_kernel },
+            { "ggml_backend_shortlist", (void *) shortlist_kernel },
+        };
+
+        return functions.count(name) ? functions.at(name) : nullptr;
     };
 
     return &reg;

@@ -175,8 +175,8 @@ def test_a_client_that_hangs_up_leaves_no_trace(held):
 
 @pytest.mark.parametrize("args", [(), ("--spec-draft-p-min", 0.3)], ids=["chained", "drafts of any length"])
 def test_a_round_builds_no_graph_once_each_shape_has_come_up(compared, args):
-    _, log = compared(lambda talk: talk.all(**ASK | {"n_predict": 200}), "mtp", *args)
-    assert len(accepted(log)) > 40
+    _, log = compared(lambda talk: talk.all(**ASK | {"n_predict": 900}), "mtp", *args)
+    assert len(accepted(log)) > 150
     assert 0 < log.count(BUILT) <= 14
 
 

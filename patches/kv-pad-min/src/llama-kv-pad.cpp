@@ -10,6 +10,10 @@
 static constexpr uint32_t LLAMA_KV_PAD_CUDA = 4096;
 static constexpr uint32_t LLAMA_KV_PAD_MAX  = 1u << 20;
 
+// Less than for one token, since the backend chooses a draft's kernel by the padded length, and not each skips the tail.
+static constexpr uint32_t LLAMA_KV_PAD_DRAFT    = 1024;
+static constexpr uint32_t LLAMA_KV_DRAFT_TOKENS = 8; // of a sequence
+
 // 0 if the variable does not ask for a usable step
 static uint32_t llama_kv_pad_from_env() {
     const char * text = getenv("LLAMA_KV_PAD_MIN");
@@ -60,7 +64,11 @@ bool llama_kv_pad_hints(uint32_t step, bool is_free) {
 }
 
 uint32_t llama_kv_pad_step_for(const llama_ubatch & ubatch, uint32_t step) {
-    return llama_kv_pad_requested() || ubatch.n_tokens <= ubatch.n_seqs_unq ? step : LLAMA_KV_PAD_BASE;
+    if (llama_kv_pad_requested() || ubatch.n_tokens <= ubatch.n_seqs_unq) {
+        return step;
+    }
+
+    return ubatch.n_tokens <= LLAMA_KV_DRAFT_TOKENS*ubatch.n_seqs_unq ? std::min(step, LLAMA_KV_PAD_DRAFT) : LLAMA_KV_PAD_BASE;
 }
 
 bool llama_kv_pad_is_free(ggml_backend_dev_t dev, ggml_type type_k, ggml_type type_v, int64_t head_k, int64_t head_v) {

@@ -16,7 +16,7 @@ bool llama_kv_pad_hints(uint32_t step, bool is_free);
 
 struct llama_ubatch;
 
-// the step for one ubatch: the default of a cache holds only where each sequence has a single token
+// the step for one ubatch: the default of a cache holds where each sequence has a single token, and in part for drafts
 uint32_t llama_kv_pad_step_for(const llama_ubatch & ubatch, uint32_t step);
 
 // whether the flash attention of a single token skips the masked tail of such a cache
