@@ -16,6 +16,7 @@
 // every buffer counts as the device's
 #define ggml_backend_buffer_get_type(buffer) ggml_backend_cuda_buffer_type(0)
 
+#include "row-formula.cu"
 #include "step-attention.cu"
 #include "step-delta-net.cu"
 #include "step-experts.cu"
@@ -24,6 +25,7 @@
 #include "step-plan.cu"
 #include "step-products.cu"
 #include "step-states.cu"
+#include "step-rows.cu"
 
 #include <cstdio>
 
@@ -44,6 +46,9 @@ void ggml_cuda_delta_net_step   (ggml_backend_cuda_context &, const delta_net_st
 void ggml_cuda_gather_states    (ggml_backend_cuda_context &, const state_gather_args &)         { printf("gather "); }
 void ggml_cuda_norm_chain       (ggml_backend_cuda_context &, const norm_chain_args &,     bool) { printf("norms "); }
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context &, const fattn_decode_step &)         { printf("attention "); }
+
+
+void ggml_cuda_row_program     (ggml_backend_cuda_context &, const row_program &,                         bool) { printf("rows "); }
 
 // Which tensor's value lies where.
 struct memory {

@@ -1,5 +1,6 @@
 #include "fattn-decode.h"
 #include "step-plan.h"
+#include "step-rope.h"
 
 #include <cmath>
 #include <cstring>
@@ -152,7 +153,7 @@ static bool step_match_store(const step_graph & graph, const ggml_tensor * op, c
         step_match_heads(graph, values, cache->ne[0], cache->ne[2], n_tokens, match);
 }
 
-static fattn_rope step_rope_of(const ggml_tensor * node) {
+fattn_rope step_rope_of(const ggml_tensor * node) {
     const auto param = [&](const int i) { return ggml_get_op_params_f32(node, i); };
 
     fattn_rope rope = {};

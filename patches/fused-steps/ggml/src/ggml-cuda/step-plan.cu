@@ -96,7 +96,18 @@ void step_plan::match() {
                 matcher(*this, node);
             }
         }
-        if (nodes[i].replaced) {
+        for (const ggml_tensor * src : node->src) {
+            if (src && !nodes[i].replaced && !step_is_weight(src)) {
+                value_of(src);
+            }
+        }
+    }
+
+    step_match_leftovers(*this);
+
+    for (int i = 0; i < n_nodes; ++i) {
+        const ggml_tensor * node = graph.cgraph->nodes[i];
+        if (!step_graph::computes(node) || nodes[i].replaced) {
             continue;
         }
 

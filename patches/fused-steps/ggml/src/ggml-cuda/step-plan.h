@@ -159,3 +159,6 @@ void step_match_products (step_plan & plan, const ggml_tensor * node);
 void step_match_attention(step_plan & plan, const ggml_tensor * node);
 void step_match_norms    (step_plan & plan, const ggml_tensor * node);
 void step_match_delta_net(step_plan & plan, const ggml_tensor * node);
+
+// Adds steps for the small nodes that are left after that.
+void step_match_leftovers(step_plan & plan);

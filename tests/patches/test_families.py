@@ -1,0 +1,87 @@
+"""The steps for runs of small nodes, latent attention and Mamba-2: their plans here, and their kernels on a GPU."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from forkctl.models import synth
+from tests.patches.serving import PLACEMENT, fast_paths, on_gpu, operations_passed
+from tests.real import greedy, serve
+
+pytestmark = pytest.mark.slow
+
+SMALL = {
+    "attention.q_lora_rank": 256,
+    "ssm.group_count": 2,
+    "ssm.time_step_rank": 4,
+    "ssm.inner_size": 256,
+}
+SANITIZER = ("compute-sanitizer", "--error-exitcode", "1")
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    """Makes a family at the size of synth:tiny."""
+    folder = tmp_path_factory.mktemp("families")
+
+    def make(name):
+        shape, path = synth.SHAPES[name], folder / f"{name}.gguf"
+        sizes = {
+            "layers": 3,
+            "width": 256,
+            "heads": 2,
+            "kv_heads": 1,
+            "feed_forward": 256,
+            "vocabulary": 4096,
+        }
+        if shape.experts:
+            sizes |= {"experts": 4, "experts_used": 2, "expert_width": 256}
+        settings = {key: SMALL.get(key, value) for key, value in shape.settings.items()}
+        if not path.exists():
+            synth.write(path, synth.describe(name, replace(shape, settings=settings, **sizes)))
+        return path
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def launches(plan_harness, family):
+    """What would be launched for a step that follows a prompt."""
+
+    def run(name, tokens=1, cache="f16", **env):
+        command = [plan_harness, family(name), cache, "9", str(tokens)]
+        plans = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, env=os.environ | env)
+        assert "stale" not in plans
+        return plans.splitlines()[1]
+
+    return run
+
+
+def test_row_programs_compute_what_their_nodes_do(compile_harness):
+    harness = compile_harness(
+        "rows_harness", "-w", "-Itests", "-Iggml/src", "-Iggml/src/ggml-cuda", "-lggml-cpu"
+    )
+    *wrong, counts = subprocess.check_output([harness, "2000"], text=True).splitlines()
+    nodes, launches = map(int, counts.split())
+    assert wrong == [] and launches < nodes / 3
+
+
+def test_no_small_node_of_gemmas_inputs_for_each_layer_is_left(launches):
+    small = {"RMS_NORM", "MUL", "ADD", "SCALE", "TANH", "ROPE", "copy"}
+    assert small & set(launches("gemma4-e4b").split()) == set()
+    assert "RMS_NORM MUL ADD" in launches("gemma4-e4b", GGML_CUDA_STREAM_ROWS="0")
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    "env", [{}, {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "20"}], ids=["default", "portable"]
+)
+def test_the_kernels_agree_with_the_cpu_and_stay_in_their_memory(builds, env):
+    prefix = SANITIZER if shutil.which(SANITIZER[0]) else ()
+    assert (
+        operations_passed(builds[0], "STEP_ROWS", "-j", "4", prefix=prefix, env=env)
+        > 150
+    )
