@@ -21,6 +21,7 @@
 #include "step-delta-net.cu"
 #include "step-experts.cu"
 #include "step-graph.cu"
+#include "step-latent.cu"
 #include "step-norms.cu"
 #include "step-plan.cu"
 #include "step-products.cu"
@@ -47,7 +48,11 @@ void ggml_cuda_gather_states    (ggml_backend_cuda_context &, const state_gather
 void ggml_cuda_norm_chain       (ggml_backend_cuda_context &, const norm_chain_args &,     bool) { printf("norms "); }
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context &, const fattn_decode_step &)         { printf("attention "); }
 
+bool ggml_cuda_flash_attn_ext_decode_supported(int, ggml_type, ggml_type, int64_t, int64_t) { return true; }
+bool ggml_cuda_head_products_supported(const head_products & p) { return ggml_is_quantized(p.type) && p.n_tokens <= LATENT_MAX_TOKENS; }
 
+void ggml_cuda_head_products   (ggml_backend_cuda_context &, const head_products &, const latent_token *, bool) { printf("heads "); }
+void ggml_cuda_latent_attention(ggml_backend_cuda_context &, const latent_attention_args &,               bool) { printf("latent heads "); }
 void ggml_cuda_row_program     (ggml_backend_cuda_context &, const row_program &,                         bool) { printf("rows "); }
 
 // Which tensor's value lies where.

@@ -75,6 +75,16 @@ def test_no_small_node_of_gemmas_inputs_for_each_layer_is_left(launches):
     assert "RMS_NORM MUL ADD" in launches("gemma4-e4b", GGML_CUDA_STREAM_ROWS="0")
 
 
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_latent_attention_is_three_launches(launches, tokens):
+    assert launches("glm47-flash", tokens).count("products products heads latent heads products") == 3
+
+
+def test_a_quantised_latent_cache_keeps_the_products_of_the_heads(launches):
+    step = launches("glm47-flash", cache="q8_0")
+    assert "latent" not in step and step.count("heads") == 6
+
+
 @on_gpu
 @pytest.mark.parametrize(
     "env", [{}, {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "20"}], ids=["default", "portable"]
@@ -82,6 +92,6 @@ def test_no_small_node_of_gemmas_inputs_for_each_layer_is_left(launches):
 def test_the_kernels_agree_with_the_cpu_and_stay_in_their_memory(builds, env):
     prefix = SANITIZER if shutil.which(SANITIZER[0]) else ()
     assert (
-        operations_passed(builds[0], "STEP_ROWS", "-j", "4", prefix=prefix, env=env)
+        operations_passed(builds[0], "STEP_ROWS,STEP_LATENT", "-j", "4", prefix=prefix, env=env)
         > 150
     )

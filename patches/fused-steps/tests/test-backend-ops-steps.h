@@ -99,6 +99,7 @@ struct test_step_sized : public test_step {
     std::string vars() override { return VARS_TO_STR5(pattern, type, ncols, nrows, n_tokens); }
 };
 
+#include "test-backend-ops-latent.h"
 #include "test-backend-ops-rows.h"
 
 struct test_step_products : public test_step_sized {
@@ -518,6 +519,7 @@ static void add_step_norms_cases(std::vector<std::unique_ptr<test_case>> & cases
 #include "test-backend-ops-drafts.h"
 
 static void add_step_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    add_step_latent_cases(cases);
     add_step_rows_cases(cases);
     add_step_products_cases(cases);
     add_step_attention_cases(cases);

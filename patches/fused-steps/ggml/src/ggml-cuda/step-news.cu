@@ -27,6 +27,9 @@ static std::string step_attention_obstacle(const ggml_tensor * node, const int d
     if (!ggml_cuda_flash_attn_ext_decode_supported(device, GGML_TYPE_F16, GGML_TYPE_F16, 128, 128)) {
         return "it needs an NVIDIA GPU from Ampere on, and GGML_CUDA_FA_DECODE must not be 0";
     }
+    if (K->data == V->data && K->ne[0] != V->ne[0]) {
+        return "latent attention needs its step, a cache in f16, quantised matrices and no indexer";
+    }
     if (!ggml_cuda_flash_attn_ext_decode_supported(device, K->type, V->type, 128, 128)) {
         return "it needs a cache in f16, q8_0 or q4_0";
     }
@@ -90,9 +93,8 @@ void step_news_note(const ggml_cgraph * cgraph, const int device, const step_pla
         const ggml_tensor * node = cgraph->nodes[i];
 
         if (const char * name = step_graph::computes(node) ? step_path_of(node) : nullptr) {
-            const bool taken = node->op == GGML_OP_FLASH_ATTN_EXT ?
-                                   ggml_cuda_flash_attn_ext_decode_applies(device, node) :
-                                   plan && plan->replaced(i);
+            const bool taken = (plan && plan->replaced(i)) || (node->op == GGML_OP_FLASH_ATTN_EXT &&
+                                                               ggml_cuda_flash_attn_ext_decode_applies(device, node));
 
             tallies[name].lead += taken ? 1 : -1;
             if (!taken) {
