@@ -31,6 +31,7 @@ variables:              # what the patches read; docs/fork.md explains each
   GGML_CUDA_STREAM_KIB: {kind: count}
   GGML_CUDA_STREAM_ROWS: {kind: switch, default: 1}
   GGML_CUDA_STREAM_LATENT: {kind: switch, default: 1}
+  GGML_CUDA_STREAM_MAMBA: {kind: switch, default: 1}
   GGML_CUDA_QUANTIZE_ONCE: {kind: switch, default: 1, values: [0]}
   GGML_CUDA_MMVQ_PREFETCH: {kind: count, values: [0, 512, 2048]}
   GGML_CUDA_BATCH: {kind: switch, values: [0, 1]}

@@ -22,6 +22,7 @@
 #include "step-experts.cu"
 #include "step-graph.cu"
 #include "step-latent.cu"
+#include "step-mamba.cu"
 #include "step-norms.cu"
 #include "step-plan.cu"
 #include "step-products.cu"
@@ -53,6 +54,7 @@ bool ggml_cuda_head_products_supported(const head_products & p) { return ggml_is
 
 void ggml_cuda_head_products   (ggml_backend_cuda_context &, const head_products &, const latent_token *, bool) { printf("heads "); }
 void ggml_cuda_latent_attention(ggml_backend_cuda_context &, const latent_attention_args &,               bool) { printf("latent heads "); }
+void ggml_cuda_mamba_step      (ggml_backend_cuda_context &, const mamba_step_args &,                     bool) { printf("mamba "); }
 void ggml_cuda_row_program     (ggml_backend_cuda_context &, const row_program &,                         bool) { printf("rows "); }
 
 // Which tensor's value lies where.

@@ -30,6 +30,7 @@ void step_match_delta_net(step_plan &, const ggml_tensor *) {}
 
 void step_match_latent(step_plan &, const ggml_tensor *) {}
 
+void step_match_mamba(step_plan &, const ggml_tensor *) {}
 
 void step_match_norms(step_plan &, const ggml_tensor *) {}
 

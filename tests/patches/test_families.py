@@ -85,6 +85,11 @@ def test_a_quantised_latent_cache_keeps_the_products_of_the_heads(launches):
     assert "latent" not in step and step.count("heads") == 6
 
 
+def test_mamba_is_one_launch_for_one_token(launches):
+    assert launches("nemotron-30b-a3b").count("products mamba products") == 1
+    assert launches("nemotron-30b-a3b", 2).count("SSM_SCAN") == 1
+
+
 @on_gpu
 @pytest.mark.parametrize(
     "env", [{}, {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "20"}], ids=["default", "portable"]
@@ -92,6 +97,19 @@ def test_a_quantised_latent_cache_keeps_the_products_of_the_heads(launches):
 def test_the_kernels_agree_with_the_cpu_and_stay_in_their_memory(builds, env):
     prefix = SANITIZER if shutil.which(SANITIZER[0]) else ()
     assert (
-        operations_passed(builds[0], "STEP_ROWS,STEP_LATENT", "-j", "4", prefix=prefix, env=env)
+        operations_passed(builds[0], "STEP_ROWS,STEP_LATENT,STEP_MAMBA", "-j", "4", prefix=prefix, env=env)
         > 150
     )
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("name", "path"), [("glm47-flash", "decode-attention"), ("nemotron-30b-a3b", "fused-mamba")]
+)
+def test_a_seed_repeats_at_any_padding_and_the_log_names_the_path(builds, family, tmp_path, name, path):
+    texts = []
+    for env in ({}, {"LLAMA_KV_PAD_MIN": "1024", "GGML_CUDA_PDL": "0"}):
+        with serve(builds[0], family(name), tmp_path, "-c", 4096, *PLACEMENT, env=env) as (client, server):
+            texts.append(greedy(client, "Once", 700, temperature=0.8, seed=3))
+            assert dict(fast_paths(server.log))[path] == "on"
+    assert texts[0] == texts[1] and len(set(texts[0])) > 100

@@ -100,6 +100,7 @@ struct test_step_sized : public test_step {
 };
 
 #include "test-backend-ops-latent.h"
+#include "test-backend-ops-mamba.h"
 #include "test-backend-ops-rows.h"
 
 struct test_step_products : public test_step_sized {
@@ -520,6 +521,7 @@ static void add_step_norms_cases(std::vector<std::unique_ptr<test_case>> & cases
 
 static void add_step_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     add_step_latent_cases(cases);
+    add_step_mamba_cases(cases);
     add_step_rows_cases(cases);
     add_step_products_cases(cases);
     add_step_attention_cases(cases);

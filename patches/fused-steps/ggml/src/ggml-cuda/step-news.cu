@@ -55,6 +55,8 @@ static const char * step_path_of(const ggml_tensor * node) {
             return node->ne[2] == 1 ? "fused-experts" : nullptr;
         case GGML_OP_GATED_DELTA_NET:
             return first->ne[2] <= STEP_MAX_DRAFT ? "fused-delta-net" : nullptr;
+        case GGML_OP_SSM_SCAN:
+            return node->src[1]->ne[2] * node->src[1]->ne[3] == 1 ? "fused-mamba" : nullptr;
         case GGML_OP_FLASH_ATTN_EXT:
             return first->ne[1] == 1 ? "decode-attention" : nullptr;
         case GGML_OP_SOFT_MAX:
@@ -76,6 +78,9 @@ static std::string step_obstacle(const ggml_tensor * node, const int device, con
     }
     if (node->op == GGML_OP_GATED_DELTA_NET) {
         return step_delta_net_enabled() ? "no step takes this kind of delta net" : "GGML_CUDA_DELTA_NET=0";
+    }
+    if (node->op == GGML_OP_SSM_SCAN) {
+        return "it needs Mamba-2, and GGML_CUDA_STREAM_MAMBA must not be 0";
     }
     return std::string("no step takes this model's ") +
            (node->op == GGML_OP_MUL_MAT ? "matrices" : "router, or its experts") + " in " +

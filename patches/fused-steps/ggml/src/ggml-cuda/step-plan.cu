@@ -89,6 +89,7 @@ void step_plan::match() {
         for (const auto matcher : {
                 step_match_delta_net,
                 step_match_attention,
+                step_match_mamba,
                 step_match_latent,
                 step_match_products,
                 step_match_norms,

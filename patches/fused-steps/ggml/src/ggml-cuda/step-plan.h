@@ -159,6 +159,7 @@ void step_match_products (step_plan & plan, const ggml_tensor * node);
 void step_match_attention(step_plan & plan, const ggml_tensor * node);
 void step_match_norms    (step_plan & plan, const ggml_tensor * node);
 void step_match_delta_net(step_plan & plan, const ggml_tensor * node);
+void step_match_mamba    (step_plan & plan, const ggml_tensor * node);
 void step_match_latent   (step_plan & plan, const ggml_tensor * node);
 
 // Adds steps for the small nodes that are left after that.
