@@ -61,9 +61,8 @@ static bool latent_match_products(const step_graph & graph, const ggml_tensor * 
 
     const int precision = ggml_get_op_params_i32(node, 3);  // that x needs
 
-    if (w->ne[2] == 1 || w->ne[2] != x->ne[2] || w->ne[3] != 1 || ggml_nelements(node) > (1 << 24) ||
-        !graph.constant(w) || !ggml_is_contiguous(w) || uintptr_t(w->data) % 16 != 0 ||
-        ggml_get_op_params_i32(node, 1) != GGML_HINT_NONE ||
+    if (w->ne[2] != x->ne[2] || w->ne[3] != 1 || ggml_nelements(node) > (1 << 24) || !graph.constant(w) ||
+        !ggml_is_contiguous(w) || uintptr_t(w->data) % 16 != 0 || ggml_get_op_params_i32(node, 1) != GGML_HINT_NONE ||
         (precision != GGML_PREC_UNDEFINED && precision < GGML_PREC_Q8)) {
         return false;
     }
@@ -243,7 +242,7 @@ void step_match_latent(step_plan & plan, const ggml_tensor * node) {
         plan.read(step, step.args.out.w, product->src[0]);
         plan.write(step, step.args.out.dst, node);
         latent_match_token(plan, op, position);
-    } else if (latent_match_strides(graph, product->src[1], 2, 1, products.x_strides)) {
+    } else if (products.n_heads > 1 && latent_match_strides(graph, product->src[1], 2, 1, products.x_strides)) {
         heads_step & step = plan.add<heads_step>(position);
 
         step.products = products;

@@ -157,6 +157,13 @@ class step_leftovers {
         return taken.size() > 3 || (before >= 0 && stepped[before]) || (after < n_nodes && stepped[after]);
     }
 
+    // A node may overwrite a source that outlasts the graph, but the plan would have a step copy its result there.
+    bool needs_copy(const row_listing & listing, const ggml_tensor * result) const {
+        return std::any_of(listing.inputs.begin(), listing.inputs.end(), [&](const row_listing::input & input) {
+            return input.tensor && input.tensor->data == result->data && graph.escapes(input.tensor);
+        });
+    }
+
     // Takes this node, and as many of those that lead to it as nothing else needs sooner.
     void gather_at(const int position) {
         row_listing      listing;
@@ -180,7 +187,7 @@ class step_leftovers {
                 }
             }
             if (!taken.empty() && formula.list(listing)) {
-                if (pays(taken)) {
+                if (pays(taken) && !needs_copy(listing, node(position))) {
                     add(listing, taken);
                 }
                 return;
