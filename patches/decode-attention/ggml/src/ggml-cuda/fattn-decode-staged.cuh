@@ -1,5 +1,6 @@
 #pragma once
 
+#include "early-launch.cuh"
 #include "fattn-decode-tile.cuh"
 
 // The rows of a quantized cache are not aligned, so a warp copies its tile to shared memory and converts it from there.
@@ -60,20 +61,23 @@ struct fattn_decode_rows {
     template <int N>
     __device__ __forceinline__ void load(const char * cache, const int64_t nb, const int row) {
         __syncwarp();
-        start = threadIdx.x % FATTN_DECODE_TILE*format.pitch + uintptr_t(cache + row*nb) % 16;
+
+        const uintptr_t mine = uintptr_t(cache + row*nb);
+
+        start = threadIdx.x % FATTN_DECODE_TILE*format.pitch + mine % 16;
 #pragma unroll
         for (int c0 = 0; c0 < FATTN_DECODE_TILE; c0 += 4) {
-            const int      c    = c0 + threadIdx.x/8;
-            const char *   from = cache + __shfl_sync(0xFFFFFFFF, row, c)*nb;
-            const int      skew = uintptr_t(from) % 16;
-            const uint32_t to   = __cvta_generic_to_shared(memory) + c*format.pitch;
+            const int       c     = c0 + threadIdx.x/8;
+            const int       first = 16*(threadIdx.x % 8);
+            const uintptr_t at    = __shfl_sync(0xFFFFFFFF, mine, c) + first;
+            const int       left  = ggml_cuda_pin<int>(at % 16 + format.size - first);
+            const char *    from  = ggml_cuda_pin((const char *) (at - at % 16));
+            const uint32_t  to    = __cvta_generic_to_shared(memory) + c*format.pitch + first;
 #pragma unroll
-            for (int i0 = 0; i0 < N*int(sizeof(half)); i0 += 128) {
-                const int i = i0 + 16*(threadIdx.x % 8);
-
+            for (int i = 0; i < N*int(sizeof(half)); i += 128) {
                 // predicated, since a branch would keep the rows from overlapping
                 asm volatile("{ .reg .pred p; setp.lt.s32 p, %2, %3; @p cp.async.cg.shared.global [%0], [%1], 16; }"
-                    :: "r"(to + i), "l"(from - skew + i), "r"(i), "r"(skew + format.size) : "memory");
+                    :: "r"(to + i), "l"(from + i), "r"(i), "r"(left) : "memory");
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");

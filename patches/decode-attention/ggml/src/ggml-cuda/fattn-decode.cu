@@ -588,7 +588,7 @@ static bool fattn_decode_is_draft(const ggml_tensor * op) {
 
     const ggml_tensor * Q = op->src[0];
 
-    return mode != 0 && Q->ne[1] > 1 && Q->ne[1] <= FATTN_DRAFT_MAX_TOKENS && Q->ne[0] <= FATTN_DRAFT_MAX_HEAD && (mode > 0 || !fattn_decode_is_short(op));
+    return mode != 0 && (Q->ne[1] > 1 || mode > 1) && Q->ne[1] <= FATTN_DRAFT_MAX_TOKENS && Q->ne[0] <= FATTN_DRAFT_MAX_HEAD && (mode > 0 || !fattn_decode_is_short(op));
 }
 
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_decode_step & step) {

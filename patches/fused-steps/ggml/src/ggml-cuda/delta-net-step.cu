@@ -6,7 +6,6 @@
 
 #include "early-launch.cuh"
 #include "state-cells.cuh"
-#include "unary.cuh"
 
 // A block has one value head of one sequence, whose state it takes into registers before the projections exist.
 // Its four runs of 128 threads bring Q, K, V and the gate of every token. Then 8 threads work on each column of the
@@ -16,14 +15,14 @@
 struct __align__(16) delta_net_token {
     float vectors[4][DELTA_NET_STEP_HEAD];           // Q, K, V and later the result, the gate times the gain
     float inputs [3][DELTA_NET_STEP_HEAD];           // of the convolution
-    float squares[2][DELTA_NET_STEP_HEAD/WARP_SIZE]; // of Q and K, summed by each warp
+    float squares[4][DELTA_NET_STEP_HEAD/WARP_SIZE]; // of the vectors, summed by each warp
     float decay;
     float beta;
 };
 
 #ifdef AMPERE_MMA_AVAILABLE
-static __device__ __forceinline__ float delta_net_dot(const float4 u, const float4 v) {
-    return u.x*v.x + u.y*v.y + u.z*v.z + u.w*v.w;
+static __device__ __forceinline__ float delta_net_dot(const float4 u, const float4 v, const float sum = 0.0f) {
+    return sum + u.x*v.x + u.y*v.y + u.z*v.z + u.w*v.w;
 }
 
 static __device__ __forceinline__ const float * delta_net_value(const delta_net_step_input & input, const int token, const int i) {
@@ -42,10 +41,15 @@ struct delta_net_state {
     static __device__ __forceinline__ int column(const int c) { return c*S/COLUMNS + threadIdx.x/GROUP; }
     static __device__ __forceinline__ int piece (const int j) { return j*GROUP + threadIdx.x % GROUP; }
 
+    // in vectors of 4 floats
+    static __device__ __forceinline__ int first_of_thread() { return column(0)*(S/4) + piece(0); }
+    static __device__ constexpr int offset(const int c, const int j) { return c*S/COLUMNS*(S/4) + j*GROUP; }
+
     __device__ __forceinline__ void load(const float * head) {
+        const float4 * first = (const float4 *) head + first_of_thread();
 #pragma unroll
         for (int p = 0; p < COLUMNS*N; ++p) {
-            s[p/N][p%N] = __ldcg((const float4 *) (head + column(p/N)*S) + piece(p%N));
+            s[p/N][p%N] = __ldcg(first + offset(p/N, p%N));
         }
     }
 
@@ -63,7 +67,7 @@ struct delta_net_state {
         float delta[COLUMNS] = {};
 #pragma unroll
         for (int p = 0; p < COLUMNS*N; ++p) {
-            delta[p % COLUMNS] += delta_net_dot(s[p % COLUMNS][p/COLUMNS], get(1, p/COLUMNS));
+            delta[p % COLUMNS] = delta_net_dot(s[p % COLUMNS][p/COLUMNS], get(1, p/COLUMNS), delta[p % COLUMNS]);
         }
 #pragma unroll
         for (int c = 0; c < COLUMNS; ++c) {
@@ -81,10 +85,14 @@ struct delta_net_state {
                 float4 & v = s[c][j];
 
                 v = make_float4(decay*v.x + delta[c]*k.x, decay*v.y + delta[c]*k.y, decay*v.z + delta[c]*k.z, decay*v.w + delta[c]*k.w);
-                if (kept) {
-                    ((float4 *) (head + column(c)*S))[piece(j)] = v;
-                }
-                result[c] += delta_net_dot(v, q);
+                result[c] = delta_net_dot(v, q, result[c]);
+            }
+        }
+        if (kept) {
+            float4 * first = ggml_cuda_pin((float4 *) head + first_of_thread());
+#pragma unroll
+            for (int p = 0; p < COLUMNS*N; ++p) {
+                __stcg(first + offset(p/N, p%N), s[p/N][p%N]);
             }
         }
 
@@ -127,10 +135,11 @@ static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_st
     delta_net_state state;
     state.load(a.states.rows + source*a.states.row_size + head*S*S);
 
-    // The convolution is summed ahead: pending[j] is what the inputs so far add to the token after j more.
+    // The convolution is summed ahead: pending[j] is what the inputs so far add to the token after j more. That of the
+    // gate changes nothing.
     float  past[2]    = {};
     float  pending[3] = {};
-    float4 w          = {};
+    float4 w          = make_float4(0.0f, 0.0f, 0.0f, 1.0f);
     if (which < 3) {
         const float * window = a.windows.rows + source*a.windows.row_size + 3*channel;
 
@@ -140,9 +149,10 @@ static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_st
         pending[0] = __ldcg(window)*w.x + past[0]*w.y + past[1]*w.z;
         pending[1] = past[0]*w.x + past[1]*w.y;
         pending[2] = past[1]*w.x;
-    } else {
-        w = make_float4(a.gain[i], a.alpha_bias[head], a.alpha_factor[head], 0.0f);
     }
+    const float gain         = which == 3 ? a.gain[i] : 1.0f;
+    const float alpha_bias   = a.alpha_bias[head];
+    const float alpha_factor = a.alpha_factor[head];
 
     const delta_net_step_input & mine = which < 3 ? a.qkv : a.z;
 
@@ -151,53 +161,61 @@ static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_st
 
     // two threads for each token bring its alpha and its beta
     const bool    has_gate = which == 3 && i < 2*n_tokens;
-    const float * gate_at  = ggml_cuda_pin(delta_net_value(i % 2 ? a.beta : a.alpha, seq*n_tokens + i/2, head));
+    const float * gate_at  = ggml_cuda_pin(delta_net_value(i % 2 ? a.beta : a.alpha, seq*n_tokens + min(i/2, n_tokens - 1), head));
+
+    // this reads nothing, but keeps the compiler from working the addresses out after the wait
+    asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" :: "l"(input), "l"(gate_at));
 
     ggml_cuda_pdl_sync();
 
-    const float gate = has_gate ? __ldcg(gate_at) : 0.0f;
+    const float gate = __ldcg(gate_at);
 
 #pragma unroll 1
     for (int t0 = 0; t0 < n_tokens; t0 += BATCH) {
         float x[BATCH];
 #pragma unroll
         for (int b = 0; b < BATCH; ++b) {
-            x[b] = t0 + b < n_tokens ? __ldcg(input + (t0 + b)*stride) : 0.0f;
+            x[b] = __ldcg(input + min(t0 + b, n_tokens - 1)*stride);
         }
+        __syncwarp(); // or the compiler saves a register, and waits for one load before it starts the last
 #pragma unroll
-        for (int b = 0; b < BATCH && t0 + b < n_tokens; ++b) {
+        for (int b = 0; b < BATCH; ++b) {
             delta_net_token & token = tokens[t0 + b];
 
-            if (which == 3) {
-                token.vectors[3][i] = w.x*(a.sigmoid ? 1.0f : x[b])/(1.0f + expf(-x[b]));
-                continue;
-            }
-            const float y = ggml_cuda_op_silu_single(pending[0] + x[b]*w.w);
+            const float sum = pending[0] + x[b]*w.w;
+            const float y   = gain*(which == 3 && a.sigmoid ? 1.0f : sum)/(1.0f + expf(-sum));
 
             pending[0] = pending[1] + x[b]*w.z;
             pending[1] = pending[2] + x[b]*w.y;
             pending[2] = x[b]*w.x;
 
-            token.inputs [which][i] = x[b];
             token.vectors[which][i] = y;
-            if (which < 2) {
-                const float total = warp_reduce_sum(y*y);
-                if (i % WARP_SIZE == 0) {
-                    token.squares[which][i/WARP_SIZE] = total;
-                }
+            if (which < 3) {
+                token.inputs[which][i] = x[b];
+            }
+            x[b] = y*y;
+        }
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+            x[b] = warp_reduce_sum(x[b]);
+        }
+#pragma unroll
+        for (int b = 0; b < BATCH; ++b) {
+            if (i % WARP_SIZE == 0) {
+                tokens[t0 + b].squares[which][i/WARP_SIZE] = x[b];
             }
         }
     }
     if (has_gate && i % 2) {
         tokens[i/2].beta = 1.0f/(1.0f + expf(-gate));
     } else if (has_gate) {
-        const float alpha = gate + w.y;
-        tokens[i/2].decay = expf(w.z*(alpha > 20.0f ? alpha : logf(1.0f + expf(alpha))));
+        const float alpha = gate + alpha_bias;
+        tokens[i/2].decay = expf(alpha_factor*(alpha > 20.0f ? alpha : logf(1.0f + expf(alpha))));
     }
     __syncthreads();
 
     // Several blocks read the window of a key head, and the last to have done so moves it on.
-    const uint32_t n_others = a.n_heads_v/a.n_heads_k - 1;
+    const uint32_t n_others = a.n_sharers - 1;
 
     uint32_t earlier = n_others;
     if (which < 2 && i % WARP_SIZE == 0) {
@@ -241,15 +259,16 @@ static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_st
 #endif // AMPERE_MMA_AVAILABLE
 }
 
-void ggml_cuda_delta_net_step(ggml_backend_cuda_context & ctx, const delta_net_step_args & args, const bool overlap) {
+template <int BATCH>
+static void delta_net_launch(ggml_backend_cuda_context & ctx, const delta_net_step_args & args, const bool overlap) {
     const dim3   grid(args.n_heads_v, args.cells.n_seqs);
-    const size_t shmem = args.n_tokens*sizeof(delta_net_token);
+    const size_t shmem = GGML_PAD(args.n_tokens, BATCH)*sizeof(delta_net_token);
 
-    if (args.n_tokens == 1) {
-        ggml_cuda_launch_early<delta_net_step<1>>(ctx, grid, 4*DELTA_NET_STEP_HEAD, shmem, overlap, args);
-    } else {
-        ggml_cuda_launch_early<delta_net_step<4>>(ctx, grid, 4*DELTA_NET_STEP_HEAD, shmem, overlap, args);
-    }
+    ggml_cuda_launch_early<delta_net_step<BATCH>>(ctx, grid, 4*DELTA_NET_STEP_HEAD, shmem, overlap, args);
+}
+
+void ggml_cuda_delta_net_step(ggml_backend_cuda_context & ctx, const delta_net_step_args & args, const bool overlap) {
+    (args.n_tokens == 1 ? delta_net_launch<1> : delta_net_launch<4>)(ctx, args, overlap);
 }
 
 #else

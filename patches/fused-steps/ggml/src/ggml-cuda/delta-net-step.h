@@ -40,6 +40,7 @@ struct delta_net_step_args {
     int   n_slots;   // the states after that many of its last tokens are kept
     int   n_heads_k;
     int   n_heads_v;
+    int   n_sharers; // of a key head
     int   repeat;    // value head h has key head h/repeat % n_heads_k
     bool  sigmoid;   // of z, and not SiLU
     float qk_eps[2];

@@ -89,7 +89,8 @@ static const ggml_tensor * step_match_convolution(const step_graph & graph, cons
     const int64_t n_tokens = v->ne[2]*v->ne[3];
 
     args.repeat    = step_unrepeated(graph, net->src[1]).second;
-    args.n_heads_k = net->src[1]->ne[1]/args.repeat;
+    args.n_heads_k = std::max<int>(1, net->src[1]->ne[1]/args.repeat);
+    args.n_sharers = args.n_heads_v/args.n_heads_k;
 
     const int64_t channels = (2*args.n_heads_k + args.n_heads_v)*S;
 
