@@ -73,6 +73,7 @@ struct mmv_stream_launch : mmv_stream_args {
     int ring_offset;  // from the front, which is the quantized input until the partial sums replace it
     int size;
 
+    bool reread;
     bool ring_on_input; // for lack of room, so it is filled only once the input is in registers
 };
 
@@ -173,7 +174,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
             const int skew  = uintptr_t(unasked) % 16;
             const int bytes = GGML_PAD(skew + min(layout.step, unasked_size), 16);
             if constexpr (bulk) {
-                mmv_stream_copy_bulk(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage);
+                mmv_stream_copy_bulk(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage, a.reread);
             } else {
                 mmv_stream_copy_share(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage,
                     row*layout.lanes.z + lane, layout.rows*layout.lanes.z);
@@ -445,16 +446,20 @@ static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream
     if (ntokens > MMV_STREAM_MAX_APART) {
         return 0;
     }
+
+    double work = 0.0; // beside the experts
+    for (int i = 0; i < a.n_jobs; ++i) {
+        if (!mmv_stream_has_experts(a.jobs[i])) {
+            work += double(a.jobs[i].nrows)*a.input.ncols*ntokens*(mmv_stream_is_paired(a.jobs[i]) ? 2 : 1);
+        }
+    }
+    const bool little = ntokens == 1 || work <= double(MMV_STREAM_SMALL_WORK)*card.nsm;
+
     if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
         // where many tokens would choose the same expert, it pays to sort them
-        return few || 100*ntokens*a.routing.n_used <= T_SHARE*a.routing.n_experts ? ntokens : 0;
+        return little && (few || 100*ntokens*a.routing.n_used <= T_SHARE*a.routing.n_experts) ? ntokens : 0;
     }
-
-    double work = 0.0;
-    for (int i = 0; i < a.n_jobs; ++i) {
-        work += double(a.jobs[i].nrows)*a.input.ncols*ntokens*(mmv_stream_is_paired(a.jobs[i]) ? 2 : 1);
-    }
-    return work <= double(MMV_STREAM_SMALL_WORK)*card.nsm && (card.bulk || !few) ? ntokens : few;
+    return little && (card.bulk || !few) ? ntokens : few;
 }
 
 // Divides about n_blocks among the jobs by their bytes. Returns the most bytes that a block has.
@@ -512,6 +517,8 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     const ggml_cuda_card card = ggml_cuda_card_of(device);
 
     a.n_apart = mmv_stream_tokens_apart(card, a);
+
+    a.reread = a.n_apart > 1 && tuned("T_KEEP", 1);
 
     const int ncols = a.input.ncols;
     const int nt    = a.n_apart == a.input.ntokens ? 1 : MMV_STREAM_MAX_TOKENS;

@@ -139,7 +139,8 @@ bool step_match_experts(const step_graph & graph, const ggml_tensor * node, step
 
     // Some models divide the input to keep it within half precision, and multiply the product. The kernel's scales are floats.
     const ggml_tensor * divided = graph.inner(down->src[1], GGML_OP_DIV);
-    const bool          undone  = divided && scaled != down && divided->src[1] == scaled->src[1] && divided->src[1]->ne[0] == 1;
+    const bool          undone  = divided && scaled != down && divided->src[1] == scaled->src[1] && divided->src[1]->ne[0] == 1 &&
+        ggml_are_same_shape(scaled, down);
 
     const ggml_tensor * active = undone ? graph.find(divided->src[0], divided->src[0]->op) : step_inner(graph, down->src[1]);
     if (!active || !ggml_are_same_shape(active, down->src[1]) || !graph.floats(active, ggml_nelements(active))) {

@@ -305,5 +305,11 @@ int step_plan::fusable_end(int i) const {
     while (i + 1 < graph.cgraph->n_nodes && !read_by_step(graph.cgraph->nodes[i]) && !nodes[i + 1].replaced && nodes[i + 1].before.empty()) {
         ++i;
     }
+
+    // upstream's patterns may end in a reshape
+    while (i + 1 < graph.cgraph->n_nodes && graph.cgraph->nodes[i + 1]->op == GGML_OP_RESHAPE &&
+            graph.cgraph->nodes[i + 1]->src[0] == graph.cgraph->nodes[i] && nodes[i + 1].before.empty()) {
+        ++i;
+    }
     return i + 1;
 }

@@ -25,6 +25,16 @@ struct products_step : fused_step {
     }
 };
 
+static mmv_stream_args step_args_of(const step_product & product) {
+    mmv_stream_args args = {};
+    args.input.ncols   = product.ncols;
+    args.input.ntokens = product.ntokens;
+    args.routing       = product.routing;
+    args.jobs[0]       = product.job;
+    args.n_jobs        = 1;
+    return args;
+}
+
 static bool step_supported(const step_graph & graph, const mmv_stream_args & args) {
     return ggml_is_quantized(args.jobs[0].type) ? ggml_cuda_mmv_stream_supported(graph.device, args) : ggml_cuda_mmv_float_supported(args);
 }
@@ -225,7 +235,8 @@ static bool step_match_sum(const step_graph & graph, const ggml_tensor * node, c
                 !graph.floats(addend, whole ? ggml_nelements(node) : node->ne[0])) {
             continue;
         }
-        if (step_match_sum(graph, step_inner(graph, term), n_adds - 1, first, product) && product.job.nrows == node->ne[0]) {
+        if (step_match_sum(graph, step_inner(graph, term), n_adds - 1, first, product) && product.job.nrows == node->ne[0] &&
+                step_supported(graph, step_args_of(product))) {
             const int i = product.add[0] ? 1 : 0;
 
             product.add[i]            = graph.plain(addend);
@@ -255,16 +266,6 @@ static const ggml_tensor * step_match_norm(
     eps   = ggml_get_op_params_f32(norm, 0);
     scale = scaled ? ggml_get_op_params_f32(scaled, 0) : 1.0f;
     return graph.plain(norm->src[0]);
-}
-
-static mmv_stream_args step_args_of(const step_product & product) {
-    mmv_stream_args args = {};
-    args.input.ncols   = product.ncols;
-    args.input.ntokens = product.ntokens;
-    args.routing       = product.routing;
-    args.jobs[0]       = product.job;
-    args.n_jobs        = 1;
-    return args;
 }
 
 // The products of one input are close to each other in the graph, so only the latest steps are looked at.
