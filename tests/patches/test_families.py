@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from forkctl.models import synth
-from tests.patches.serving import PLACEMENT, fast_paths, on_gpu, operations_passed
+from tests.patches.serving import FORCED, PLACEMENT, fast_paths, on_gpu, operations_passed
 from tests.real import greedy, serve
 
 pytestmark = pytest.mark.slow
@@ -73,6 +73,22 @@ def test_no_small_node_of_gemmas_inputs_for_each_layer_is_left(launches):
     small = {"RMS_NORM", "MUL", "ADD", "SCALE", "TANH", "ROPE", "copy"}
     assert small & set(launches("gemma4-e4b").split()) == set()
     assert "RMS_NORM MUL ADD" in launches("gemma4-e4b", GGML_CUDA_STREAM_ROWS="0")
+
+
+def test_gemmas_steps_are_prepared_and_each_layer_still_sees_the_token(builds, family, tmp_path):
+    def talk(env):
+        with serve(builds[0], family("gemma4-e4b"), tmp_path, "-c", 1024, *PLACEMENT, env=env) as (
+            client,
+            server,
+        ):
+            return greedy(client, "Once", 60, temperature=2.0, seed=3), dict(fast_paths(server.log))
+
+    (prepared, said), (plain, _) = talk(FORCED), talk({"LLAMA_SERVER_PREPARE": "0"})
+    assert prepared == plain and len(set(plain)) > 10
+    assert (said["prepare-ahead"], said["run-ahead"]) == (
+        "on",
+        "off (the host looks up an embedding for each layer)",
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

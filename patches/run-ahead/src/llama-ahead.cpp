@@ -9,6 +9,7 @@
 #include "ggml-sched-ahead.h"
 
 #include <algorithm>
+#include <cstring>
 #include <typeinfo>
 #include <utility>
 
@@ -17,13 +18,23 @@ static bool is_one_of(const std::type_info & type) {
     return ((type == typeid(Ts)) || ...);
 }
 
+// for the classes that a model's source keeps to itself
+static bool is_named(const llm_graph_input_i & input, const char * name) {
+    return strstr(typeid(input).name(), name);
+}
+
+// a second copy of the token ids, for a table with an embedding for each layer
+static bool is_layer_lookup(const llm_graph_input_i & input) {
+    return is_named(input, "llm_graph_input_gemma4_ple");
+}
+
 bool llama_ignores_tokens(const llm_graph_input_i & input) {
-    return is_one_of<llm_graph_input_pos, llm_graph_input_attn_temp, llm_graph_input_out_ids, llm_graph_input_batch_idxs, llm_graph_input_rs,
+    return is_named(input, "llm_graph_input_gemma4_prune") || is_one_of<llm_graph_input_pos, llm_graph_input_attn_temp, llm_graph_input_out_ids, llm_graph_input_batch_idxs, llm_graph_input_rs,
         llm_graph_input_attn_kv,    llm_graph_input_attn_k,       llm_graph_input_attn_kv_iswa, llm_graph_input_attn_k_iswa,
         llm_graph_input_mem_hybrid, llm_graph_input_mem_hybrid_k, llm_graph_input_mem_hybrid_iswa>(typeid(input));
 }
 
-// the input that takes the token ids, if it is known that no other input depends on them
+// the input that takes the token ids, if it is known that no other input but a layer lookup depends on them
 static llm_graph_input_embd * token_input_of(const llm_graph_result & res) {
     llm_graph_input_embd * found = nullptr;
 
@@ -32,7 +43,7 @@ static llm_graph_input_embd * token_input_of(const llm_graph_result & res) {
 
         if (typeid(input) == typeid(llm_graph_input_embd) && !found) {
             found = static_cast<llm_graph_input_embd *>(&input);
-        } else if (!llama_ignores_tokens(input)) {
+        } else if (!llama_ignores_tokens(input) && !is_layer_lookup(input)) {
             return nullptr;
         }
     }
@@ -133,6 +144,9 @@ const char * llama_context::context_obstacle() const {
 const char * llama_context::graph_obstacle(const llm_graph_result & res) const {
     if (!res.get_logits() || res.get_logits()->ne[0] != model.vocab.n_tokens() || !token_input_of(res)) {
         return "this architecture has an input that may depend on the token";
+    }
+    if (model.per_layer_tok_embd && !ggml_backend_buffer_is_host(model.per_layer_tok_embd->buffer)) {
+        return "the embeddings for each layer are not on the host";
     }
     return ggml_backend_sched_upload_ahead_obstacle(sched.get());
 }
@@ -263,6 +277,10 @@ const char * llama_context::guess_init(bool on_host) {
         return obstacle;
     }
 
+    if (model.per_layer_tok_embd) {
+        return "the host looks up an embedding for each layer";
+    }
+
     auto guess = std::make_unique<llama_guess>(model, llama_memory_parts(memory.get()).recr);
 
     const char * obstacle = on_host && backends.size() == 1 ? guess->init_on_host() :
@@ -345,7 +363,11 @@ int llama_context::decode_prepared(const llama_batch_ext & batch) {
     llm_graph_input_embd * inp = token_input_of(*res);
 
     if (!ahead.launched) {
-        inp->set_input(&ubatch);
+        for (const auto & input : res->inputs) {
+            if (input.get() == inp || is_layer_lookup(*input)) {
+                input->set_input(&ubatch);
+            }
+        }
         ggml_backend_sched_use_uploads(sched.get(), inp->tokens);
     }
 
