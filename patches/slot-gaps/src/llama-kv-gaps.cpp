@@ -12,7 +12,6 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <set>
 #include <utility>
 
 // a prompt fills micro-batches by itself
@@ -72,12 +71,12 @@ void llama_kv_cache::set_input_gap_rows(ggml_tensor * rows, const llama_ubatch &
 }
 
 // the masks of a graph that come with rows whenever the cache offers them
-static std::set<const ggml_tensor *> masks_with_rows(const llm_graph_result & res) {
-    std::set<const ggml_tensor *> masks;
+static std::vector<llm_attn_mask> masks_with_rows(const llm_graph_result & res) {
+    std::vector<llm_attn_mask> masks;
 
     const auto add = [&](const llm_attn_mask & mask) {
         if (mask.n_kv > 0) {
-            masks.insert(mask.raw);
+            masks.push_back(mask);
         }
     };
 
@@ -99,6 +98,20 @@ static std::set<const ggml_tensor *> masks_with_rows(const llm_graph_result & re
     }
 
     return masks;
+}
+
+bool llama_kv_gaps_allow_reuse(const llm_graph_result & res, const llm_graph_params & built,
+                               const llm_graph_params & wanted) {
+    if (built.cparams.kv_unified || !built.ubatch.data || built.ubatch.n_seqs_unq != wanted.ubatch.n_seqs_unq) {
+        return false;
+    }
+
+    const auto masks = masks_with_rows(res);
+
+    llm_graph_params same_sequences  = wanted;
+    same_sequences.ubatch.seq_id_unq = built.ubatch.seq_id_unq;
+
+    return !masks.empty() && masks[0].rows && built.allow_reuse(same_sequences);
 }
 
 // whether a device could do this attention through rows
@@ -135,7 +148,9 @@ const char * llama_kv_cache::gaps_obstacle(const llm_graph_result & res, uint32_
             if (found == layer_of.end() || node->view_src == found->first) {
                 continue;
             }
-            if (node->op != GGML_OP_FLASH_ATTN_EXT || !masks.count(node->src[3])) {
+
+            const auto is_its_mask = [&](const llm_attn_mask & mask) { return mask.raw == node->src[3]; };
+            if (node->op != GGML_OP_FLASH_ATTN_EXT || std::none_of(masks.begin(), masks.end(), is_its_mask)) {
                 return "this architecture reads the cache in a way of its own";
             }
 
