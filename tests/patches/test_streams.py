@@ -1,4 +1,7 @@
-"""Several streams: logits that stay on the device, and steps that skip idle slots. Both are forced on for the CPU."""
+"""Several streams: logits that stay on the device, steps that skip idle slots, and states copied by several threads.
+
+Without a GPU, the first two are forced on for the CPU, and the third gets a device that passes for CUDA.
+"""
 
 import os
 import re
@@ -99,9 +102,10 @@ def test_a_step_with_gaps_has_the_logits_of_its_parts(
         command = [compile_harness("streams_harness", "-w"), *models]
         lines = subprocess.check_output(command, env=os.environ | cache, text=True).splitlines()
         assert len(lines) == len(models)
-        for line in lines:
+        # A recurrent state moves when the sequences change, and drafts on a quantised cache are split as ever.
+        for line, attends in zip(lines, [True, False, True, False], strict=True):
             reused, _, worst = line.split(": ")[1].split()
-            assert int(reused) >= 3 and float(worst) < 0.005, line
+            assert int(reused) >= (3 if cache else 5) + attends and float(worst) < 0.005, line
 
 
 @pytest.mark.parametrize(
@@ -141,3 +145,32 @@ def test_the_soak_passes_with_a_cache_for_each_slot(builds, tiny_model):
     env = os.environ | {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SLOT_GAPS": "1", "LLAMA_DEVICE_SHORTLIST": "1"}
     output = subprocess.check_output([*script, "--", "-t", "1", *map(str, DRAFTS)], env=env, text=True)
     assert "tokens drafted and accepted" in output
+
+
+@pytest.fixture(scope="module")
+def cuda(compile_harness):
+    """The environment in which a program finds a CUDA0."""
+    flags = ("-shared", "-fPIC", "-Iggml/src", "-lggml-cpu")
+    return {} if GPU_BUILDS else {"GGML_BACKEND_PATH": str(compile_harness("lazy_device", *flags))}
+
+
+@pytest.mark.parametrize(
+    ("threads", "taken"), [("0", "00 00 00 00 00"), *((n, "11 11 11 00 00") for n in ("1", "3", "99"))]
+)
+def test_threads_copy_every_byte_of_a_large_state(compile_harness, cuda, threads, taken):
+    env = os.environ | cuda | {"LLAMA_STATE_COPY_THREADS": threads}
+    assert (
+        subprocess.check_output([compile_harness("state_copy_harness")], env=env, text=True).strip() == taken
+    )
+
+
+def test_a_long_prompt_comes_back_from_the_prompt_cache(builds, cuda, tiny_model, tmp_path):
+    prompt = [300 + i * i % 3001 for i in range(4500)]  # its state is over 4 MiB
+    args = ("-c", 5120, "-np", 1, "-lv", 5, "--device", "CUDA0", "-ngl", 99)
+    with serve(builds[0], tiny_model, tmp_path, *args, env=cuda) as (_, server):
+        talk = Talk(server)
+        talk.all(prompt=prompt)
+        kept = talk.all(prompt=prompt, n_probs=2)
+        talk.all(prompt=[500] * 600)
+        assert talk.all(prompt=prompt, n_probs=2) == kept and kept[-1]["cache_n"] == 4499
+        assert re.search(r"total state size = 4\.\d+ MiB", talk.debug_log())
