@@ -117,7 +117,7 @@ int main(int, char ** argv) {
             continue;
         }
         const int n_vocab = std::vector{ 200, 8192, 50257, 151936, 262144 }[n_cases % 5];
-        const int n_rows  = std::vector{ 1, 3, GGML_GUESS_MAX_ROWS }[n_cases++ % 3];
+        const int n_rows  = std::vector{ 1, 3, 19 }[n_cases++ % 3];
 
         ggml_context_ptr host(ggml_init({ 4096, nullptr, true })), gpu(ggml_init({ 4096, nullptr, true }));
         ggml_tensor * table  = ggml_new_tensor_2d(host.get(), type, n_embd, n_vocab);

@@ -174,3 +174,18 @@ def test_a_long_prompt_comes_back_from_the_prompt_cache(builds, cuda, tiny_model
         talk.all(prompt=[500] * 600)
         assert talk.all(prompt=prompt, n_probs=2) == kept and kept[-1]["cache_n"] == 4499
         assert re.search(r"total state size = 4\.\d+ MiB", talk.debug_log())
+
+
+def test_many_streams_run_ahead(builds, cuda, tiny_model, tmp_path):
+    answers = []
+    for value in "01":
+        env = cuda | {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": value}
+        args = ("-c", 19 * 256, "-np", 19, "-lv", 5, "--device", "CUDA0", "-ngl", 99)
+        with serve(builds[0], tiny_model, tmp_path, *args, env=env) as (_, server):
+            talk = Talk(server)
+            prompts = [[300 + 100 * i, 301] for i in range(19)]
+            answers.append(talk.at_once(prompts, n_predict=40, temperature=0))
+            log = talk.debug_log()
+        assert (log.count("guess_is_right: yes") > 30) == (value == "1")
+        assert rows_fetched_and_kept(log)[1] > 19 * 30
+    assert answers[0] == answers[1]

@@ -10,6 +10,9 @@
 
 static constexpr size_t ALIGN = 256;
 
+// the logits of a larger batch go to the host before the next one starts
+static constexpr int64_t N_ROWS_ASIDE = 8;
+
 static_assert(ALIGN >= GGML_GUESS_MAX_ROWS*sizeof(llama_token), "no room for the tokens");
 
 // a backend may fall back to another type
@@ -111,7 +114,7 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
     ids      = (llama_token *) host;
     adjusted = (ggml_sample_adjustment *) (host + ALIGN);
 
-    const int64_t n_values = logits->ne[0]*std::min<int64_t>(logits->ne[1], recr ? 1 : GGML_GUESS_MAX_ROWS);
+    const int64_t n_values = logits->ne[0]*std::min<int64_t>(logits->ne[1], recr ? 1 : N_ROWS_ASIDE);
 
     state = llama_allocate(buf_device, ggml_backend_dev_buffer_type(dev), state_size() + list_size + n_values*sizeof(float));
     side.reset(ggml_backend_dev_init(dev, nullptr));
@@ -169,7 +172,7 @@ bool llama_guess::wants(ggml_backend_sched_t sched, const ggml_tensor * tokens, 
     const int64_t n_rows = tokens->ne[0];
 
     // there is room for the state of one sequence, which is all that a run with one cell overwrites
-    if (n_rows > GGML_GUESS_MAX_ROWS || (recr && recr->n != 1) || (side && n_rows*model.vocab.n_tokens() > aside.ne[0])) {
+    if (n_rows > GGML_GUESS_MAX_ROWS || (recr && recr->n != 1)) {
         return false;
     }
 

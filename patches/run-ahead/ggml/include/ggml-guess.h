@@ -6,7 +6,7 @@
 // Guessing on the device which token the host will sample, so that the next step need not wait for the host.
 // note: not in ggml-backend.h, so that builds with and without it share their compiled kernels
 
-#define GGML_GUESS_MAX_ROWS     8
+#define GGML_GUESS_MAX_ROWS    64
 #define GGML_GUESS_MAX_TOP_K  128
 #define GGML_GUESS_MAX_BANNED  16
 

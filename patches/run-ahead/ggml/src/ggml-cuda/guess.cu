@@ -15,8 +15,10 @@ static constexpr int GUESS_THREADS = 1024; // and the most cells and tokens abov
 
 static_assert(GGML_GUESS_MAX_TOP_K + GGML_GUESS_MAX_BANNED <= GUESS_SETS, "too few sets for a floor");
 
+static constexpr int GUESS_ROWS = 8; // of a launch, whose arguments hold their samplers
+
 struct guess_rows {
-    ggml_guess_params params[GGML_GUESS_MAX_ROWS];
+    ggml_guess_params params[GUESS_ROWS];
 };
 
 // A race has no sorted tokens for top-p to cut. It sums their weights in bins by logit, and cuts after a whole bin.
@@ -357,16 +359,8 @@ static __global__ void guess_token(
     }
 }
 
-void ggml_backend_cuda_guess(ggml_backend_t backend, const ggml_tensor * logits, const ggml_guess_params * params,
-        const ggml_tensor * table, int32_t * ids, ggml_tensor * embd) {
-    ggml_backend_cuda_context & ctx = *(ggml_backend_cuda_context *) backend->context;
-
-    const int n_vocab = logits->ne[0];
-    const int n_rows  = ggml_nrows(logits);
-
-    GGML_ASSERT(logits->type == GGML_TYPE_F32 && ggml_is_contiguous(logits) && n_rows <= GGML_GUESS_MAX_ROWS);
-    GGML_ASSERT(table->ne[1] >= n_vocab && table->ne[0] == embd->ne[0] && embd->ne[1] == n_rows);
-
+static void guess_launch(ggml_backend_cuda_context & ctx, float * src, const int n_vocab, const int n_rows, const ggml_guess_params * params,
+        int32_t * ids_dev, int32_t * ids) {
     guess_rows rows = {};
 
     int  n_adjusted = 0;
@@ -383,13 +377,8 @@ void ggml_backend_cuda_guess(ggml_backend_t backend, const ggml_tensor * logits,
         weigh     |= params[i].top_k == 0 && params[i].top_p < 1.0f;
     }
 
-    ggml_cuda_set_device(ctx.device);
-
-    ggml_cuda_pool_alloc<float>            maxima (ctx.pool(), n_rows*GUESS_CELLS);
-    ggml_cuda_pool_alloc<guess_race_state> races  (ctx.pool(), n_rows);
-    ggml_cuda_pool_alloc<int32_t>          ids_dev(ctx.pool(), n_rows);
-
-    float * src = (float *) logits->data;
+    ggml_cuda_pool_alloc<float>            maxima(ctx.pool(), n_rows*GUESS_CELLS);
+    ggml_cuda_pool_alloc<guess_race_state> races (ctx.pool(), n_rows);
 
     const auto for_each_row = [&](int n_blocks, int n_threads) {
         return ggml_cuda_kernel_launch_params(dim3(n_blocks, n_rows), dim3(n_threads), 0, ctx.stream());
@@ -406,7 +395,26 @@ void ggml_backend_cuda_guess(ggml_backend_t backend, const ggml_tensor * logits,
         ggml_cuda_kernel_launch(guess_race, for_each_row(GUESS_RACE_BLOCKS, GUESS_THREADS), src, n_vocab, maxima.ptr, rows, races.ptr);
     }
     ggml_cuda_kernel_launch(guess_token, ggml_cuda_kernel_launch_params(dim3(n_rows), dim3(GUESS_THREADS), 0, ctx.stream()),
-        src, n_vocab, maxima.ptr, rows, races.ptr, ids_dev.ptr, ids);
+        src, n_vocab, maxima.ptr, rows, races.ptr, ids_dev, ids);
+}
+
+void ggml_backend_cuda_guess(ggml_backend_t backend, const ggml_tensor * logits, const ggml_guess_params * params,
+        const ggml_tensor * table, int32_t * ids, ggml_tensor * embd) {
+    ggml_backend_cuda_context & ctx = *(ggml_backend_cuda_context *) backend->context;
+
+    const int n_vocab = logits->ne[0];
+    const int n_rows  = ggml_nrows(logits);
+
+    GGML_ASSERT(logits->type == GGML_TYPE_F32 && ggml_is_contiguous(logits) && n_rows <= GGML_GUESS_MAX_ROWS);
+    GGML_ASSERT(table->ne[1] >= n_vocab && table->ne[0] == embd->ne[0] && embd->ne[1] == n_rows);
+
+    ggml_cuda_set_device(ctx.device);
+
+    ggml_cuda_pool_alloc<int32_t> ids_dev(ctx.pool(), n_rows);
+
+    for (int i = 0; i < n_rows; i += GUESS_ROWS) {
+        guess_launch(ctx, (float *) logits->data + int64_t(i)*n_vocab, n_vocab, std::min(n_rows - i, GUESS_ROWS), params + i, ids_dev.ptr + i, ids + i);
+    }
 
     ggml_cuda_overlap_barred = true;
     get_rows_cuda(table->data, table->type, ids_dev.ptr, embd->data, embd->type, table->ne[0], table->nb[1], table->nb[2], table->nb[3],
