@@ -189,3 +189,15 @@ def test_many_streams_run_ahead(builds, cuda, tiny_model, tmp_path):
         assert (log.count("guess_is_right: yes") > 30) == (value == "1")
         assert rows_fetched_and_kept(log)[1] > 19 * 30
     assert answers[0] == answers[1]
+
+
+def test_idle_slots_that_overflow_the_prompt_cache_are_saved_once(builds, tiny_model, tmp_path):
+    args = ("-c", 5120, "-np", 5, "--cache-ram", 1, "-lv", 5, *PLACEMENT)
+    with serve(builds[0], tiny_model, tmp_path, *args) as (_, server):
+        talk = Talk(server)
+        for slot in range(4):  # two of these fill the cache
+            talk.all(prompt=[300 + slot] * 400, n_predict=1, id_slot=slot)
+        for _ in range(5):
+            talk.all(prompt=[500, 501], n_predict=1, id_slot=4)
+        assert talk.debug_log().count("prompt cache save took") == 4
+        assert talk.all(prompt=[300] * 400, n_predict=1)[-1]["cache_n"] == 399
