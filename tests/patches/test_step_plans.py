@@ -63,7 +63,8 @@ def test_the_router_and_the_experts_take_several_tokens(launches, shrunk, name):
 
 def test_a_verification_is_fused_like_one_token(launches, shrunk):
     _, step = launches(shrunk("qwen35-9b"), "f16", 3, 4, SNAPSHOTS="3")
-    assert LAYERS["qwen35-9b"].replace("attention", "qkv attention") in step and "copy" not in step
+    assert "products delta-net products products products products qkv attention products " in step
+    assert "copy" not in step
 
 
 @pytest.mark.parametrize("name", ["qwen35-9b", "qwen36-35b-a3b"])
@@ -79,9 +80,8 @@ def test_a_delta_net_takes_several_tokens_of_sequences_that_come_and_go(launches
 @pytest.mark.parametrize(("tokens", "env"), [(9, {}), (1, {"GGML_CUDA_DELTA_NET": "0"})])
 def test_a_delta_net_that_is_left_to_upstream_keeps_all_its_nodes(launches, shrunk, tokens, env):
     (step,) = launches(shrunk("qwen35-9b"), "f16", f"{tokens}@01", **env)
-    assert re.findall(r"FILL|CPY|GATED_DELTA_NET|gather|delta-net|stale", step) == [
-        *("FILL", "CPY", "FILL", "GATED_DELTA_NET", "CPY")
-    ]
+    expected = ["FILL", "CPY", "FILL", "GATED_DELTA_NET", "CPY"]
+    assert re.findall(r"FILL|CPY|GATED_DELTA_NET|gather|delta-net|stale", step) == expected
 
 
 @pytest.mark.parametrize("name", [*LAYERS, "sliding_model", "recurrent_model"])
