@@ -146,7 +146,7 @@ void step_plan::find_collisions() {
     std::vector<extent> live; // at the addresses that the allocator gave
     for (auto & [tensor, v] : values) {
         if (graph.index(tensor) < 0 || tensor->op == GGML_OP_NONE) {
-            if (tensor->buffer) {
+            if (tensor->buffer && !graph.lasting(tensor)) {
                 live.push_back(extent_of(v));
             }
         }
