@@ -9,7 +9,7 @@ from tests.real import serve
 
 pytestmark = [pytest.mark.slow, on_gpu]
 
-OPERATIONS = "BATCH_PRODUCTS,BATCH_EXPERTS"
+OPERATIONS = "BATCH_PRODUCTS,BATCH_EXPERTS,BATCH_HEADS,BATCH_ATTENTION,BATCH_DELTA_NET"
 FORCED = {"GGML_CUDA_BATCH": "1"}
 CARDS = {
     "this card": FORCED,

@@ -80,6 +80,9 @@ struct test_batch_experts : public test_batch {
             std::vector<int32_t> order(n_experts);
             std::iota(order.rbegin(), order.rend(), 0);
             std::shuffle(order.begin() + (token % 3 > 0), order.end(), random);
+            if (pattern == "skipping" && token % 4 < n_used) {
+                order[token % 4] = -1;
+            }
             all.insert(all.end(), order.begin(), order.end());
         }
         ggml_tensor * sorted = exact(ctx, GGML_TYPE_I32, { n_experts, n_tokens }, all);
@@ -111,6 +114,146 @@ struct test_batch_experts : public test_batch {
     }
 };
 
+struct test_batch_attention : public test_step {
+    const std::string mask;
+    const ggml_type   type;
+    const int64_t     head_size;
+    const int64_t     sharing;
+    const int64_t     n_tokens;
+    const int64_t     n_keys;
+    const int64_t     n_seqs;
+
+    test_batch_attention(std::string mask, ggml_type type, int64_t head_size, int64_t sharing, int64_t n_tokens,
+                         int64_t n_keys, int64_t n_seqs) :
+        mask(mask), type(type), head_size(head_size), sharing(sharing), n_tokens(n_tokens), n_keys(n_keys),
+        n_seqs(n_seqs) {}
+
+    std::string op_desc(ggml_tensor *) override { return "BATCH_ATTENTION"; }
+
+    std::string vars() override { return VARS_TO_STR7(mask, type, head_size, sharing, n_tokens, n_keys, n_seqs); }
+
+    // The cache ends in keys that nothing sees.
+    float bias_of(const int64_t seq, const int64_t token, const int64_t key) const {
+        const int64_t age = n_keys - 150 - 70 * seq - n_tokens + token - key;
+
+        const bool sees = mask == "window" ? age < 100 : mask == "streams" ? key / 90 % 3 == token % 3 : true;
+        return age < 0 || (!sees && age > 0) ? -INFINITY : mask == "capped" ? -0.01f * (age % 300) : 0.0f;
+    }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        std::vector<ggml_fp16_t> biases;
+        for (int64_t i = 0; i < n_keys * n_tokens * n_seqs; ++i) {
+            biases.push_back(ggml_fp32_to_fp16(bias_of(i / n_keys / n_tokens, i / n_keys % n_tokens, i % n_keys)));
+        }
+        ggml_tensor * m = exact(ctx, GGML_TYPE_F16, { n_keys, n_tokens, 1, n_seqs }, biases);
+
+        const auto heads = [&](const ggml_type t, const int64_t count, const int64_t used, const int64_t room) {
+            ggml_tensor * all = uniform(ctx, t, { head_size, count, room, n_seqs });
+            return ggml_view_4d(ctx, all, head_size, used, count, n_seqs, all->nb[2], all->nb[1], all->nb[3], 0);
+        };
+
+        // The layers share the mask. The second has scores that are far apart.
+        ggml_tensor * out = nullptr;
+        for (const float size : { 2.0f, 16.0f }) {
+            out = ggml_flash_attn_ext(ctx, heads(GGML_TYPE_F32, 2 * sharing, n_tokens, n_tokens),
+                                      heads(type, 2, n_keys, n_keys + 64), heads(type, 2, n_keys, n_keys + 64), m,
+                                      size / sqrtf(head_size), 0.0f, mask == "capped" ? 5.0f : 0.0f);
+            if (mask == "window" || mask == "capped") {
+                ggml_flash_attn_ext_add_sinks(out, uniform(ctx, GGML_TYPE_F32, { 2 * sharing }, 2.0f, 9.0f));
+            }
+            if (results.empty()) {
+                check(out);
+            }
+        }
+        return out;
+    }
+};
+
+struct test_batch_delta_net : public test_step {
+    const int64_t key_heads;
+    const int64_t value_heads;
+    const int64_t n_tokens;
+    const int64_t n_seqs;
+    const int64_t n_states;
+    const float   decay;  // the most, as a logarithm
+
+    test_batch_delta_net(int64_t key_heads, int64_t value_heads, int64_t n_tokens, int64_t n_seqs, int64_t n_states,
+                         float decay) :
+        key_heads(key_heads), value_heads(value_heads), n_tokens(n_tokens), n_seqs(n_seqs), n_states(n_states),
+        decay(decay) {}
+
+    std::string op_desc(ggml_tensor *) override { return "BATCH_DELTA_NET"; }
+
+    std::string vars() override { return VARS_TO_STR6(key_heads, value_heads, n_tokens, n_seqs, n_states, decay); }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        const int64_t size     = 128;
+        const int64_t channels = (2 * key_heads + value_heads) * size;
+        const int64_t state    = size * size * value_heads;
+        const size_t  f        = sizeof(float);
+
+        const auto floats = [&](std::vector<int64_t> ne) { return uniform(ctx, GGML_TYPE_F32, ne); };
+
+        ggml_tensor * x   = norm(ctx, floats({ 256, n_tokens * n_seqs }));
+        ggml_tensor * qkv = ggml_reshape_3d(ctx, product(ctx, GGML_TYPE_Q8_0, x, channels), channels, n_tokens, n_seqs);
+        ggml_tensor * joined = ggml_concat(ctx, floats({ 3, channels, n_seqs }), ggml_transpose(ctx, qkv), 0);
+        check(ggml_cont(ctx, ggml_view_4d(ctx, joined, 3, n_states, channels, n_seqs, f, joined->nb[1], joined->nb[2],
+                                          (n_tokens + 1 - n_states) * f)));
+
+        ggml_tensor * mixed = ggml_silu(ctx, ggml_ssm_conv(ctx, joined, floats({ 4, channels })));
+
+        const auto heads = [&](ggml_tensor * t, const int64_t first, const int64_t count, const int64_t width) {
+            return ggml_view_4d(ctx, t, size, count, n_tokens, n_seqs, size * f, width * f, n_tokens * width * f,
+                                first * size * f);
+        };
+        const auto unit = [&](const int64_t first) {
+            return ggml_scale(ctx, ggml_rms_norm(ctx, heads(mixed, first, key_heads, channels), 1e-6f / size),
+                              1.0f / sqrtf(size));
+        };
+        const auto gates = [&](const float min, const float max) {
+            return uniform(ctx, GGML_TYPE_F32, { 1, value_heads, n_tokens, n_seqs }, min, max);
+        };
+
+        ggml_tensor * net = ggml_gated_delta_net(
+            ctx, unit(0), unit(key_heads), heads(mixed, 2 * key_heads, value_heads, channels), gates(-decay, 0.0f),
+            gates(0.0f, 1.0f), floats({ size, size, value_heads, n_seqs }), n_states);
+
+        ggml_tensor * cache = floats({ state, n_seqs + 1, n_states });
+        results.push_back(expand(
+            ggml_cpy(ctx,
+                     ggml_view_3d(ctx, net, state, n_seqs, n_states, state * f, n_seqs * state * f,
+                                  size * value_heads * n_tokens * n_seqs * f),
+                     ggml_view_3d(ctx, cache, state, n_seqs, n_states, cache->nb[1], cache->nb[2], cache->nb[1]))));
+
+        const int64_t width = size * value_heads;
+        ggml_tensor * gate  = heads(product(ctx, GGML_TYPE_Q8_0, x, width), 0, value_heads, width);
+        if (n_seqs == 2) {
+            expand(gate);  // known before the norm
+        }
+        ggml_tensor * out = ggml_mul(ctx, norm(ctx, heads(net, 0, value_heads, width)), ggml_silu(ctx, gate));
+        return ggml_sqr(ctx, product(ctx, GGML_TYPE_Q8_0, ggml_reshape_2d(ctx, out, width, n_tokens * n_seqs), 100));
+    }
+};
+
+static void add_batch_prompt_cases(std::vector<std::unique_ptr<test_case>> & cases) {
+    for (const int64_t head_size : { 64, 128, 256 }) {
+        for (const char * mask : { "causal", "window", "streams", "capped" }) {
+            cases.emplace_back(new test_batch_attention(mask, GGML_TYPE_F16, head_size, 6, 67, 1280, 1));
+            cases.emplace_back(new test_batch_attention(mask, GGML_TYPE_F16, head_size, 1, 141, 512, 2));
+        }
+        cases.emplace_back(new test_batch_attention("causal", GGML_TYPE_F16, head_size, 16, 301, 768, 1));
+        cases.emplace_back(new test_batch_attention("causal", GGML_TYPE_Q8_0, head_size, 4, 71, 512, 1));
+        cases.emplace_back(new test_batch_attention("window", GGML_TYPE_Q8_0, head_size, 3, 65, 512, 2));
+    }
+    for (const float decay : { 0.01f, 0.3f, 20.0f }) {
+        cases.emplace_back(new test_batch_delta_net(2, 6, 211, 1, 1, decay));
+        cases.emplace_back(new test_batch_delta_net(3, 3, 128, 2, 1, decay));
+        cases.emplace_back(new test_batch_delta_net(1, 2, 17, 3, 1, decay));
+        cases.emplace_back(new test_batch_delta_net(2, 4, 131, 2, 4, decay));
+        cases.emplace_back(new test_batch_delta_net(2, 4, 66, 1, 2, decay));
+    }
+}
+
 static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     for (const ggml_type type :
          { GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q2_K, GGML_TYPE_Q3_K, GGML_TYPE_Q4_K,
@@ -125,7 +268,9 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
         cases.emplace_back(new test_batch_products("beyond half", type, odd, 68, 19));
         cases.emplace_back(new test_batch_experts("plain", type, odd - 512, odd - 512, 23, 7, 3));
     }
+    add_batch_prompt_cases(cases);
     for (const int64_t n_tokens : { 7, 29, 131 }) {
+        cases.emplace_back(new test_batch_experts("skipping", GGML_TYPE_Q4_0, 320, 192, n_tokens, 9, 3));
         for (const char * pattern : { "strided", "changed input", "shared norm", "halves" }) {
             cases.emplace_back(new test_batch_products(pattern, GGML_TYPE_Q4_K, 1280, 268, n_tokens));
         }

@@ -39,7 +39,7 @@ struct batch_routes {
     int * groups;
     int * expert_of_group;
     int * vector_of_place;  // -1 for padding
-    int * place_of_vector;
+    int * place_of_vector;  // -1 if it chose no expert, and then its result is 0
 };
 
 // A tile is tile_rows rows for one group of places, and a unit is BATCH_COLUMNS columns of it. The units are numbered
@@ -121,6 +121,8 @@ struct batch_join_args {
     batch_operand up;  // if it has values, x is the gate of a GLU
     ggml_glu_op   glu;
     float         limit;
+    const float * head_gain;  // optional: up is normed first, in heads of BATCH_NORM_COLUMNS
+    float         head_eps;
 
     float * dst;  // optional: [vector][width]
 

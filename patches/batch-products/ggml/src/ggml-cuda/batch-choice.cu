@@ -45,7 +45,9 @@ batch_choice::batch_choice(const int device) {
         obstacle = "they need an NVIDIA GPU from Ampere on";
     } else if (!setting && !batch_has_fast_16_bit_products(cc)) {
         obstacle = "upstream's are expected to be as fast on this GPU; GGML_CUDA_BATCH=1 tries these";
+        usable   = true;
     } else {
+        usable        = true;
         hopper        = card.bulk && card.shared >= 227 * 1024 && batch_hopper_available();
         workers       = !hopper && ggml_cuda_info().devices[device].smpbo >= 200 * 1024 ? 2 * card.nsm : card.nsm;
         fewest_tokens = hopper || setting ? BATCH_FEWEST_TOKENS : BATCH_FEWEST_PORTABLE_TOKENS;

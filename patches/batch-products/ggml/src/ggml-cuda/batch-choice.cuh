@@ -13,7 +13,9 @@ class batch_choice {
 
     const char * obstacle = nullptr;  // why none does
 
-    int workers = 0;
+    bool usable  = false;  // whether the kernels around the products are, even if these are not
+    bool hopper  = false;  // whether its kernels are used
+    int  workers = 0;
 
     // Whether a node is a product of so many tokens that it might.
     static bool has_many_tokens(const ggml_tensor * node);
@@ -32,8 +34,7 @@ class batch_choice {
 
     const std::vector<batch_kernel> & kernels(ggml_type type) const;
 
-    bool hopper        = false;
-    int  fewest_tokens = 0;
+    int fewest_tokens = 0;
 };
 
 #endif  // GGML_CUDA_USE_BATCH_PRODUCTS

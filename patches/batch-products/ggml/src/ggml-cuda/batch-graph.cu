@@ -6,72 +6,64 @@
 
 #include "batch-graph.cuh"
 
+#include "batch-attention.cuh"
 #include "batch-choice.cuh"
+#include "batch-delta-net.cuh"
 #include "batch-match.h"
 
 #include <algorithm>
 #include <atomic>
 #include <iterator>
+#include <optional>
 #include <unordered_map>
+#include <unordered_set>
 
-static const char BATCH_ON[] = "on";
+// What the log says of a path.
+class batch_news {
+  public:
+    explicit batch_news(const char * name) : name(name) {}
 
-// Why they are off, BATCH_ON once they have run, or null while no graph has shown it.
-static std::atomic<const char *> batch_state;
+    // Returns whether there is no obstacle. A path that has run once stays on.
+    bool note(const char * obstacle) {
+        const char * unknown = nullptr;
+        if (obstacle) {
+            state.compare_exchange_strong(unknown, obstacle);
+        } else {
+            state = name;
+        }
+        return !obstacle;
+    }
 
-static void batch_note_obstacle(const char * obstacle) {
-    const char * unknown = nullptr;
-    batch_state.compare_exchange_strong(unknown, obstacle);
-}
+    void tell(const ggml_cuda_fast_path_report report) {
+        const char * now = state;
+        if (told.exchange(now) != now) {
+            report(name, now == name ? nullptr : now);
+        }
+    }
+
+  private:
+    const char * const        name;
+    std::atomic<const char *> state = nullptr;  // why it is off, its name once it has run, or null
+    std::atomic<const char *> told  = nullptr;
+};
+
+static batch_news batch_products_news("batch-products");
+static batch_news batch_attention_news("prompt-attention");
+static batch_news batch_delta_net_news("prompt-delta-net");
 
 void ggml_cuda_batch_products_report(const ggml_cuda_fast_path_report report) {
-    static std::atomic<const char *> reported;
-
-    const char * state = batch_state;
-    if (reported.exchange(state) != state) {
-        report("batch-products", state == BATCH_ON ? nullptr : state);
-    }
+    batch_products_news.tell(report);
+    batch_attention_news.tell(report);
+    batch_delta_net_news.tell(report);
 }
 
 #ifdef GGML_CUDA_USE_BATCH_PRODUCTS
 
-// Memory that is free again when its last holder has gone. By then every kernel that uses it is in the stream.
-class batch_scratch {
-  public:
-    using buffer = std::shared_ptr<ggml_cuda_pool_alloc<char>>;
-
-    // the pool takes memory back in the reverse order
-    ~batch_scratch() {
-        while (!buffers.empty()) {
-            buffers.pop_back();
-        }
-    }
-
-    buffer take(ggml_cuda_pool & pool, const size_t size) {
-        const buffer * best = nullptr;
-        for (const buffer & b : buffers) {
-            if (b.use_count() == 1 && b->actual_size >= size && (!best || b->actual_size < (*best)->actual_size)) {
-                best = &b;
-            }
-        }
-        if (best) {
-            return *best;
-        }
-        while (!buffers.empty() && buffers.back().use_count() == 1) {
-            buffers.pop_back();  // outgrown
-        }
-        return buffers.emplace_back(std::make_shared<ggml_cuda_pool_alloc<char>>(pool, size));
-    }
-
-  private:
-    std::vector<buffer> buffers;
-};
-
 // A join that is still to be launched, with the scratch memory that it points into.
 struct batch_pending_join {
-    batch_join_args                    args = {};
-    std::vector<batch_scratch::buffer> held;
-    std::vector<batch_scratch::buffer> routes;
+    batch_join_args       args = {};
+    batch_scratch::holder held;
+    batch_scratch::holder routes;
 };
 
 static batch_operand batch_floats(const ggml_tensor * x, const int64_t rows_of_token) {
@@ -83,16 +75,36 @@ static batch_operand batch_floats(const ggml_tensor * x, const int64_t rows_of_t
     return operand;
 }
 
+// All the heads of a token as one vector.
+static batch_operand batch_tokens(const ggml_tensor * x) {
+    return batch_floats(x, 1);
+}
+
 class ggml_cuda_batch_products::runner {
   public:
     runner(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const batch_choice & choice) :
         ctx(ctx), choice(choice), nodes(cgraph->nodes),
-        match{ cgraph, [&choice](const ggml_tensor * node) { return choice.takes(node); } } {}
+        match{ cgraph, [&choice](const ggml_tensor * node) { return choice.takes(node); } }, scratch(ctx),
+        attention(ctx, scratch) {}
 
     // Returns the next node that is still to be computed.
     int run(const int i, const int end) {
         match.end = end;
 
+        if (passed.erase(nodes[i])) {
+            ggml_cuda_overlap_barred = true;
+            return i + 1;
+        }
+        if (batch_attention::has_many_tokens(nodes[i]) && batch_attention_news.note(attention.obstacle(nodes[i]))) {
+            attention.run(nodes[i]);
+            return i + 1;
+        }
+        if (nodes[i]->op == GGML_OP_CONCAT) {
+            return run_convolution(i);
+        }
+        if (batch_is_long_net(nodes[i])) {
+            return run_recurrence(i);
+        }
         if (nodes[i]->op == GGML_OP_RMS_NORM) {
             return run_norm(i);
         }
@@ -100,7 +112,7 @@ class ggml_cuda_batch_products::runner {
             return run_product(i);
         }
         if (batch_choice::has_many_tokens(nodes[i]) && nodes[i]->src[0]->op == GGML_OP_NONE) {
-            batch_note_obstacle("no product so far had a type, a shape and enough tokens for them");
+            batch_products_news.note("no product so far had a type, a shape and enough tokens for them");
         }
         return i;
     }
@@ -115,18 +127,57 @@ class ggml_cuda_batch_products::runner {
     batch_matcher match;
     batch_scratch scratch;
 
+    batch_attention                         attention;
+    std::optional<batch_delta_net>          net;     // between its convolution and its recurrence
+    std::unordered_set<const ggml_tensor *> passed;  // later nodes that need not be computed
+
     // For each product that has been launched, the join that would read its sums.
     std::unordered_map<const ggml_tensor *, join> waiting;
 
-    template <typename T>
-    T * take(std::vector<batch_scratch::buffer> & held, const size_t count) {
-        return (T *) held.emplace_back(scratch.take(ctx.pool(), count * sizeof(T)))->get();
+    // Begins a delta net, unless the node belongs to none.
+    int run_convolution(const int i) {
+        const batch_net found = net ? batch_net{} : match.net(i);
+        if (!found.node || !batch_delta_net_news.note(batch_delta_net::obstacle(found))) {
+            return i;
+        }
+        net.emplace(ctx, scratch, found);
+        passed.insert(found.passed.begin(), found.passed.end());
+        return i + 1;
+    }
+
+    int run_recurrence(const int i) {
+        if (!net || net->net.node != nodes[i]) {
+            batch_delta_net_news.note("it has no kernel for this kind of delta net");
+            return i;
+        }
+        net->finish(ctx, scratch);
+        net.reset();
+        return i + 1;
+    }
+
+    int run_gated_norm(const int i) {
+        const batch_gated_norm norm = match.gated_norm(i);
+        if (!norm.x || (norm.product && waiting.count(norm.product) == 0)) {
+            return i;
+        }
+        join j;
+        if (norm.product) {
+            j = waiting.extract(norm.product).mapped();
+        } else {
+            j.args.x = batch_tokens(norm.gate);
+        }
+        j.args.up        = batch_tokens(norm.x);
+        j.args.glu       = GGML_GLU_OP_SWIGLU;
+        j.args.head_gain = (const float *) norm.gain->data;
+        j.args.head_eps  = norm.eps;
+        feed(j, norm.readers, norm.next, nullptr);
+        return norm.next;
     }
 
     int run_norm(const int i) {
         const batch_norm norm = match.norm(i);
         if (!norm.x) {
-            return i;
+            return run_gated_norm(i);
         }
         join j;
         j.args.x = batch_floats(norm.x, norm.x->ne[1]);
@@ -250,7 +301,7 @@ class ggml_cuda_batch_products::runner {
         const int groups = choice.groups(product);
         const int places = groups * args.group_places;
 
-        args.routes.vector_of_place = take<int>(j.routes, places + args.vectors + groups + 1);
+        args.routes.vector_of_place = scratch.take<int>(j.routes, places + args.vectors + groups + 1);
         args.routes.place_of_vector = args.routes.vector_of_place + places;
         args.routes.expert_of_group = args.routes.place_of_vector + args.vectors;
         args.routes.groups          = args.routes.expert_of_group + groups;
@@ -266,12 +317,12 @@ class ggml_cuda_batch_products::runner {
         const size_t        columns = GGML_PAD(first->src[0]->ne[0], BATCH_COLUMNS);
         const size_t        bytes   = choice.input_size(first);
 
-        std::vector<batch_scratch::buffer> input_held;
+        batch_scratch::holder input_held;
 
         j.args.width        = first->src[0]->ne[0];
         j.args.group_places = init_fastdiv_values(places);
         j.args.input =
-            (char *) GGML_PAD(uintptr_t(take<char>(input_held, bytes + BATCH_INPUT_ALIGN)), BATCH_INPUT_ALIGN);
+            (char *) GGML_PAD(uintptr_t(scratch.take<char>(input_held, bytes + BATCH_INPUT_ALIGN)), BATCH_INPUT_ALIGN);
 
         join result;  // what all the products' joins have in common
         result.args.routes = j.args.routes;
@@ -282,7 +333,7 @@ class ggml_cuda_batch_products::runner {
             x.pieces     = columns / BATCH_NORM_COLUMNS;
             x.per_column = 1.0f / j.args.width;
             x.eps        = norm->eps;
-            x.squares = j.args.squares = take<float>(result.held, ggml_nrows(first) * x.pieces);
+            x.squares = j.args.squares = scratch.take<float>(result.held, ggml_nrows(first) * x.pieces);
             j.args.gain                = (const float *) norm->gain->data;
         }
         batch_launch_join(ctx, j.args, ggml_nrows(first));
@@ -328,15 +379,16 @@ class ggml_cuda_batch_products::runner {
             tiling.row_tiles += GGML_PAD(weights->ne[1], kernel.tile_rows) / kernel.tile_rows;
         }
         tiling.workers = std::min(choice.workers, tiling.groups * tiling.row_tiles * tiling.tile_units);
-        args.spill     = take<float>(result.held, size_t(tiling.workers) * kernel.places * kernel.tile_rows);
+        args.spill     = scratch.take<float>(result.held, size_t(tiling.workers) * kernel.places * kernel.tile_rows);
 
         for (size_t m = 0; m < products.size(); ++m) {
             const ggml_tensor * product = nodes[products[m]];
 
             join & j = waiting[product] = result;
 
-            args.matrices[m].sums = match.writable(products[m], next) ? (float *) product->data :
-                                                                        take<float>(j.held, ggml_nelements(product));
+            args.matrices[m].sums = match.writable(products[m], next) ?
+                                        (float *) product->data :
+                                        scratch.take<float>(j.held, ggml_nelements(product));
 
             batch_operand & x = j.args.x;
             x.values          = args.matrices[m].sums;
@@ -347,7 +399,7 @@ class ggml_cuda_batch_products::runner {
             x.first_tile      = args.matrices[m].first_tile;
         }
         kernel.launch(ctx, args);
-        batch_state = BATCH_ON;
+        batch_products_news.note(nullptr);
     }
 };
 
@@ -355,10 +407,16 @@ ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context & c
                                                    const bool enabled) {
     const batch_choice & choice = batch_choice::of(ctx.device);
 
+    const auto has_many_tokens = [&](const ggml_tensor * node) {
+        return batch_is_long_net(node) ||
+               (!choice.obstacle && (batch_choice::has_many_tokens(node) || batch_attention::has_many_tokens(node)));
+    };
+
     if (choice.obstacle || !enabled) {
-        batch_note_obstacle(choice.obstacle ? choice.obstacle :
-                                              "GGML_CUDA_DISABLE_FUSION or GGML_CUDA_GRAPH_OPT is set");
-    } else if (std::any_of(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, batch_choice::has_many_tokens)) {
+        batch_products_news.note(choice.obstacle ? choice.obstacle :
+                                                   "GGML_CUDA_DISABLE_FUSION or GGML_CUDA_GRAPH_OPT is set");
+    }
+    if (enabled && choice.usable && std::any_of(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, has_many_tokens)) {
         impl = std::make_unique<runner>(ctx, cgraph, choice);
     }
 }
@@ -379,7 +437,7 @@ class ggml_cuda_batch_products::runner {
 };
 
 ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context &, const ggml_cgraph *, bool) {
-    batch_note_obstacle("they need a build with CUDA 12.4 or later");
+    batch_products_news.note("they need a build with CUDA 12.4 or later");
 }
 
 #endif  // GGML_CUDA_USE_BATCH_PRODUCTS

@@ -14,6 +14,11 @@ static __device__ __forceinline__ void batch_add(float4 & sum, const float4 x) {
     sum = make_float4(sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w);
 }
 
+// Of a whole warp.
+static __device__ __forceinline__ float batch_squares(const float4 x) {
+    return warp_reduce_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w);
+}
+
 // Where a thread finds its four values of an operand.
 struct batch_parts {
     const float * first;
@@ -126,7 +131,13 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, 6)
     if (args.routes.groups) {
         ggml_cuda_pdl_sync();
     }
-    const int         place = args.routes.groups ? args.routes.place_of_vector[vector] : vector;
+    const int place = args.routes.groups ? args.routes.place_of_vector[vector] : vector;
+    if (place < 0) {
+        if (args.dst && column < args.width) {
+            *(float4 *) (args.dst + size_t(vector) * args.width + column) = {};
+        }
+        return;
+    }
     const batch_parts parts(args.x, args.routes, vector, place, column);
 
     ggml_cuda_pdl_sync();
@@ -139,7 +150,14 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, 6)
     float4 x = batch_read(args, args.x, parts, place, column);
     if (args.up.values) {
         const batch_parts up_parts(args.up, args.routes, vector, place, column);
-        const float4      up = batch_read(args, args.up, up_parts, place, column);
+
+        float4 up = batch_read(args, args.up, up_parts, place, column);
+        if (args.head_gain) {
+            const float4 g = ((const float4 *) args.head_gain)[threadIdx.x % WARP_SIZE];
+            const float  f = rsqrtf(batch_squares(up) / BATCH_NORM_COLUMNS + args.head_eps);
+
+            up = make_float4(f * up.x * g.x, f * up.y * g.y, f * up.z * g.z, f * up.w * g.w);
+        }
 
         x.x = ggml_cuda_op_glu_single(args.glu, x.x, up.x, args.limit);
         x.y = ggml_cuda_op_glu_single(args.glu, x.y, up.y, args.limit);
@@ -150,7 +168,7 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, 6)
         *(float4 *) (args.dst + size_t(vector) * args.width + column) = x;
     }
     if (args.gain) {
-        const float squares = warp_reduce_sum(x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w);
+        const float squares = batch_squares(x);
         if (threadIdx.x % WARP_SIZE == 0) {
             args.squares[vector * (padded / BATCH_NORM_COLUMNS) + column / BATCH_NORM_COLUMNS] = squares;
         }
@@ -177,8 +195,12 @@ static __device__ __forceinline__ void batch_number_vectors(const batch_route_ar
 
     for (int first = begin; first < min(begin + run, args.vectors); first += WARP_SIZE) {
         const int  vector = first + lane;
-        const bool exists = vector < args.vectors;
-        const int  expert = exists ? args.ids[vector / args.choices * args.token_stride + vector % args.choices] : -1;
+        const bool listed = vector < args.vectors;
+        const int  expert = listed ? args.ids[vector / args.choices * args.token_stride + vector % args.choices] : -1;
+        const bool exists = unsigned(expert) < unsigned(args.experts);
+        if (listed && !exists) {
+            args.routes.place_of_vector[vector] = -1;
+        }
 
         const unsigned alike  = __match_any_sync(0xFFFFFFFF, expert);
         const int      number = exists ? counts[expert] + __popc(alike & ((1u << lane) - 1)) : 0;

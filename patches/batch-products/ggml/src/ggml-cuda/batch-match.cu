@@ -4,14 +4,11 @@
 
 #include <algorithm>
 
-// How far ahead the readers of an input are looked for. A layer has fewer nodes.
-constexpr int BATCH_LOOK_AHEAD = 128;
-
 static const ggml_tensor * batch_root(const ggml_tensor * t) {
     return t->view_src ? t->view_src : t;
 }
 
-static bool batch_computes(const ggml_tensor * node) {
+bool batch_computes(const ggml_tensor * node) {
     return (node->flags & GGML_TENSOR_FLAG_COMPUTE) && !ggml_op_is_empty(node->op) && !ggml_is_empty(node);
 }
 
@@ -19,8 +16,7 @@ static bool batch_is_adjacent_floats(const ggml_tensor * t) {
     return batch_is_floats(t) && ggml_is_contiguous(t);
 }
 
-// A node that gets memory of its own for its floats.
-static bool batch_is_result(const ggml_tensor * node, const ggml_op op) {
+bool batch_is_result(const ggml_tensor * node, const ggml_op op) {
     return node && node->op == op && !node->view_src && batch_is_adjacent_floats(node);
 }
 

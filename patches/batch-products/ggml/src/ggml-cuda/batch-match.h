@@ -7,6 +7,13 @@
 #include <functional>
 #include <vector>
 
+// How far ahead the readers of an input are looked for. A layer has fewer nodes.
+constexpr int BATCH_LOOK_AHEAD = 128;
+
+constexpr int BATCH_NET_HEAD          = 128;
+constexpr int BATCH_NET_TAPS          = 4;
+constexpr int BATCH_NET_FEWEST_TOKENS = 16;  // of a sequence
+
 // The result of a product, with the sum that follows it if there is one.
 struct batch_sum {
     const ggml_tensor * product = nullptr;
@@ -38,6 +45,22 @@ struct batch_norm {
     int next = 0;
 };
 
+// The same for each head, times the SiLU of a gate.
+struct batch_gated_norm : batch_norm {
+    const ggml_tensor * gate    = nullptr;
+    const ggml_tensor * product = nullptr;  // that is the gate, if it lies among these nodes
+};
+
+// A gated delta net, from the node that joins its input to the tokens before.
+struct batch_net {
+    const ggml_tensor * node   = nullptr;  // null if there is none
+    const ggml_tensor * joined = nullptr;
+    const ggml_tensor * taps   = nullptr;
+    const ggml_tensor * cache  = nullptr;  // optional: where the states go
+
+    std::vector<const ggml_tensor *> passed;  // the nodes that need not be computed
+};
+
 struct batch_matcher {
     const ggml_cgraph * cgraph;
 
@@ -61,6 +84,9 @@ struct batch_matcher {
     batch_glu  glu(const batch_sum & first) const;
     batch_norm norm(int i) const;
 
+    batch_net        net(int i) const;
+    batch_gated_norm gated_norm(int i) const;
+
   private:
     // Whether t has this many readers, and none outside the graph.
     bool inner(const ggml_tensor * t, int uses = 1) const;
@@ -71,6 +97,15 @@ struct batch_matcher {
     // The column at which this view of some columns of t begins, or -1.
     int column_of(const ggml_tensor * view, const ggml_tensor * t) const;
 };
+
+bool batch_computes(const ggml_tensor * node);
+
+// A node that gets memory of its own for its floats.
+bool batch_is_result(const ggml_tensor * node, ggml_op op);
+
+inline bool batch_is_long_net(const ggml_tensor * node) {
+    return node->op == GGML_OP_GATED_DELTA_NET && node->src[2]->ne[2] >= BATCH_NET_FEWEST_TOKENS;
+}
 
 // Rows of floats that can be read 16 bytes at a time.
 bool batch_is_floats(const ggml_tensor * t);
