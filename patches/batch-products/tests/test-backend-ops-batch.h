@@ -42,6 +42,14 @@ struct test_batch_products : public test_batch {
             }
             return ggml_sqr(ctx, results.back());
         }
+        if (pattern == "router") {
+            check(bias(ctx, product(ctx, GGML_TYPE_F32, x, 33)));
+            return product(ctx, GGML_TYPE_F32, x, 6);
+        }
+        if (pattern == "merged") {
+            ggml_tensor * both = bias(ctx, product(ctx, type, x, 2 * nrows));
+            return product(ctx, type, ggml_swiglu_swapped(ctx, both), 36);
+        }
         if (pattern == "halves") {
             ggml_tensor * both = bias(ctx, product(ctx, type, x, 2 * nrows));
             return ggml_sqr(ctx, ggml_swiglu_swapped(ctx, both));
@@ -110,7 +118,76 @@ struct test_batch_experts : public test_batch {
             x = glu(ctx, pattern == "biased" ? GGML_GLU_OP_SWIGLU_OAI : GGML_GLU_OP_SWIGLU, experts(x, nrows),
                     experts(x, nrows));
         }
-        return ggml_scale(ctx, experts(x, 132), 0.5f);
+        if (pattern == "plain") {
+            return ggml_scale(ctx, experts(x, 132), 0.5f);
+        }
+
+        const int64_t width = 1088;
+
+        x = expand(ggml_mul(ctx, experts(x, width), uniform(ctx, GGML_TYPE_F32, { 1, n_used, n_tokens })));
+
+        ggml_tensor * sum = nullptr;
+        for (int64_t i = 0; i < n_used; ++i) {
+            ggml_tensor * choice = ggml_view_2d(ctx, x, width, n_tokens, x->nb[2], i * x->nb[1]);
+            sum                  = sum ? ggml_add(ctx, sum, choice) : choice;
+        }
+        if (pattern == "merged") {
+            ggml_tensor * input = floats(ctx, ncols);
+            ggml_tensor * gate  = ggml_sigmoid(ctx, product(ctx, GGML_TYPE_F32, input, 1));
+            sum                 = ggml_add(ctx, sum, ggml_mul(ctx, product(ctx, type, input, width), gate));
+        }
+        sum = check(ggml_add(ctx, sum, floats(ctx, width, 0.3f)));
+        return product(ctx, GGML_TYPE_Q8_0, norm(ctx, sum), 36);
+    }
+};
+
+// Q is normed and rotated, and K only rotated. A gate lies between the heads of Q, if they are partly rotated.
+struct test_batch_heads : public test_step {
+    const int     mode;
+    const int64_t head_size;
+    const int64_t n_dims;
+    const int64_t n_tokens;
+
+    test_batch_heads(int mode, int64_t head_size, int64_t n_dims, int64_t n_tokens) :
+        mode(mode), head_size(head_size), n_dims(n_dims), n_tokens(n_tokens) {}
+
+    std::string op_desc(ggml_tensor *) override { return "BATCH_HEADS"; }
+
+    std::string vars() override { return VARS_TO_STR4(mode, head_size, n_dims, n_tokens); }
+
+    ggml_tensor * build_step(ggml_context * ctx) override {
+        const int64_t n_heads = 19;
+        const bool    gated   = n_dims < head_size;
+
+        std::vector<int32_t> positions(n_tokens * (mode & GGML_ROPE_TYPE_MROPE ? 4 : 1));
+        std::iota(positions.begin(), positions.end(), 300);
+        ggml_tensor * pos = exact(ctx, GGML_TYPE_I32, { int64_t(positions.size()) }, positions);
+
+        const auto rope = [&](ggml_tensor * t) {
+            int sections[4] = { int(n_dims / 4 - 3), int(n_dims / 8 + 2), int(n_dims / 8 + 1), 0 };
+            return mode & GGML_ROPE_TYPE_MROPE ?
+                       ggml_rope_multi(ctx, t, pos, nullptr, n_dims, sections, mode, 0, 1e4f, 1.0f, 0.0f, 1.0f, 0, 0) :
+                       ggml_rope_ext(ctx, t, pos, uniform(ctx, GGML_TYPE_F32, { n_dims / 2 }, 0.9f, 1.1f), n_dims, mode,
+                                     4096, 1e4f, 0.25f, 1.0f, 1.0f, 32.0f, 1.0f);
+        };
+
+        ggml_tensor * x = norm(ctx, uniform(ctx, GGML_TYPE_F32, { 768, n_tokens }));
+        ggml_tensor * q = product(ctx, GGML_TYPE_Q4_0, x, (1 + gated) * n_heads * head_size);
+        ggml_tensor * k = bias(ctx, product(ctx, GGML_TYPE_Q4_0, x, 3 * head_size));
+
+        const auto half = [&](const int i) {
+            return ggml_view_3d(ctx, q, head_size, n_heads, n_tokens, q->nb[1] / n_heads, q->nb[1],
+                                i * head_size * sizeof(float));
+        };
+        ggml_tensor * out =
+            check(rope(norm(ctx, gated ? half(0) : ggml_reshape_3d(ctx, q, head_size, n_heads, n_tokens))));
+        check(rope(ggml_reshape_3d(ctx, k, head_size, 3, n_tokens)));
+
+        out = ggml_reshape_2d(ctx, out, n_heads * head_size, n_tokens);
+        if (gated) {
+            out = ggml_mul(ctx, out, ggml_sigmoid(ctx, ggml_cont_2d(ctx, half(1), n_heads * head_size, n_tokens)));
+        }
+        return product(ctx, GGML_TYPE_Q4_0, out, 36);
     }
 };
 
@@ -237,6 +314,10 @@ struct test_batch_delta_net : public test_step {
 
 static void add_batch_prompt_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     for (const int64_t head_size : { 64, 128, 256 }) {
+        for (const int mode : { GGML_ROPE_TYPE_NORMAL, GGML_ROPE_TYPE_NEOX, GGML_ROPE_TYPE_IMROPE }) {
+            cases.emplace_back(new test_batch_heads(mode, head_size, head_size, 13));
+            cases.emplace_back(new test_batch_heads(mode, head_size, 32, mode == GGML_ROPE_TYPE_NEOX ? 259 : 21));
+        }
         for (const char * mask : { "causal", "window", "streams", "capped" }) {
             cases.emplace_back(new test_batch_attention(mask, GGML_TYPE_F16, head_size, 6, 67, 1280, 1));
             cases.emplace_back(new test_batch_attention(mask, GGML_TYPE_F16, head_size, 1, 141, 512, 2));
@@ -266,12 +347,18 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
         }
         cases.emplace_back(new test_batch_products("layers", type, odd, odd - 512, 11));
         cases.emplace_back(new test_batch_products("beyond half", type, odd, 68, 19));
-        cases.emplace_back(new test_batch_experts("plain", type, odd - 512, odd - 512, 23, 7, 3));
+        cases.emplace_back(new test_batch_experts("plain", type, odd, odd - 512, 23, 7, 3));
     }
     add_batch_prompt_cases(cases);
+
+    // enough tiles for the products to add their own parts, and enough vectors for the joins to take whole ones
+    cases.emplace_back(new test_batch_products("layers", GGML_TYPE_Q4_0, 2368, 5952, 301));
+    cases.emplace_back(new test_batch_products("merged", GGML_TYPE_Q8_0, 832, 17088, 21));
+    cases.emplace_back(new test_batch_products("qkv", GGML_TYPE_Q4_K, 768, 11500, 301));
+
     for (const int64_t n_tokens : { 7, 29, 131 }) {
         cases.emplace_back(new test_batch_experts("skipping", GGML_TYPE_Q4_0, 320, 192, n_tokens, 9, 3));
-        for (const char * pattern : { "strided", "changed input", "shared norm", "halves" }) {
+        for (const char * pattern : { "strided", "changed input", "shared norm", "halves", "router" }) {
             cases.emplace_back(new test_batch_products(pattern, GGML_TYPE_Q4_K, 1280, 268, n_tokens));
         }
 

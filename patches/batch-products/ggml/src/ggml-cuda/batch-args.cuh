@@ -4,6 +4,8 @@
 //
 //   floats --join--> input --product--> parts of sums --join--> floats, or the next input, or both
 //
+// A product with enough tiles adds its parts itself. If it is a gate and its up, it then writes the next input too.
+//
 // A vector is one row of src1: a token, or for experts one of a token's choices. Each has a place in the input.
 
 #include "common.cuh"
@@ -18,13 +20,14 @@
 
 #include "early-launch.cuh"
 
-constexpr int BATCH_COLUMNS      = 256;    // of a unit of work
-constexpr int BATCH_SLAB_COLUMNS = 64;     // the input has 128 bytes of each place together
-constexpr int BATCH_NORM_COLUMNS = 128;    // that share one sum of squares
-constexpr int BATCH_INPUT_ALIGN  = 16384;  // compute-sanitizer refuses a bulk copy across two mappings of the pool
-constexpr int BATCH_MAX_MATRICES = 4;
-constexpr int BATCH_MAX_EXPERTS  = 512;
-constexpr int BATCH_MAX_ROUTED   = 65535;  // vectors
+constexpr int BATCH_COLUMNS          = 256;    // of a unit of work
+constexpr int BATCH_SLAB_COLUMNS     = 64;     // the input has 128 bytes of each place together
+constexpr int BATCH_INPUT_ALIGN      = 16384;  // compute-sanitizer refuses a bulk copy across two mappings of the pool
+constexpr int BATCH_MAX_MATRICES     = 4;
+constexpr int BATCH_MAX_WEIGHT_SLOTS = 4;
+constexpr int BATCH_MAX_WARPS        = 16;
+constexpr int BATCH_MAX_EXPERTS      = 512;
+constexpr int BATCH_MAX_ROUTED       = 65535;  // vectors
 
 // Those with a decoder in batch-types.cuh.
 // clang-format off
@@ -39,7 +42,8 @@ struct batch_routes {
     int * groups;
     int * expert_of_group;
     int * vector_of_place;  // -1 for padding
-    int * place_of_vector;  // -1 if it chose no expert, and then its result is 0
+    int * place_of_vector;  // both -1 if it chose no expert, and then its result is 0
+    int * expert_of_vector;
 };
 
 // A tile is tile_rows rows for one group of places, and a unit is BATCH_COLUMNS columns of it. The units are numbered
@@ -51,7 +55,7 @@ struct batch_routes {
 //                          sums spill 2  (spill 3 is empty)
 //
 // The worker that begins a tile writes to the matrix's sums. One that begins within a tile writes that part to its own
-// spill. The join adds the parts in the order of the workers, so the same input gives the same bits.
+// spill. The parts are added in the order of the workers, so the same input gives the same bits.
 struct batch_tiling {
     uint3 tile_rows;  // both for fastdiv
     uint3 group_places;
@@ -64,7 +68,45 @@ struct batch_tiling {
         return (routes.groups ? *routes.groups : groups) * row_tiles * tile_units;
     }
 
-    __device__ int share(const int units) const { return unsigned(units + workers - 1) / unsigned(workers); }
+    __host__ __device__ int share(const int units) const { return unsigned(units + workers - 1) / unsigned(workers); }
+};
+
+// A norm whose factor is applied only to the sums of a product.
+struct batch_late_norm {
+    float * squares;  // [piece][place], or null if there is no norm
+    int     pieces;
+    int     places;
+    float   per_column;
+    float   eps;
+
+    __device__ float factor(const int place) const {
+        float sum = 0.0f;
+#pragma unroll 4
+        for (int i = 0; i < pieces; ++i) {
+            sum += squares[i * places + place];
+        }
+        return squares ? rsqrtf(sum * per_column + eps) : 1.0f;
+    }
+};
+
+// All the GLUs are this function.
+struct batch_activation {
+    float limit  = INFINITY;
+    float shift  = 0.0f;
+    float linear = 1.0f;
+    float cubic  = 0.0f;
+
+    __device__ float operator()(const float gate, const float up) const {
+        // a limit must not hide a NaN
+        const float g = gate > limit ? limit : gate;
+        const float u = fabsf(up) > limit ? copysignf(limit, up) : up;
+        return (u + shift) * (g / (1.0f + expf(-g * (linear + cubic * g * g))));
+    }
+};
+
+struct batch_addend {
+    const float * values;  // optional
+    int           stride;  // from one vector or expert to the next
 };
 
 struct batch_matrix {
@@ -83,6 +125,18 @@ struct batch_product_args {
     const char * input;  // [group][slab][place][64 bfloat16], see batch_input_offset
     float *      spill;  // [worker][place in the group][row in the tile]
 
+    // With these flags, which are 0 between launches, the product adds its parts and applies the norm.
+    int *           spilled;  // [worker][warp]
+    batch_late_norm norm;
+
+    // With this, there is one matrix of gates. A warp has 8 of its rows and 8 of up, and writes their GLU.
+    char *           next_input;
+    batch_addend     biases[2];
+    batch_activation activation;
+
+    int64_t lower_bytes;   // from a warp's first row to its ninth
+    int     weight_slots;  // at most
+
     int  vectors;
     int  columns;
     int  row_bytes;
@@ -94,56 +148,81 @@ static __device__ __forceinline__ int batch_input_offset(const int place, const 
     return 128 * place + 16 * (piece ^ place % 8);
 }
 
-// A value that the join reads: floats, or the parts of a product.
+// Where in an input a place has the slab with this column.
+static __device__ __forceinline__ size_t batch_slab_offset(const int group, const int places, const int width,
+                                                           const int column) {
+    const int slabs = GGML_PAD(width, BATCH_COLUMNS) / BATCH_SLAB_COLUMNS;
+    return size_t(group * slabs + column / BATCH_SLAB_COLUMNS) * (128 * places);
+}
+
+// A value that is read between two products: floats, or the parts of a product.
 struct batch_operand {
     const float * values;  // vector v starts at (v % inner) * inner_stride + (v / inner) * outer_stride
     uint3         inner;
     size_t        inner_stride;
     size_t        outer_stride;
 
-    const float * spill;  // null for floats
+    const float * spill;  // null if the values are whole
     batch_tiling  tiling;
+    uint3         share;
     int           first_tile;
     int           first_row;  // of the matrix, for a view of its result
 
-    const float * squares;  // if the product's input is still to be normed: [vector][pieces]
-    int           pieces;
-    float         per_column;
-    float         eps;
-
-    const float * addend;  // optional
-    size_t        addend_stride;
-    bool          addend_by_expert;
+    batch_late_norm norm;
+    batch_addend    addend;
+    const int *     experts;  // optional: of each vector, which then choose the addend
 };
 
+// In the order of the work. All but x and the width is optional.
 struct batch_join_args {
     batch_operand x;
-    batch_operand up;  // if it has values, x is the gate of a GLU
-    ggml_glu_op   glu;
-    float         limit;
-    const float * head_gain;  // optional: up is normed first, in heads of BATCH_NORM_COLUMNS
-    float         head_eps;
+    int           width;
 
-    float * dst;  // optional: [vector][width]
+    // If x has so many vectors for each of the join's, it is their sum with these weights.
+    const float * weights;
+    int           choices;
 
-    char *        input;  // optional
-    const float * gain;   // optional: the input is x * gain, and the norm's factor is left to the product's join
-    float *       squares;
-    uint3         group_places;
+    // x is a gate for up, which may first be normed in heads of 128.
+    batch_operand    up;
+    batch_activation activation;
+    const float *    head_gain;
+    float            head_eps;
 
-    batch_routes routes;
-    int          width;
-    bool         in_place;  // all that there is to do is to add the spills to dst
+    // Or x is in heads that lie this much apart, and up is multiplied only by its sigmoid.
+    int   gate_gap;
+    uint3 gate_head;
+
+    const float * gates;  // of each vector: x is multiplied by the sigmoid
+    batch_addend  addends[2];
+
+    float * dst;       // [vector][width]
+    bool    in_place;  // all that there is to do is to add the spills to dst, or to clear a vector with no expert
+
+    const float *   gain;  // the input is x * gain, and the norm's factor is left for later
+    batch_late_norm norm;
+    char *          input;
+    const int *     place_of_vector;
+    uint3           group_places;
 };
 
 struct batch_route_args {
     const int32_t * ids;
     size_t          token_stride;
-    int             choices;  // of a token
+    uint3           choices;  // of a token
     int             vectors;
     int             experts;
     int             group_places;
     batch_routes    routes;
+};
+
+struct batch_floats_args {
+    const float * weights;
+    const float * x;
+    const float * bias;  // optional
+    float *       dst;
+    int           columns;
+    int           rows;
+    int           vectors;
 };
 
 // One of the product kernels.
@@ -152,7 +231,7 @@ struct batch_kernel {
     int tile_rows;
     int align;  // that the rows need
 
-    void (*launch)(ggml_backend_cuda_context & ctx, const batch_product_args & args);
+    void (*launch)(ggml_backend_cuda_context & ctx, batch_product_args args);
 };
 
 // Those for a type, from the fewest places to the most. There are none if it has no decoder.
@@ -162,7 +241,11 @@ const std::vector<batch_kernel> & batch_portable_kernels(ggml_type type);
 // Whether this build has the Hopper kernels for the current device.
 bool batch_hopper_available();
 
+// The pieces into which a join cuts each vector.
+int batch_join_pieces(int width, int vectors);
+
 void batch_launch_join(ggml_backend_cuda_context & ctx, const batch_join_args & args, int vectors);
+void batch_launch_floats(ggml_backend_cuda_context & ctx, const batch_floats_args & args);
 void batch_launch_route(ggml_backend_cuda_context & ctx, const batch_route_args & args);
 
 #endif  // GGML_CUDA_USE_BATCH_PRODUCTS

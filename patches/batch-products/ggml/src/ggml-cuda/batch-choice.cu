@@ -8,8 +8,8 @@
 
 #ifdef GGML_CUDA_USE_BATCH_PRODUCTS
 
-// Fewer are done by matrix-vector products.
-constexpr int BATCH_FEWEST_TOKENS = 5;
+// Of a product of floats: the results that one kernel without tensor cores does faster than a library.
+constexpr int BATCH_MOST_FLOAT_RESULTS = 8192;
 
 // From here on the portable kernels clearly beat upstream's on Hopper, as they should on an A100 or a B200. The other
 // cards run 16-bit products at a quarter of their 8-bit rate, or are not known to do better.
@@ -94,6 +94,31 @@ bool batch_choice::takes(const ggml_tensor * node) const {
     return plain && rows_fit && experts_fit && batch_is_floats(x) && batch_is_floats(node) && ggml_is_contiguous(node);
 }
 
+bool batch_choice::takes_floats(const ggml_tensor * node) const {
+    return !obstacle && batch_is_float_product(node) && batch_tokens(node) >= fewest_tokens &&
+           ggml_nelements(node) <= BATCH_MOST_FLOAT_RESULTS && node->src[0]->ne[0] >= 1024;
+}
+
+static int batch_try(const char * name, const int usual) {
+    return getenv(name) ? atoi(getenv(name)) : usual;
+}
+
+// With fewer tiles than workers, a tile's parts all end at once, and a join adds them sooner.
+bool batch_choice::completes(const ggml_tensor * node, const int tiles, const bool gated) const {
+    static const int percent[2] = { batch_try("TRY_WHOLE", 100), batch_try("TRY_GATED", 100) };
+    return node->src[2] || 100.0 * tiles >= double(percent[gated]) * workers;
+}
+
+// With few places, a deep ring would delay the loads of the join that the product overlaps with.
+int batch_choice::weight_slots(const ggml_tensor * node) const {
+    static const int experts = batch_try("TRY_SLOTS", 0);
+    if (node->src[2] && experts) {
+        return experts;
+    }
+    const int places = kernel(node).places;
+    return places > 64 ? 4 : places > 48 ? 3 : 2;
+}
+
 int batch_choice::groups(const ggml_tensor * node) const {
     const int64_t vectors = ggml_nrows(node);
     const int64_t partial = std::min(vectors, node->src[0]->ne[2]);  // each expert's last
@@ -109,8 +134,9 @@ const batch_kernel & batch_choice::kernel(const ggml_tensor * node) const {
     const std::vector<batch_kernel> & all = kernels(node->src[0]->type);
 
     // Tokens are spread evenly over the fewest groups. Most experts should fit in one, although some get more.
-    const double each   = double(ggml_nrows(node)) / node->src[0]->ne[2];
-    const double wanted = node->src[2] ? each + 4 * sqrt(each) : each / ceil(each / all.back().places);
+    static const int spread = batch_try("TRY_SPREAD", 4);
+    const double     each   = double(ggml_nrows(node)) / node->src[0]->ne[2];
+    const double     wanted = node->src[2] ? each + spread * sqrt(each) : each / ceil(each / all.back().places);
 
     return *std::find_if(all.begin(), all.end() - 1, [&](const batch_kernel & k) { return k.places >= wanted; });
 }

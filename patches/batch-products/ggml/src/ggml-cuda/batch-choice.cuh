@@ -22,6 +22,14 @@ class batch_choice {
 
     bool takes(const ggml_tensor * node) const;
 
+    // Whether it is a product of floats that is too small for upstream's kernels to be fast.
+    bool takes_floats(const ggml_tensor * node) const;
+
+    // Whether a launch of so many tiles adds its parts itself.
+    bool completes(const ggml_tensor * node, int tiles, bool gated) const;
+
+    int weight_slots(const ggml_tensor * node) const;
+
     // All the products that read one input get the same number of places.
     const batch_kernel & kernel(const ggml_tensor * node) const;
 

@@ -114,12 +114,8 @@ batch_gated_norm batch_matcher::gated_norm(int i) const {
     };
 
     const ggml_tensor * scaled = upcoming(++i);
-    if (x->ne[0] != BATCH_NET_HEAD || !has_tokens(x) || !follows(norm, GGML_OP_RMS_NORM) || !inner(norm) ||
-        !follows(scaled, GGML_OP_MUL) || scaled->src[0] != norm || !inner(scaled)) {
-        return {};
-    }
-    const ggml_tensor * gain = scaled->src[1];
-    if (!batch_is_floats(gain) || gain->ne[0] != x->ne[0] || ggml_nrows(gain) != 1) {
+    if (x->ne[0] != BATCH_NET_HEAD || !has_tokens(x) || !follows(norm, GGML_OP_RMS_NORM) ||
+        !applies_gain(scaled, norm) || !inner(scaled)) {
         return {};
     }
 
@@ -150,5 +146,5 @@ batch_gated_norm batch_matcher::gated_norm(int i) const {
     if (found.empty()) {
         return {};
     }
-    return { { x, gain, ggml_get_op_params_f32(norm, 0), found, i }, gate, product };
+    return { { x, scaled->src[1], ggml_get_op_params_f32(norm, 0), found, i }, gate, product };
 }

@@ -25,6 +25,12 @@ bool batch_is_floats(const ggml_tensor * t) {
            (uintptr_t(t->data) | t->nb[1] | t->nb[2]) % 16 == 0;
 }
 
+bool batch_is_float_product(const ggml_tensor * node) {
+    return node->op == GGML_OP_MUL_MAT && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
+           ggml_get_op_params_i32(node, 1) == GGML_HINT_NONE && batch_is_adjacent_floats(node->src[0]) &&
+           node->src[0]->ne[2] == 1 && batch_is_adjacent_floats(node->src[1]) && ggml_nrows(node) <= UINT16_MAX;
+}
+
 bool batch_overlap(const ggml_tensor * a, const ggml_tensor * b) {
     // some ops use memory beyond their result
     const auto end_of = [](const ggml_tensor * t) {
@@ -117,16 +123,25 @@ batch_sum batch_matcher::sum(const int i) const {
         ggml_are_same_shape(add, product) && batch_is_adjacent_floats(add->src[1])) {
         return { product, add->src[1], add, at + 1 };
     }
-    if (batch_is_result(add, GGML_OP_ADD) && add->ne[0] == product->ne[0] && ggml_nrows(add) == ggml_nrows(product)) {
+
+    // the results of experts take an addend only by expert
+    return product->src[2] ? batch_sum{ product, nullptr, product, i + 1 } : plus(product, i + 1);
+}
+
+batch_sum batch_matcher::plus(const ggml_tensor * t, const int next) const {
+    int                 at  = next;
+    const ggml_tensor * add = upcoming(at);
+
+    if (batch_is_result(add, GGML_OP_ADD) && add->ne[0] == t->ne[0] && ggml_nrows(add) == ggml_nrows(t)) {
         for (int side = 0; side < 2; ++side) {
             const ggml_tensor * other = add->src[1 - side];
-            if (passes(product, add->src[side]) && batch_is_adjacent_floats(other) && other->ne[0] == add->ne[0] &&
+            if (passes(t, add->src[side]) && batch_is_adjacent_floats(other) && other->ne[0] == add->ne[0] &&
                 (ggml_nrows(other) == 1 || ggml_are_same_shape(other, add))) {
-                return { product, other, add, at + 1 };
+                return { t, other, add, at + 1 };
             }
         }
     }
-    return { product, nullptr, product, i + 1 };
+    return { t, nullptr, t, next };
 }
 
 int batch_matcher::column_of(const ggml_tensor * view, const ggml_tensor * t) const {
@@ -144,9 +159,8 @@ static bool batch_knows_glu(const ggml_tensor * node) {
         case GGML_GLU_OP_SWIGLU:
         case GGML_GLU_OP_GEGLU:
         case GGML_GLU_OP_SWIGLU_CLAMP:
-            return true;
         case GGML_GLU_OP_SWIGLU_OAI:
-            return ggml_get_op_params_f32(node, 2) == 1.702f && ggml_get_op_params_f32(node, 3) == 7.0f;
+            return true;
         default:
             return false;
     }
@@ -194,6 +208,11 @@ batch_glu batch_matcher::glu(const batch_sum & first) const {
     return {};
 }
 
+bool batch_matcher::applies_gain(const ggml_tensor * node, const ggml_tensor * x) const {
+    return node && node->op == GGML_OP_MUL && !node->view_src && node->src[0] == x && inner(x) &&
+           batch_is_floats(node->src[1]) && node->src[1]->ne[0] == x->ne[0] && ggml_nrows(node->src[1]) == 1;
+}
+
 batch_norm batch_matcher::norm(int i) const {
     const ggml_tensor * node = upcoming(i);
     if (!batch_is_result(node, GGML_OP_RMS_NORM) || !batch_is_floats(node->src[0])) {
@@ -201,12 +220,7 @@ batch_norm batch_matcher::norm(int i) const {
     }
 
     const ggml_tensor * mul = upcoming(++i);
-    if (!batch_is_result(mul, GGML_OP_MUL) || mul->src[0] != node || !inner(node)) {
-        return {};
-    }
-
-    const ggml_tensor * gain = mul->src[1];
-    if (!batch_is_floats(gain) || gain->ne[0] != node->ne[0] || ggml_nrows(gain) != 1) {
+    if (!applies_gain(mul, node)) {
         return {};
     }
 
@@ -214,5 +228,5 @@ batch_norm batch_matcher::norm(int i) const {
     if (found.empty()) {
         return {};
     }
-    return { node->src[0], gain, ggml_get_op_params_f32(node, 0), found, i + 1 };
+    return { node->src[0], mul->src[1], ggml_get_op_params_f32(node, 0), found, i + 1 };
 }

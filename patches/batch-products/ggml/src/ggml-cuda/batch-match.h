@@ -10,6 +10,9 @@
 // How far ahead the readers of an input are looked for. A layer has fewer nodes.
 constexpr int BATCH_LOOK_AHEAD = 128;
 
+// Fewer are done by matrix-vector products.
+constexpr int BATCH_FEWEST_TOKENS = 5;
+
 constexpr int BATCH_NET_HEAD          = 128;
 constexpr int BATCH_NET_TAPS          = 4;
 constexpr int BATCH_NET_FEWEST_TOKENS = 16;  // of a sequence
@@ -21,6 +24,18 @@ struct batch_sum {
     const ggml_tensor * result  = nullptr;
 
     int next = 0;  // the node after these
+};
+
+// A sum with all that is done to its rows afterwards, in this order.
+struct batch_tail {
+    batch_sum           sum;
+    const ggml_tensor * result = nullptr;
+
+    int next = 0;
+
+    const ggml_tensor * weights    = nullptr;  // with which a token's choices are added up
+    const ggml_tensor * gate       = nullptr;  // a product with one row, by whose sigmoid they are multiplied
+    const ggml_tensor * addends[2] = {};
 };
 
 struct batch_glu {
@@ -49,6 +64,26 @@ struct batch_norm {
 struct batch_gated_norm : batch_norm {
     const ggml_tensor * gate    = nullptr;
     const ggml_tensor * product = nullptr;  // that is the gate, if it lies among these nodes
+};
+
+// Attention's result times the sigmoid of a gate.
+struct batch_gate {
+    const ggml_tensor * x     = nullptr;  // null if there is none
+    const ggml_tensor * heads = nullptr;  // of the gate
+
+    std::vector<int> readers;
+
+    int next = 0;
+};
+
+// Heads that are rotated, and perhaps normed before.
+struct batch_heads {
+    const ggml_tensor * x      = nullptr;  // null if there are none
+    const ggml_tensor * gain   = nullptr;
+    const ggml_tensor * result = nullptr;
+
+    float eps  = 0.0f;
+    int   next = 0;
 };
 
 // A gated delta net, from the node that joins its input to the tokens before.
@@ -84,10 +119,24 @@ struct batch_matcher {
     batch_glu  glu(const batch_sum & first) const;
     batch_norm norm(int i) const;
 
+    batch_tail  tail(const batch_sum & sum) const;
+    batch_heads heads(int i) const;
+    batch_heads heads_of(const batch_sum & sum) const;
+    batch_gate  gate(int i) const;
+
     batch_net        net(int i) const;
     batch_gated_norm gated_norm(int i) const;
 
   private:
+    // t, with what the upcoming node adds to it.
+    batch_sum plus(const ggml_tensor * t, int next) const;
+
+    bool weigh(batch_tail & tail) const;
+    void gate_shared(batch_tail & tail) const;
+
+    // Whether a node multiplies each row of x by one gain, and nothing else reads x.
+    bool applies_gain(const ggml_tensor * node, const ggml_tensor * x) const;
+
     // Whether t has this many readers, and none outside the graph.
     bool inner(const ggml_tensor * t, int uses = 1) const;
 
@@ -102,6 +151,9 @@ bool batch_computes(const ggml_tensor * node);
 
 // A node that gets memory of its own for its floats.
 bool batch_is_result(const ggml_tensor * node, ggml_op op);
+
+// A product of one matrix of floats with adjacent rows of floats.
+bool batch_is_float_product(const ggml_tensor * node);
 
 inline bool batch_is_long_net(const ggml_tensor * node) {
     return node->op == GGML_OP_GATED_DELTA_NET && node->src[2]->ne[2] >= BATCH_NET_FEWEST_TOKENS;

@@ -35,10 +35,8 @@ struct batch_weights {
 #pragma unroll
         for (int i = 0; i < own; ++i) {
             const float2 s = decoder::scale(row, i);
-            asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-                : "=r"(scales[i])
-                : "f"(s.y * BATCH_OFFSET_FACTOR), "f"(s.x * BATCH_SCALE_FACTOR));
-            scales[i] = !decoder::ragged || BATCH_SLAB_COLUMNS * row.quarter < columns_left ? scales[i] : 0;
+            scales[i]      = batch_pack(s.x * BATCH_SCALE_FACTOR, s.y * BATCH_OFFSET_FACTOR);
+            scales[i]      = !decoder::ragged || BATCH_SLAB_COLUMNS * row.quarter < columns_left ? scales[i] : 0;
         }
     }
 
@@ -83,25 +81,12 @@ static __device__ __forceinline__ void batch_multiply_by_warp(float (&sums)[plac
                      : "r"(first + batch_input_offset(8 * j, 0)));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 { %0, %1, %2, %3 }, { %4, %5, %6, %7 }, "
-                         "{ %8, %9 }, { %0, %1, %2, %3 };"
-                         : "+f"(sums[4 * j]), "+f"(sums[4 * j + 1]), "+f"(sums[4 * j + 2]), "+f"(sums[4 * j + 3])
-                         : "r"(weights[i][0]), "r"(weights[i][1]), "r"(weights[i][2]), "r"(weights[i][3]),
-                           "r"(x[2 * i]), "r"(x[2 * i + 1]));
+            batch_mma(sums + 4 * j, weights[i], x[2 * i], x[2 * i + 1]);
         }
     }
 }
 
 // clang-format off
-#define BATCH_SUMS_8(i)  "+f"(sums[i]),     "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                         "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#define BATCH_SUMS_16(i) BATCH_SUMS_8(i), BATCH_SUMS_8(i + 8)
-#define BATCH_SUMS_32(i) BATCH_SUMS_16(i), BATCH_SUMS_16(i + 16)
-#define BATCH_NAMES_16   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define BATCH_NAMES_24   BATCH_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define BATCH_NAMES_32   BATCH_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define BATCH_NAMES_48   BATCH_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define BATCH_NAMES_64   BATCH_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define BATCH_WGMMA(n, names, operands, ...)                                                                           \
     if constexpr (places == n) {                                                                                       \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" names "}, " operands ", 1, 1, 1, 0;" \
@@ -112,14 +97,13 @@ static __device__ __forceinline__ void batch_multiply_by_warp(float (&sums)[plac
 template <int places>
 static __device__ __forceinline__ void batch_start_by_warpgroup(float (&sums)[places / 2], const uint32_t (&weights)[4],
                                                                 const uint32_t slab, const int step) {
-    // the swizzle of 128 bytes, 1024 bytes from 8 places to the next, and the address
-    const uint64_t input = uint64_t(0x40000040) << 32 | (slab / 16 + 2 * step + 0x10000);
+    const uint64_t input = batch_describe_rows(slab) + 2 * step;
 
     BATCH_WGMMA(32,  BATCH_NAMES_16, "{%16,%17,%18,%19}, %20", BATCH_SUMS_16(0))
     BATCH_WGMMA(48,  BATCH_NAMES_24, "{%24,%25,%26,%27}, %28", BATCH_SUMS_16(0), BATCH_SUMS_8(16))
     BATCH_WGMMA(64,  BATCH_NAMES_32, "{%32,%33,%34,%35}, %36", BATCH_SUMS_32(0))
     BATCH_WGMMA(96,  BATCH_NAMES_48, "{%48,%49,%50,%51}, %52", BATCH_SUMS_32(0), BATCH_SUMS_16(32))
-    BATCH_WGMMA(128, BATCH_NAMES_64, "{%64,%65,%66,%67}, %68", BATCH_SUMS_32(0), BATCH_SUMS_32(32))
+    BATCH_WGMMA(128, BATCH_NAMES_64, "{%64,%65,%66,%67}, %68", BATCH_SUMS_64(0))
 }
 
 // clang-format on
@@ -161,10 +145,7 @@ batch_multiply_chunk(float (&sums)[shape::places / 2], const batch_weights<decod
     }
     if constexpr (shape::wgmma) {
         asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-        for (float & sum : sums) {
-            asm volatile("" : "+f"(sum));  // not read before the wait
-        }
+        batch_hold(sums);  // not read before the wait
     }
 }
 

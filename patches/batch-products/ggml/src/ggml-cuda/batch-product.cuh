@@ -10,7 +10,7 @@
 //          +-----+-----+-----+--       --+     +--------+
 //           unit 0   1     2                     sums, in registers
 
-#include "batch-mma.cuh"
+#include "batch-results.cuh"
 
 #ifdef AMPERE_MMA_AVAILABLE
 
@@ -23,37 +23,6 @@ static __device__ __forceinline__ batch_cursor batch_my_units(const batch_produc
     return { tile, first - tile * args.tiling.tile_units, min(share, units - first) };
 }
 
-// row is this thread's upper one in the tile.
-template <typename shape>
-static __device__ __forceinline__ void batch_store(const batch_product_args & args, const batch_tile & tile,
-                                                   const int row, const bool spills,
-                                                   const float (&sums)[shape::places / 2]) {
-    const batch_matrix & matrix = args.matrices[tile.matrix];
-
-    float * const to =
-        spills ? args.spill + blockIdx.x * (shape::places * shape::tile_rows) + row : matrix.sums + tile.row + row;
-    const int stride = spills ? shape::tile_rows : matrix.rows;  // from one vector to the next
-    const int rows   = matrix.rows - tile.row - row;
-#pragma unroll
-    for (int j = 0; j < shape::places / 8; ++j) {
-        const int  in_group = 8 * j + threadIdx.x % 4 * 2;
-        const int  place    = tile.group * shape::places + in_group;
-        const int2 vectors =
-            args.routes.groups ? *(const int2 *) (args.routes.vector_of_place + place) : make_int2(place, place + 1);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const unsigned vector = i ? vectors.y : vectors.x;
-            float * const  mine   = to + size_t(spills ? in_group + i : vector) * unsigned(stride);
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                if (vector < unsigned(args.vectors) && 8 * half < rows) {
-                    mine[8 * half] = sums[4 * j + 2 * half + i] * BATCH_SUM_FACTOR;
-                }
-            }
-        }
-    }
-}
-
 template <typename shape, typename decoder>
 static __device__ __forceinline__ void batch_work(const batch_product_args & args) {
     using layout = typename shape::template rings<decoder>;
@@ -63,6 +32,7 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
     const uint32_t shared = __cvta_generic_to_shared(batch_shared);
     const int      warp   = __shfl_sync(0xFFFFFFFF, threadIdx.x / WARP_SIZE, 0);
     const int      upper  = threadIdx.x % WARP_SIZE / 4;  // of this thread's two rows, among the warp's
+    const int      row    = batch_tile::warp_row(args, warp) + upper;
 
     ggml_cuda_pdl_lc();
     batch_input_ring<shape, decoder>::make_barriers(shared);
@@ -88,7 +58,7 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
         const bool spills = at.unit > 0;
 
         // A row keeps its offset within 16 bytes. Rows are a multiple of 2 bytes, so the lower has that of the upper.
-        const int odd = decoder::align < 16 ? uintptr_t(batch_tile(args, tile).weights(args, 16 * warp + upper)) : 0;
+        const int odd = decoder::align < 16 ? uintptr_t(batch_tile(args, tile).weights(args, row)) : 0;
 
         float sums[shape::places / 2] = {};
         do {
@@ -106,17 +76,22 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
             at.advance(args.tiling.tile_units);
         } while (at.left > 0 && at.unit > 0);
 
-        batch_store<shape>(args, batch_tile(args, tile), 16 * warp + upper, spills, sums);
+        if (args.spilled && spills) {
+            batch_hand_over<shape>(args, warp, sums);
+            continue;
+        }
+        if (args.spilled) {
+            batch_complete<shape>(args, tile, warp, at.unit, sums);
+        }
+        if (args.next_input) {
+            batch_store_glu<shape>(args, batch_tile(args, tile), row, sums);
+        } else {
+            batch_store<shape>(args, batch_tile(args, tile), row, spills, sums);
+        }
     }
 }
 
 #endif  // AMPERE_MMA_AVAILABLE
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define BATCH_HOPPER_CODE true
-#else
-#define BATCH_HOPPER_CODE false
-#endif
 
 template <ggml_type type, typename shape>
 static __global__ void __maxnreg__(shape::registers)
@@ -132,9 +107,12 @@ static __global__ void __maxnreg__(shape::registers)
 }
 
 template <ggml_type type, typename shape>
-static void batch_launch_product(ggml_backend_cuda_context & ctx, const batch_product_args & args) {
+static void batch_launch_product(ggml_backend_cuda_context & ctx, batch_product_args args) {
+    using layout = typename shape::template rings<batch_decoder<type>>;
+
+    args.weight_slots = std::min(args.weight_slots, layout::weight_slots);
     ggml_cuda_launch_early<batch_product<type, shape>>(ctx, args.tiling.workers, shape::threads,
-                                                       shape::template rings<batch_decoder<type>>::bytes, true, args);
+                                                       layout::bytes(args.weight_slots), true, args);
 }
 
 template <ggml_type type, typename shape>

@@ -2,12 +2,12 @@
 
 // The two rings in shared memory through which a worker streams its units.
 //
-//   | input: input_slots chunks | weights of warp 0: weight_slots units of 16 rows | of warp 1 | ... | barriers |
+//   | input: input_slots chunks | barriers | weights of warp 0: weight_slots units of 16 rows | of warp 1 | ... |
 //
 // All warps read the input, and two barriers a slot say when it is full and when it is free. Each warp fetches its own
 // weights. So no warp waits for another unless it is several chunks ahead, and one decodes while another multiplies.
 
-#include "batch-args.cuh"
+#include "batch-ptx.cuh"
 #include "batch-types.cuh"
 
 // How a kernel is laid out. The portable ones fit the 99 KiB that every card from Ampere on has.
@@ -22,9 +22,6 @@ struct batch_shape {
 
     // With few places the launches are short, and a join must fit beside the product for the two to overlap.
     static constexpr int registers = !hopper || places > 48 ? 128 : places > 16 ? 96 : 80;
-
-    // There a deep ring would also delay that join's loads.
-    static constexpr int most_weight_slots = places > 64 ? 4 : places > 48 ? 3 : 2;
 
     static constexpr int slab_bytes  = 2 * BATCH_SLAB_COLUMNS * places;
     static constexpr int unit_slabs  = BATCH_COLUMNS / BATCH_SLAB_COLUMNS;
@@ -42,13 +39,14 @@ struct batch_shape {
         static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128;
         static constexpr int input_wanted = (unit_chunks == 4 ? 5 : 4) * chunk_bytes;
         static constexpr int weight_slots =
-            std::clamp((room - input_wanted) / (warps * slot_bytes), 2, most_weight_slots);
+            std::clamp((room - input_wanted) / (warps * slot_bytes), 2, BATCH_MAX_WEIGHT_SLOTS);
         static constexpr int input_slots =
             std::min(unit_chunks > 1 ? 6 : 4, (room - weight_slots * warps * slot_bytes) / chunk_bytes);
 
-        static constexpr int weights_at  = input_slots * chunk_bytes;
-        static constexpr int barriers_at = weights_at + warps * weight_slots * slot_bytes;
-        static constexpr int bytes       = barriers_at + 16 * input_slots;
+        static constexpr int barriers_at = input_slots * chunk_bytes;
+        static constexpr int weights_at  = barriers_at + 128;
+
+        static constexpr int bytes(const int slots) { return weights_at + warps * slots * slot_bytes; }
 
         static_assert(input_slots >= 2);
     };
@@ -69,6 +67,11 @@ struct batch_tile {
             matrix += args.matrices[i].rows > 0 && row_tile >= args.matrices[i].first_tile;
         }
         row = (row_tile - args.matrices[matrix].first_tile) * args.tiling.tile_rows.z;
+    }
+
+    // The first row of a warp, in the tile.
+    __device__ static int warp_row(const batch_product_args & args, const int warp) {
+        return (args.next_input ? 8 : 16) * warp;
     }
 
     __device__ const char * weights(const batch_product_args & args, const int row_in_tile) const {
@@ -96,10 +99,6 @@ struct batch_cursor {
     }
 };
 
-static __device__ __forceinline__ void batch_copy_16(const uint32_t to, const char * from) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-}
-
 // Bulk copies are cut to a power of two, so that none crosses a multiple of BATCH_INPUT_ALIGN.
 static constexpr __device__ int batch_bulk_piece(const int bytes) {
     return bytes & -bytes;
@@ -119,18 +118,6 @@ static __device__ __forceinline__ void batch_copy_bulk(const uint32_t to, const 
                      : "r"(to + i), "l"(from + i), "n"(piece), "r"(barrier)
                      : "memory");
     }
-}
-
-static __device__ __forceinline__ void batch_barrier_wait(const uint32_t barrier, const int parity) {
-#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-#define BATCH_BARRIER_TEST "mbarrier.try_wait"
-#else
-#define BATCH_BARRIER_TEST "mbarrier.test_wait"
-#endif
-    asm volatile("{ .reg .pred done; again: " BATCH_BARRIER_TEST
-                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
 }
 
 template <typename shape, typename decoder>
@@ -155,14 +142,14 @@ struct batch_weight_ring {
     __device__ static int lane_piece() { return threadIdx.x % WARP_SIZE % layout::pieces; }
 
     __device__ int slot_start() const {
-        return layout::weights_at + (warp * layout::weight_slots + slot) * layout::slot_bytes;
+        return layout::weights_at + (warp * args.weight_slots + slot) * layout::slot_bytes;
     }
 
     __device__ void enter_tile() {
         const batch_tile tile(args, next.tile);
-        const char *     first = tile.weights(args, 16 * warp);
+        const char *     first = tile.weights(args, tile.warp_row(args, warp));
         const int        odd   = uintptr_t(first) % 16;
-        const int        count = min(16, args.matrices[tile.matrix].rows - tile.row - 16 * warp);
+        const int        count = min(16, args.matrices[tile.matrix].rows - tile.row - tile.warp_row(args, warp));
 
         rows   = first - odd;
         offset = odd + lane_row() * args.row_bytes + 16 * lane_piece();
@@ -173,13 +160,19 @@ struct batch_weight_ring {
     __device__ void refill() {
         __syncwarp();
         if (next.left > 0) {
-            const uint32_t to = shared + slot_start() + lane_row() * layout::pitch + 16 * lane_piece();
+            const uint32_t to        = shared + slot_start() + lane_row() * layout::pitch + 16 * lane_piece();
+            const int      lower_end = args.next_input ? end : end - 8 * args.row_bytes;
 #pragma unroll
-            for (int row = 0; row < 16; row += rows_at_once) {
+            for (int row = 0; row < 8; row += rows_at_once) {
                 int from = offset + next.unit * decoder::bytes + row * args.row_bytes;
                 from &= decoder::align < 16 ? ~15 : ~0;
-                if (from < end && (row + rows_at_once <= 16 || row + lane_row() < 16)) {
+
+                const bool in_half = row + rows_at_once <= 8 || row + lane_row() < 8;
+                if (in_half && from < end) {
                     batch_copy_16(to + row * layout::pitch, rows + unsigned(from));
+                }
+                if (in_half && from < lower_end) {
+                    batch_copy_16(to + (8 + row) * layout::pitch, rows + args.lower_bytes + unsigned(from));
                 }
             }
             if (next.advance(args.tiling.tile_units)) {
@@ -187,20 +180,27 @@ struct batch_weight_ring {
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
-        slot = slot + 1 < layout::weight_slots ? slot + 1 : 0;
+        slot = slot + 1 < args.weight_slots ? slot + 1 : 0;
     }
 
     __device__ void start() {
         enter_tile();
 #pragma unroll 1
-        for (int i = 0; i < layout::weight_slots; ++i) {
+        for (int i = 0; i < args.weight_slots; ++i) {
             refill();
         }
     }
 
     // Returns where the unit's first row lies in shared memory.
     __device__ int wait() const {
-        asm volatile("cp.async.wait_group %0;" ::"n"(layout::weight_slots - 1) : "memory");
+        static_assert(BATCH_MAX_WEIGHT_SLOTS == 4);
+        if (layout::weight_slots == 2 || args.weight_slots == 2) {
+            asm volatile("cp.async.wait_group 1;" ::: "memory");
+        } else if (layout::weight_slots == 3 || args.weight_slots == 3) {
+            asm volatile("cp.async.wait_group 2;" ::: "memory");
+        } else {
+            asm volatile("cp.async.wait_group 3;" ::: "memory");
+        }
         __syncwarp();
         return slot_start();
     }
@@ -230,9 +230,10 @@ struct batch_input_ring {
 
     __device__ static void make_barriers(const uint32_t shared) {
         if (threadIdx.x < layout::input_slots) {
-            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(full(shared, threadIdx.x)),
-                         "n"(shape::bulk ? shape::chunk_bytes / batch_bulk_piece(shape::chunk_bytes) : shape::threads));
-            asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(vacant(shared, threadIdx.x)), "n"(shape::warps));
+            batch_barrier_init(full(shared, threadIdx.x),
+                               shape::bulk ? shape::chunk_bytes / batch_bulk_piece(shape::chunk_bytes) :
+                                             shape::threads);
+            batch_barrier_init(vacant(shared, threadIdx.x), shape::warps);
             if constexpr (shape::bulk) {
                 asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
             }
@@ -286,11 +287,7 @@ struct batch_input_ring {
 
     // Gives up the chunk that has been read, and fetches one more.
     __device__ void refill() {
-        __syncwarp();
-        if (threadIdx.x % WARP_SIZE == 0) {
-            asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(vacant(shared, slot))
-                         : "memory");
-        }
+        batch_barrier_arrive(vacant(shared, slot));
         if (fetches() && next.left > 0) {
             // In the first round, the wait for the round before returns at once.
             const bool wraps = slot < lag - 1;
