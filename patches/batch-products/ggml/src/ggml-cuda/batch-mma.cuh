@@ -30,8 +30,8 @@ struct batch_weights {
     uint32_t              scales[own];  // with the offset in the high half
 
     // Beyond the end of a row lie other bytes, which get a scale of 0.
-    __device__ batch_weights(const char * shared, const int start, const int columns_left) :
-        row{ shared, start, int(threadIdx.x % 4), {} } {
+    __device__ batch_weights(const char * shared, const int start, const int table_at, const int columns_left) :
+        row{ shared, start, int(threadIdx.x % 4), table_at, {} } {
 #pragma unroll
         for (int i = 0; i < own; ++i) {
             const float2 s = decoder::scale(row, i);

@@ -35,6 +35,12 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
     const int      row    = batch_tile::warp_row(args, warp) + upper;
 
     ggml_cuda_pdl_lc();
+    if constexpr (decoder::table_bytes > 0) {
+#pragma unroll
+        for (int i = threadIdx.x; i < decoder::table_bytes / 4; i += shape::threads) {
+            ((uint32_t *) (batch_shared + layout::table_at))[i] = ((const uint32_t *) decoder::table())[i];
+        }
+    }
     batch_input_ring<shape, decoder>::make_barriers(shared);
     if (!args.early) {
         ggml_cuda_pdl_sync();
@@ -65,8 +71,8 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
             const int start = weights.wait() + upper * layout::pitch + ((odd + at.unit * decoder::bytes) & 15);
             const int left  = args.columns - at.unit * BATCH_COLUMNS;
 
-            const batch_weights<decoder> upper_row(batch_shared, start, left);
-            const batch_weights<decoder> lower_row(batch_shared, start + 8 * layout::pitch, left);
+            const batch_weights<decoder> upper_row(batch_shared, start, layout::table_at, left);
+            const batch_weights<decoder> lower_row(batch_shared, start + 8 * layout::pitch, layout::table_at, left);
 #pragma unroll
             for (int chunk = 0; chunk < shape::unit_chunks; ++chunk) {
                 batch_multiply_chunk<shape>(sums, upper_row, lower_row, chunk, input.wait());
@@ -130,6 +136,9 @@ static const std::vector<batch_kernel> & batch_kernels(const ggml_type type) {
         return kernels;                                                                                                \
     }
     BATCH_TYPES(BATCH_CASE)
+    if constexpr (hopper) {
+        BATCH_TABLE_TYPES(BATCH_CASE)
+    }
 #undef BATCH_CASE
 
     return none;

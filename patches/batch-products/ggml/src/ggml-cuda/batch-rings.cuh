@@ -2,13 +2,13 @@
 
 // The two rings in shared memory through which a worker streams its units.
 //
-//   | input: input_slots chunks | barriers | weights of warp 0: weight_slots units of 16 rows | of warp 1 | ... |
+//   | input: input_slots chunks | barriers | table | weights of warp 0: weight_slots units of 16 rows | ... |
 //
 // All warps read the input, and two barriers a slot say when it is full and when it is free. Each warp fetches its own
 // weights. So no warp waits for another unless it is several chunks ahead, and one decodes while another multiplies.
 
 #include "batch-ptx.cuh"
-#include "batch-types.cuh"
+#include "batch-table-types.cuh"
 
 // How a kernel is laid out. The portable ones fit the 99 KiB that every card from Ampere on has.
 template <int places_, bool hopper>
@@ -36,7 +36,7 @@ struct batch_shape {
         static constexpr int pitch      = 16 * (pieces | 1);
         static constexpr int slot_bytes = 16 * pitch;
 
-        static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128;
+        static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128 - decoder::table_bytes;
         static constexpr int input_wanted = (unit_chunks == 4 ? 5 : 4) * chunk_bytes;
         static constexpr int weight_slots =
             std::clamp((room - input_wanted) / (warps * slot_bytes), 2, BATCH_MAX_WEIGHT_SLOTS);
@@ -44,7 +44,8 @@ struct batch_shape {
             std::min(unit_chunks > 1 ? 6 : 4, (room - weight_slots * warps * slot_bytes) / chunk_bytes);
 
         static constexpr int barriers_at = input_slots * chunk_bytes;
-        static constexpr int weights_at  = barriers_at + 128;
+        static constexpr int table_at    = barriers_at + 128;
+        static constexpr int weights_at  = table_at + decoder::table_bytes;
 
         static constexpr int bytes(const int slots) { return weights_at + warps * slots * slot_bytes; }
 

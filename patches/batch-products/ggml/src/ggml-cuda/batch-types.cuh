@@ -20,6 +20,7 @@ struct batch_row {
     const char * shared;
     int          start;
     int          quarter;
+    int          table_at;  // for the types that have one
 
     // Steps that share a word load it once. All offsets are constants, so this is only a few registers.
     mutable uint32_t kept[17];
@@ -29,6 +30,8 @@ struct batch_row {
     __device__ T get(const int offset) const {
         return *(const T *) (shared + start + offset);
     }
+
+    __device__ uint32_t look_up(const int index) const { return ((const uint32_t *) (shared + table_at))[index]; }
 
     __device__ float half_at(const int offset) const { return __half2float(get<half>(offset)); }
 
@@ -57,6 +60,8 @@ struct batch_layout {
     static constexpr int  align  = align_;
     static constexpr int  runs   = BATCH_COLUMNS / run_columns;
     static constexpr bool ragged = block_columns < BATCH_COLUMNS;  // a row may end within a unit
+
+    static constexpr int table_bytes = 0;
 
     using row = batch_row<align>;
 };
