@@ -1,4 +1,4 @@
-"""The products of many tokens against the CPU back end. `make gpu-test` runs these."""
+"""The products of many tokens, and the other kernels for prompts, against the CPU back end. `make gpu-test` runs these."""
 
 import shutil
 
@@ -20,22 +20,33 @@ CARDS = {
 
 @pytest.mark.parametrize("card", CARDS)
 def test_every_pattern_type_and_size(builds, card):
-    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 130
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 250
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("card", ["this card", "portable"])
 def test_no_kernel_leaves_its_memory(builds, card):
     sanitizer = ("compute-sanitizer", "--error-exitcode", "1")
-    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 130
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 250
 
 
-@pytest.mark.parametrize(("value", "state"), [("1", "on"), ("0", "off (GGML_CUDA_BATCH=0)")])
-def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, value, state):
-    env = {"GGML_CUDA_BATCH": value}
-    with serve(builds[0], shrunk("qwen3-8b"), tmp_path, *PLACEMENT, env=env) as (client, server):
+@pytest.mark.parametrize(
+    ("path", "switch"),
+    [
+        ("batch-products", "GGML_CUDA_BATCH"),
+        ("prompt-attention", "GGML_CUDA_BATCH_ATTENTION"),
+        ("prompt-delta-net", "GGML_CUDA_BATCH_DELTA_NET"),
+    ],
+)
+@pytest.mark.parametrize("value", ["1", "0"])
+def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, path, switch, value):
+    model = shrunk("qwen35-9b" if path == "prompt-delta-net" else "qwen3-8b")
+    with serve(builds[0], model, tmp_path, *PLACEMENT, env={switch: value}) as (client, server):
         client.post("/completion", {"prompt": list(range(300, 340)), "n_predict": 4, "ignore_eos": True})
-        assert dict(fast_paths(server.log))["batch-products"] == state
+        said = dict(fast_paths(server.log))[path]
+    if said == "off (it needs a Hopper GPU)":
+        pytest.skip(said)
+    assert said == ("on" if value == "1" else f"off ({switch}=0)")
 
 
 def test_upstreams_products_of_an_input_whose_mean_is_not_zero(builds):
