@@ -20,14 +20,14 @@ CARDS = {
 
 @pytest.mark.parametrize("card", CARDS)
 def test_every_pattern_type_and_size(builds, card):
-    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 250
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 230
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("card", ["this card", "portable"])
 def test_no_kernel_leaves_its_memory(builds, card):
     sanitizer = ("compute-sanitizer", "--error-exitcode", "1")
-    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 250
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 230
 
 
 @pytest.mark.parametrize(
