@@ -52,10 +52,12 @@ void ggml_cuda_batch_products_report(const ggml_cuda_fast_path_report report) {
 
 class ggml_cuda_batch_products::runner {
   public:
-    runner(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const batch_choice & choice) :
+    runner(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const batch_choice & choice,
+           const node_test & elsewhere) :
         ctx(ctx), nodes(cgraph->nodes),
-        match{ cgraph, [&choice](const ggml_tensor * node) { return choice.takes(node); } }, scratch(ctx),
-        chain(ctx, match, scratch), attention(ctx, scratch) {}
+        match{ cgraph,
+               [&choice, elsewhere](const ggml_tensor * node) { return choice.takes(node) && !elsewhere(node); } },
+        scratch(ctx), chain(ctx, match, scratch), attention(ctx, scratch) {}
 
     // Returns the next node that is still to be computed.
     int run(const int i, const int end) {
@@ -120,7 +122,7 @@ class ggml_cuda_batch_products::runner {
 };
 
 ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph,
-                                                   const bool enabled) {
+                                                   const bool enabled, const node_test & elsewhere) {
     const batch_choice & choice = batch_choice::of(ctx.device);
 
     const auto has_many_tokens = [&](const ggml_tensor * node) {
@@ -133,7 +135,7 @@ ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context & c
                                                    "GGML_CUDA_DISABLE_FUSION or GGML_CUDA_GRAPH_OPT is set");
     }
     if (enabled && choice.usable && std::any_of(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, has_many_tokens)) {
-        impl = std::make_unique<runner>(ctx, cgraph, choice);
+        impl = std::make_unique<runner>(ctx, cgraph, choice, elsewhere);
     }
 }
 
@@ -152,7 +154,8 @@ class ggml_cuda_batch_products::runner {
     int run(const int i, int) { return i; }
 };
 
-ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context &, const ggml_cgraph *, bool) {
+ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context &, const ggml_cgraph *, bool,
+                                                   const node_test &) {
     batch_products_news.note("they need a build with CUDA 12.4 or later");
 }
 

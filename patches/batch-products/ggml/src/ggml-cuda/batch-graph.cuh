@@ -2,13 +2,18 @@
 
 #include "common.cuh"
 
+#include <functional>
 #include <memory>
 
 // Computes the quantized products of a graph that have many tokens, with the norms, sums and GLUs between them, among
 // the nodes that the back end still computes. It is enabled if all run on one stream and may be fused.
 class ggml_cuda_batch_products {
   public:
-    ggml_cuda_batch_products(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, bool enabled);
+    using node_test = std::function<bool(const ggml_tensor *)>;
+
+    // A product that is done elsewhere reads its input as any other node does.
+    ggml_cuda_batch_products(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, bool enabled,
+                             const node_test & elsewhere);
     ~ggml_cuda_batch_products();
 
     // Computes some of the nodes from i on and before end, and returns how many. With 0, node i is the back end's.

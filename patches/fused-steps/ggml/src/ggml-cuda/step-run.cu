@@ -86,6 +86,10 @@ bool ggml_cuda_steps::passes_over(const int i) const {
     return plan && (plan->replaced(i) || !step_graph::computes(plan->graph.cgraph->nodes[i]));
 }
 
+bool ggml_cuda_steps::replaces(const ggml_tensor * node) const {
+    return plan && plan->replaced(plan->graph.index(node));
+}
+
 bool ggml_cuda_steps::run_before(const int i) {
     if (!plan) {
         return false;

@@ -14,6 +14,9 @@ public:
     // Whether there are steps, and nothing is left to do for node i.
     bool passes_over(int i) const;
 
+    // Whether a step does the work of this node of the graph.
+    bool replaces(const ggml_tensor * node) const;
+
     // Launches what is due before node i. Returns whether the node is done with.
     bool run_before(int i);
 
