@@ -112,6 +112,16 @@ def test_more_slots_than_one_launch_picks_tokens_for(compared):
     assert QUEUED in compared(conversation, "mtp", "-np", 10)[1]
 
 
+def test_a_catch_up_has_room_for_the_inputs_that_it_does_not_read(compared):
+    """The second has no more tokens than the first, but a list of cells for each of three sequences."""
+
+    def conversation(talk):
+        talk.all(prompt=[400] * 12, n_predict=1)
+        return talk.at_once([[700] * 4, [800] * 4, [900] * 4], n_predict=8)
+
+    compared(conversation, "mtp", "--ctx-checkpoints", 0)
+
+
 def test_n_grams_draft_where_they_can_and_the_model_elsewhere(compared):
     def conversation(talk):
         return [talk.all(**ASK | {"temperature": 0}, cache_prompt=False) for _ in range(2)]

@@ -26,7 +26,7 @@ static void * row_of(const ggml_tensor * matrix, int64_t i) {
 }
 
 // Leaves out of a graph whatever does not lead to a write to the cache. Its inputs stay, so that they can be set.
-static void keep_only_stores(ggml_cgraph * gf) {
+static void keep_only_stores(ggml_context * ctx, ggml_cgraph * gf) {
     const std::vector<ggml_tensor *> nodes(ggml_graph_nodes(gf), ggml_graph_nodes(gf) + ggml_graph_n_nodes(gf));
 
     std::unordered_set<const ggml_tensor *> needed;
@@ -58,8 +58,12 @@ static void keep_only_stores(ggml_cgraph * gf) {
             ggml_build_forward_expand(gf, node);
         }
     }
+
+    // as views, since the allocator does not notice when a tensor that no node reads has outgrown its place
     for (ggml_tensor * input : inputs) {
-        ggml_build_forward_expand(gf, input);
+        if (needed.insert(input).second) {
+            ggml_build_forward_expand(gf, ggml_view_1d(ctx, input, 0, 0));
+        }
     }
 }
 
