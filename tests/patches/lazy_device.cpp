@@ -1,5 +1,6 @@
-// A device for GGML_BACKEND_PATH that passes for CUDA, and is as late as a GPU may be: it does a stream's work, on the
-// CPU, only once something waits for it. So a wait that is missing gives a wrong result every time.
+// A device for GGML_BACKEND_PATH that passes for CUDA, and is as awkward as a GPU may be. It works, on the CPU, only
+// when the host waits, and then at times lets every other stream go first. So a wait that is missing gives a wrong
+// result.
 
 #include "ggml-backend-impl.h"
 #include "ggml-cpu.h"
@@ -13,6 +14,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -48,6 +50,19 @@ static ggml_backend_reg         reg;
 static ggml_backend_device      device;
 static ggml_backend_buffer_type device_memory;
 static ggml_backend_buffer_type pinned_memory;
+
+static std::deque<stream> streams;  // never freed, since events point to them
+
+static void wait_on_host(const event & awaited) {
+    static std::minstd_rand dice;
+
+    if (dice() % 4 == 0) {
+        for (stream & other : streams) {
+            other.run_until(&other == awaited.of ? 0 : other.end());
+        }
+    }
+    awaited.wait();
+}
 
 static stream & stream_of(ggml_backend_t backend) {
     return *(stream *) backend->context;
@@ -147,9 +162,9 @@ static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
     ggml_backend_i iface = {};
 
     iface.get_name      = [](ggml_backend_t) { return "CUDA0"; };
-    iface.free          = [](ggml_backend_t backend) { delete backend; };  // events may still point to the stream
+    iface.free          = [](ggml_backend_t backend) { delete backend; };
     iface.graph_compute = queue_graph;
-    iface.synchronize   = [](ggml_backend_t backend) { stream_of(backend).run_until(stream_of(backend).end()); };
+    iface.synchronize = [](ggml_backend_t backend) { wait_on_host({ &stream_of(backend), stream_of(backend).end() }); };
 
     iface.set_tensor_async = [](ggml_backend_t backend, ggml_tensor * t, const void * data, size_t at, size_t size) {
         queue_copy(backend, (char *) t->data + at, data, size);
@@ -164,7 +179,7 @@ static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
         stream_of(backend).work.push_back([recorded = *(event *) e->context] { recorded.wait(); });
     };
 
-    return new ggml_backend{ &guid, iface, &device, new stream };
+    return new ggml_backend{ &guid, iface, &device, &streams.emplace_back() };
 }
 
 static void init_memory(ggml_backend_buffer_type & buft) {
@@ -200,8 +215,8 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
     iface.supports_buft        = [](ggml_backend_dev_t, ggml_backend_buffer_type_t of) { return of == &device_memory; };
     iface.supports_op          = [](ggml_backend_dev_t, const ggml_tensor *) { return true; };
     iface.event_new            = [](ggml_backend_dev_t) { return new ggml_backend_event{ &device, new event }; };
-    iface.event_synchronize    = [](ggml_backend_dev_t, ggml_backend_event_t e) { ((event *) e->context)->wait(); };
-    iface.event_free           = [](ggml_backend_dev_t, ggml_backend_event_t e) {
+    iface.event_synchronize = [](ggml_backend_dev_t, ggml_backend_event_t e) { wait_on_host(*(event *) e->context); };
+    iface.event_free        = [](ggml_backend_dev_t, ggml_backend_event_t e) {
         delete (event *) e->context;
         delete e;
     };
