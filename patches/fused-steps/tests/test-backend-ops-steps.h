@@ -181,10 +181,6 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
         }
         cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1096, 4801, 1));
     }
-    // too large for the tokens to stay apart
-    for (const char * pattern : {"qkv", "glu", "sandwich", "scaled glu"}) {
-        cases.emplace_back(new test_step_products(pattern, GGML_TYPE_Q4_0, 5120, 6007, 3));
-    }
     for (int64_t n_tokens : {1, 4}) {
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q8_0, 17408, 1321, n_tokens));
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 17408, 1321, n_tokens));

@@ -45,21 +45,16 @@ static __device__ __forceinline__ void mmv_stream_fence_bulk() {
 #endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER && CUDART_VERSION >= 12000
 }
 
-// One thread copies all the bytes and arrives. Weights that no other block rereads should be the first to leave L2.
-static __device__ __forceinline__ void mmv_stream_copy_bulk(
-        const uint32_t to, const char * from, const int bytes, const uint32_t barrier, const bool reread) {
+// One thread copies all the bytes and arrives. Weights are read once a step, so they should be the first to leave L2.
+static __device__ __forceinline__ void mmv_stream_copy_bulk(const uint32_t to, const char * from, const int bytes, const uint32_t barrier) {
 #ifdef MMV_STREAM_BULK_AVAILABLE
     uint64_t policy;
-    if (reread) {
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    } else {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    }
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
         :: "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
 #else
-    GGML_UNUSED_VARS(to, from, bytes, barrier, reread);
+    GGML_UNUSED_VARS(to, from, bytes, barrier);
     NO_DEVICE_CODE;
 #endif // MMV_STREAM_BULK_AVAILABLE
 }

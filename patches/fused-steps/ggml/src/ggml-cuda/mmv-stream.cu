@@ -19,8 +19,8 @@
 // inputs in registers and takes the same 64 weights of one row in each stage. Groups of 8 threads leave partial sums in
 // shared memory, which are added in a fixed order at the end.
 //
-// Up to 4 tokens share the blocks, and so the work of unpacking. But tokens choose their own experts, and small matrices
-// cost only latency. There the tokens stay apart: each has a row of the grid, and L2 serves the weights that they share.
+// Up to 4 tokens share the blocks, and so the work of unpacking. But tokens choose their own experts, so for those
+// they stay apart, each with a row of the grid. More than 4 tokens do that for small matrices too, such as a shared expert.
 //
 // What a block does after the wait, other than streaming, is pure latency. So it works out its addresses before.
 
@@ -28,17 +28,15 @@ static constexpr int MMV_STREAM_GROUP      = 8;
 static constexpr int MMV_STREAM_MAX_STAGES = 6;
 static constexpr int MMV_STREAM_WIDE_INPUT = 24576; // columns of all the tokens
 
-static int tuned(const char * name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
-
 // Beyond three stages, a ring grows only to this size. More would delay the input, which queues behind it.
-#define MMV_STREAM_RING_BYTES (tuned("T_RING", 60)*1024)
-#define MMV_STREAM_RING_BYTES4 (tuned("T_RING4", 60)*1024)
-#define T_COPIER (tuned("T_COPIER", 1))
-#define T_WAVES (tuned("T_WAVES", 85))
-#define T_SHARE (tuned("T_SHARE", 50))
+static constexpr int MMV_STREAM_RING_BYTES = 72*1024;
 
-// Weights times tokens for each SM, up to which tokens are faster apart.
-#define MMV_STREAM_SMALL_WORK (tuned("T_APART", 450)*1000)
+static int tuned(const char * name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+#define T_WAVES tuned("T_WAVES", 2)
+#define T_SHARE tuned("T_SHARE", 50)
+
+// Weights times tokens for each SM, up to which a matrix that all tokens share may be read for each of them.
+#define MMV_STREAM_LITTLE_WORK (tuned("T_APART", 300)*1000)
 
 struct mmv_stream_layout {
     uint3 lanes;      // threads for a row of a segment, for fastdiv
@@ -58,6 +56,7 @@ struct mmv_stream_layout {
     int   sums_pitch; // bytes of a row's partial sums
     int   table_size; // bytes
     bool  quarters;
+    bool  general_result;
     bool  spare_warp; // the last warp has no weights, so it makes the bulk copies
 };
 
@@ -73,7 +72,6 @@ struct mmv_stream_launch : mmv_stream_args {
     int ring_offset;  // from the front, which is the quantized input until the partial sums replace it
     int size;
 
-    bool reread;
     bool ring_on_input; // for lack of room, so it is filled only once the input is in registers
 };
 
@@ -174,7 +172,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
             const int skew  = uintptr_t(unasked) % 16;
             const int bytes = GGML_PAD(skew + min(layout.step, unasked_size), 16);
             if constexpr (bulk) {
-                mmv_stream_copy_bulk(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage, a.reread);
+                mmv_stream_copy_bulk(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage);
             } else {
                 mmv_stream_copy_share(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage,
                     row*layout.lanes.z + lane, layout.rows*layout.lanes.z);
@@ -394,8 +392,9 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
             }
         }
 
-        const float result = mmv_stream_result<general>(
-            job, glu, experts_in ? choice.expert[slot] : 0, total[0]*factor, total[1]*factor, add0 + extra, add1);
+        const float result = general && layout.general_result ?
+            mmv_stream_result<true> (job, glu, experts_in ? choice.expert[slot] : 0, total[0]*factor, total[1]*factor, add0 + extra, add1) :
+            mmv_stream_result<false>(job, glu, 0,                                    total[0]*factor, total[1]*factor, add0 + extra, add1);
         asm volatile("st.global.f32 [%0], %1;" :: "l"(dst), "f"(result) : "memory");
 
         item += MMV_STREAM_THREADS;
@@ -453,17 +452,17 @@ static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream
             work += double(a.jobs[i].nrows)*a.input.ncols*ntokens*(mmv_stream_is_paired(a.jobs[i]) ? 2 : 1);
         }
     }
-    const bool little = ntokens == 1 || work <= double(MMV_STREAM_SMALL_WORK)*card.nsm;
+    const bool little = ntokens == 1 || work <= double(MMV_STREAM_LITTLE_WORK)*card.nsm;
 
     if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
         // where many tokens would choose the same expert, it pays to sort them
         return little && (few || 100*ntokens*a.routing.n_used <= T_SHARE*a.routing.n_experts) ? ntokens : 0;
     }
-    return little && (card.bulk || !few) ? ntokens : few;
+    return few ? 1 : little ? ntokens : 0;
 }
 
-// Divides about n_blocks among the jobs by their bytes. Returns the most bytes that a block has.
-static double mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
+// Divides about n_blocks among the jobs by their bytes.
+static void mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
     const auto copies = [&](const int i) { return a.jobs[i].kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1; };
     const auto bytes  = [&](const int i) { return double(a.jobs[i].nrows)*a.layouts[i].row_size*a.layouts[i].segments.z*copies(i); };
 
@@ -472,7 +471,6 @@ static double mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
         left += bytes(i);
     }
 
-    double most = 0.0;
     for (int i = 0, end = 0; i < MMV_STREAM_MAX_JOBS; ++i) {
         if (i < a.n_jobs) {
             const int spare  = n_blocks - end - (a.n_jobs - 1 - i);
@@ -485,11 +483,9 @@ static double mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
 
             end  += parts*copies(i);
             left -= bytes(i);
-            most  = std::max(most, bytes(i)/(parts*copies(i)));
         }
         a.block_ends[i] = end;
     }
-    return most;
 }
 
 // Gives each job the stages that fit behind ring_offset. False if they are too few.
@@ -501,7 +497,7 @@ static bool mmv_stream_place_ring(mmv_stream_launch & a, const int ring_offset, 
         mmv_stream_layout & layout = a.layouts[i];
 
         const int needed = (layout.part_rows + (layout.long_parts > 0) + layout.rows - 1) / layout.rows;
-        const int wanted = std::clamp((a.n_apart == a.input.ntokens ? MMV_STREAM_RING_BYTES : MMV_STREAM_RING_BYTES4)/layout.stage_size, 3, MMV_STREAM_MAX_STAGES);
+        const int wanted = std::clamp(MMV_STREAM_RING_BYTES/layout.stage_size, 3, MMV_STREAM_MAX_STAGES);
 
         layout.n_stages = std::min({(budget - a.ring_offset)/layout.stage_size, needed, wanted});
         if (layout.n_stages < std::min(needed, 2)) {
@@ -517,8 +513,6 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     const ggml_cuda_card card = ggml_cuda_card_of(device);
 
     a.n_apart = mmv_stream_tokens_apart(card, a);
-
-    a.reread = a.n_apart > 1 && tuned("T_KEEP", 1);
 
     const int ncols = a.input.ncols;
     const int nt    = a.n_apart == a.input.ntokens ? 1 : MMV_STREAM_MAX_TOKENS;
@@ -558,7 +552,9 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         layout.stage_size = segments*layout.pitch;
         layout.n_groups   = segments*lanes/MMV_STREAM_GROUP;
         layout.sums_pitch = ((layout.n_groups*nt) | 1)*sizeof(float); // odd, for the banks
-        layout.spare_warp = T_COPIER && layout.rows*segments*lanes <= MMV_STREAM_THREADS - WARP_SIZE;
+        layout.spare_warp = layout.rows*segments*lanes <= MMV_STREAM_THREADS - WARP_SIZE;
+
+        layout.general_result = mmv_stream_has_general_result(job);
 
         a.front_offset = std::max(a.front_offset, layout.table_size);
     }
@@ -566,16 +562,14 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     const int budget = shared - a.front_offset;
     const int staged = mmv_stream_staged::size(a.staged_cols);
 
-    // One block for each SM. Two if the experts of several tokens divide much better so, and more if the partial sums
-    // of a block would crowd out its ring.
-    const auto divide = [&](const int waves) { return waves*mmv_stream_divide(a, waves*card.nsm/a.n_apart); };
-
+    // One block for each SM, or more if the partial sums of one would crowd out its ring. Tokens that stay apart take
+    // both places on an SM: they are short of warps, and an SM that got two of fewer blocks would hold up the rest.
     int sums = INT_MAX;
-    for (int waves = a.n_apart > 1 && divide(2) < 0.01*T_WAVES*divide(1) ? 2 : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
+    for (int waves = a.n_apart > 1 && card.bulk ? T_WAVES : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
         if (waves*card.nsm > 4096) {
             return false;
         }
-        divide(waves);
+        mmv_stream_divide(a, waves*card.nsm/a.n_apart);
 
         sums = 0;
         for (int i = 0; i < a.n_jobs; ++i) {
