@@ -1,4 +1,4 @@
-// Copies parts of odd sizes between CUDA0 and the host, both ways, and requires every byte to be right and no other to
+// Copies parts of odd sizes from CUDA0 to the host, and requires every byte to be right and no other to
 // change. Prints for each case whether llama_state_copy took it.
 
 #include "ggml-cpp.h"
@@ -20,11 +20,11 @@ static std::vector<uint8_t> noise(size_t size) {
     return bytes;
 }
 
-static bool copy(ggml_tensor * tensor, size_t n_parts, size_t part_size, bool to_host) {
+static bool copy(ggml_tensor * tensor, size_t n_parts, size_t part_size) {
     std::vector<uint8_t> device = noise(ggml_nbytes(tensor)), host = noise(device.size());
     ggml_backend_tensor_set(tensor, device.data(), 0, device.size());
 
-    std::vector<uint8_t> expected_device = device, expected_host = host;
+    std::vector<uint8_t> expected = host;
 
     std::vector<llama_state_part> parts;
     for (size_t i = 0, place = 0, offset = device.size(); i < n_parts; ++i) {
@@ -33,15 +33,13 @@ static bool copy(ggml_tensor * tensor, size_t n_parts, size_t part_size, bool to
         place += rng() % 13;
         offset -= size + rng() % 5;
         parts.push_back({ tensor, offset, size, &host[place] });
-        memcpy(to_host ? &expected_host[place] : &expected_device[offset], to_host ? &device[offset] : &host[place],
-               size);
+        memcpy(&expected[place], &device[offset], size);
         place += size;
     }
 
-    const bool taken = llama_state_copy(parts, to_host);
+    const bool taken = llama_state_copy(parts);
 
-    ggml_backend_tensor_get(tensor, device.data(), 0, device.size());
-    GGML_ASSERT(!taken || (device == expected_device && host == expected_host));
+    GGML_ASSERT(!taken || host == expected);
 
     return taken;
 }
@@ -58,6 +56,6 @@ int main() {
 
     for (const auto & [n_parts, part_size] :
          { std::pair(1, 9 << 20), { 7, 3 << 20 }, { 100, 200000 }, { 3, 1 << 20 }, { 2000, 10000 } }) {
-        printf("%d%d ", copy(tensor, n_parts, part_size, true), copy(tensor, n_parts, part_size, false));
+        printf("%d", copy(tensor, n_parts, part_size));
     }
 }

@@ -155,7 +155,7 @@ def cuda(compile_harness):
 
 
 @pytest.mark.parametrize(
-    ("threads", "taken"), [("0", "00 00 00 00 00"), *((n, "11 11 11 00 00") for n in ("1", "3", "99"))]
+    ("threads", "taken"), [("0", "00000"), *((n, "11100") for n in ("1", "3", "99"))]
 )
 def test_threads_copy_every_byte_of_a_large_state(compile_harness, cuda, threads, taken):
     env = os.environ | cuda | {"LLAMA_STATE_COPY_THREADS": threads}

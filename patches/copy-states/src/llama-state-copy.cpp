@@ -52,8 +52,7 @@ static void ask_for_huge_pages([[maybe_unused]] uint8_t * begin, [[maybe_unused]
 }
 
 // copies whatever has its place between `begin` and `end`
-static void copy_share(const std::vector<llama_state_part> & parts, bool to_host, uint8_t * begin, uint8_t * end,
-                       uint8_t * pinned) {
+static void copy_share(const std::vector<llama_state_part> & parts, uint8_t * begin, uint8_t * end, uint8_t * pinned) {
     for (const llama_state_part & part : parts) {
         uint8_t * const part_end = std::min(end, part.host + part.size);
 
@@ -61,19 +60,14 @@ static void copy_share(const std::vector<llama_state_part> & parts, bool to_host
             const size_t size   = std::min<size_t>(CHUNK, part_end - host);
             const size_t offset = part.offset + (host - part.host);
 
-            if (to_host) {
-                ggml_backend_tensor_get(part.tensor, pinned, offset, size);
-                memcpy(host, pinned, size);
-            } else {
-                memcpy(pinned, host, size);
-                ggml_backend_tensor_set(part.tensor, pinned, offset, size);
-            }
+            ggml_backend_tensor_get(part.tensor, pinned, offset, size);
+            memcpy(host, pinned, size);
             host += size;
         }
     }
 }
 
-bool llama_state_copy(const std::vector<llama_state_part> & parts, bool to_host) {
+bool llama_state_copy(const std::vector<llama_state_part> & parts) {
     static const size_t n_threads_max = n_threads_wanted();
 
     if (parts.empty() || n_threads_max == 0) {
@@ -100,9 +94,7 @@ bool llama_state_copy(const std::vector<llama_state_part> & parts, bool to_host)
         return false;
     }
 
-    if (to_host) {
-        ask_for_huge_pages(begin, end);
-    }
+    ask_for_huge_pages(begin, end);
 
     const size_t n_threads = std::min(n_threads_max, size / SHARE_MIN);
 
@@ -114,8 +106,7 @@ bool llama_state_copy(const std::vector<llama_state_part> & parts, bool to_host)
     };
 
     const auto work = [&](size_t i) {
-        copy_share(parts, to_host, border(i), border(i + 1),
-                   (uint8_t *) ggml_backend_buffer_get_base(pinned) + i * CHUNK);
+        copy_share(parts, border(i), border(i + 1), (uint8_t *) ggml_backend_buffer_get_base(pinned) + i * CHUNK);
     };
 
     std::vector<std::thread> threads;

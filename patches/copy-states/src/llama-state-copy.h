@@ -14,16 +14,16 @@ struct llama_state_part {
     uint8_t *     host;
 };
 
-// Copies the parts, which are in the order of their places, to the host or from it, with several threads.
+// Copies the parts, which are in the order of their places, to the host with several threads.
 // Returns false, having done nothing, unless they are large and on CUDA devices. env: LLAMA_STATE_COPY_THREADS
-LLAMA_API bool llama_state_copy(const std::vector<llama_state_part> & parts, bool to_host);
+LLAMA_API bool llama_state_copy(const std::vector<llama_state_part> & parts);
 
-// the same for what llama_io_write_host and llama_io_read_host have noted
+// the same for what llama_io_write_host has noted
 template <typename Info>
-bool llama_state_copy(const std::vector<Info> & infos, const uint8_t * base, bool to_host) {
+bool llama_state_copy(const std::vector<Info> & infos, uint8_t * base) {
     std::vector<llama_state_part> parts;
     for (const Info & info : infos) {
-        parts.push_back({ info.tensor, info.offset, info.size, const_cast<uint8_t *>(base) + info.data_offset });
+        parts.push_back({ info.tensor, info.offset, info.size, base + info.data_offset });
     }
-    return llama_state_copy(parts, to_host);
+    return llama_state_copy(parts);
 }
