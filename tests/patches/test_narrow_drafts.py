@@ -46,11 +46,13 @@ def test_the_prompts_tokens_can_be_drafted_and_earlier_requests_leave_no_trace(h
     def conversation(talk):
         first = talk.all(**ASK)
         told = [*(token for event in first for token in event["tokens"]), *ASK["prompt"]]
-        return first, talk.all(**ASK | {"prompt": told}), talk.all(**ASK)
+        told = talk.all(**ASK | {"prompt": told})
+        talk.all(**ASK, n_probs=2)  # which pauses the shortlists
+        return first, told, talk.all(**ASK)
 
     (first, told, again), log = held(conversation, {}, model, *MTP)
     whole, _ = held(lambda talk: talk.all(**ASK), OFF, model, *MTP)
-    assert uses(log) == "1"
+    assert uses(log).startswith("1")
     assert again == first and text_of(first) == text_of(whole)
     assert 2 * first[-1]["draft_n_accepted"] < min(
         told[-1]["draft_n_accepted"], whole[-1]["draft_n_accepted"]

@@ -186,6 +186,10 @@ struct llama_chain {
     int32_t verify(const llama_batch_ext & batch) {
         GGML_ASSERT(!verify_obstacle);
 
+        if (places.empty()) {
+            return tgt.decode(batch);
+        }
+
         std::vector<llama_feed::row> rows(batch.tokens.size());
 
         for (size_t i = 0; i < rows.size(); ++i) {

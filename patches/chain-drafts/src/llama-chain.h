@@ -34,6 +34,7 @@ LLAMA_API void llama_chain_forget(llama_chain * chain);
 LLAMA_API llama_token llama_chain_token(llama_chain * chain, llama_seq_id seq_id, llama_pos pos);
 
 // Like decoding `batch` on the target, but with the last draft's tokens in all places for which it has one.
+// The cache notes the placeholders, which matters only to architectures that llama_chain_verify_obstacle bars.
 LLAMA_API int32_t llama_chain_verify(llama_chain * chain, const llama_batch_ext * batch);
 
 // Queues `batch`, which has the tokens of the target's last batch but no outputs, on the draft context. For MTP each

@@ -100,12 +100,17 @@ char * llama_feed::next_stage(size_t size) {
         return (char *) ggml_backend_buffer_get_base(next.buffer.get());
     }
 
+    if (size >= too_large) {
+        return nullptr;
+    }
+
     // pinning is slow, and a mask grows with the context
     ggml_backend_buffer_type_t pinned = ggml_backend_dev_host_buffer_type(ggml_backend_get_device(backend));
 
     char * base = llama_allocate(next.buffer, pinned, std::max<size_t>(2 * size, 1 << 20));
     if (!base) {
         next.buffer.reset();
+        too_large = size;
     }
     return base;
 }
@@ -124,10 +129,12 @@ bool llama_feed::upload(ggml_backend_sched_t sched, const llm_graph_result & res
         size += GGML_PAD(ggml_nbytes(in.input), ALIGN);
     }
 
-    char * spare = next_stage(size);
-    if (!spare || ggml_backend_sched_compute_first_splits(sched) != GGML_STATUS_SUCCESS) {
+    if (ggml_backend_sched_compute_first_splits(sched) != GGML_STATUS_SUCCESS) {
         return false;
     }
+
+    char * const stage = next_stage(size);
+    size_t       used  = 0;
 
     std::vector<ggml_copy> copies;
     std::vector<ggml_copy> of_device;
@@ -142,15 +149,23 @@ bool llama_feed::upload(ggml_backend_sched_t sched, const llm_graph_result & res
             const row &  source = rows[ubatch.data->batch_idxs[i]];
             const void * src    = !by_rows ? nullptr : in.early ? source.state : source.embd;
             const size_t offset = i * part_size;
+            const char * own    = (const char *) in.input->data + offset;
 
             if (src) {
                 append(of_device, (char *) in.copy->data + offset, src, part_size);
+            } else if (stage) {
+                append(copies, (char *) in.copy->data + offset, memcpy(stage + used + offset, own, part_size),
+                       part_size);
             } else {
-                memcpy(spare + offset, (const char *) in.input->data + offset, part_size);
-                append(copies, (char *) in.copy->data + offset, spare + offset, part_size);
+                ggml_backend_tensor_set_async(backend, in.copy, own, offset, part_size);
             }
         }
-        spare += GGML_PAD(ggml_nbytes(in.input), ALIGN);
+        used += GGML_PAD(ggml_nbytes(in.input), ALIGN);
+    }
+
+    // no more memory could be pinned
+    if (!stage) {
+        ggml_backend_synchronize(backend);
     }
 
     // what comes from the host need not wait

@@ -3,6 +3,7 @@
 #include "llama-guess.h"
 
 #include <array>
+#include <cstdint>
 #include <vector>
 
 class llm_graph_result;
@@ -47,6 +48,7 @@ class llama_feed {
     // as many graphs may be queued before the host has to wait
     std::array<stage, 4> stages;
     size_t               n_launched = 0;
+    size_t               too_large  = SIZE_MAX;  // to pin
 
     const char * obstacle(ggml_backend_sched_t sched, const llm_graph_result & res) const;
 

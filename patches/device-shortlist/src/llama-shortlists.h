@@ -4,6 +4,7 @@
 #include "ggml-shortlist.h"
 #include "llama.h"
 
+#include <utility>
 #include <vector>
 
 // staging API, like llama-ext.h
@@ -35,6 +36,12 @@ class llama_shortlists {
     // The rest need the backend to have finished the batch.
 
     const ggml_shortlist * get(size_t i) const { return is_kept(i) ? &lists[places[i]] : nullptr; }
+
+    // of all rows that were kept, whether or not they have been fetched since
+    std::pair<const ggml_shortlist *, const ggml_shortlist *> all() const { return { lists, lists + n_kept }; }
+
+    // lets nothing that was kept or fetched so far bear on later batches
+    void start_afresh() { n_kept = n_fetched = n_pause = 0; }
 
     // `host` has room for all outputs
     void fetch(float * host, size_t first, size_t n);

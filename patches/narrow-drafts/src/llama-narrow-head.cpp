@@ -16,10 +16,11 @@ static constexpr int64_t N_ROWS_PER_SEQ = 6144;
 // for each sequence and draft; more only displace better ones
 static constexpr int32_t N_ADMITTED = 250;
 
-// a change builds the draft's graphs anew
-static constexpr int32_t N_BEFORE_CHANGE = 4;
+// A change builds the draft's graphs anew, so it comes only after so many drafts in a row that would have gained by it.
+static constexpr int32_t N_BEFORE_WIDENING  = 4;
+static constexpr int32_t N_BEFORE_NARROWING = 32;
 
-const char * llama_narrow_head::init(ggml_backend_t output_backend, const ggml_tensor * logits) {
+const char * llama_narrow_head::init(ggml_backend_t output_backend, const ggml_tensor * logits, size_t size_max) {
     backend = output_backend;
 
     ggml_backend_dev_t dev = ggml_backend_get_device(backend);
@@ -40,6 +41,9 @@ const char * llama_narrow_head::init(ggml_backend_t output_backend, const ggml_t
     if (n_rows < N_ROWS_PER_SEQ) {
         return "the vocabulary is small";
     }
+    if (n_rows * whole->nb[1] > size_max) {
+        return "its copy of the rows would add over 2% to the weights";
+    }
 
     tensors.reset(ggml_init({ 2 * ggml_tensor_overhead(), nullptr, /*no_alloc =*/true }));
 
@@ -59,7 +63,6 @@ const char * llama_narrow_head::init(ggml_backend_t output_backend, const ggml_t
                    ggml_backend_buffer_get_size(buf_device.get()) / 1024.0 / 1024.0);
 
     reset();
-    flush();
 
     return nullptr;
 }
@@ -75,7 +78,7 @@ void llama_narrow_head::reset() {
     stale.clear();
     was_reset = true;
     hand      = n_rows;
-    n_against = N_BEFORE_CHANGE;
+    n_against = 0;
 }
 
 bool llama_narrow_head::admit(llama_token token) {
@@ -134,10 +137,11 @@ void llama_narrow_head::flush() {
 }
 
 bool llama_narrow_head::choose(bool has_candidates, int32_t n_seqs) {
-    const bool is_better = has_candidates && n_seqs * N_ROWS_PER_SEQ <= matrix->ne[1];
+    // the first draft of a request has no shortlists to go by
+    const bool is_better = (has_candidates || was_reset) && n_seqs * N_ROWS_PER_SEQ <= matrix->ne[1];
 
     n_against = is_better == in_use ? 0 : n_against + 1;
-    if (n_against < N_BEFORE_CHANGE) {
+    if (n_against < (was_reset ? 1 : in_use ? N_BEFORE_WIDENING : N_BEFORE_NARROWING)) {
         return false;
     }
 
@@ -179,7 +183,7 @@ void llama_narrow_head::amend(llm_graph_result & res) const {
     ggml_build_forward_expand(gf, res.t_logits);
 }
 
-const char * llama_context::narrow_init() {
+const char * llama_context::narrow_init(const llama_model & model_tgt) {
     sched_reserve();
     synchronize();
 
@@ -189,9 +193,12 @@ const char * llama_context::narrow_init() {
 
     ggml_tensor * t_logits = gf_res_reserve->get_logits();
 
+    const size_t weights = model.size() + (&model_tgt == &model ? 0 : model_tgt.size());
+
     narrow = std::make_unique<llama_narrow_head>();
 
-    const char * obstacle = narrow->init(ggml_backend_sched_get_tensor_backend(sched.get(), t_logits), t_logits);
+    const char * obstacle = narrow->init(ggml_backend_sched_get_tensor_backend(sched.get(), t_logits), t_logits,
+                                         std::max<size_t>(weights / 50, 16 << 20));
     if (obstacle) {
         narrow.reset();
     }
@@ -202,21 +209,20 @@ const char * llama_context::narrow_init() {
 void llama_context::narrow_update(llama_context & tgt, int32_t n_seqs) {
     tgt.synchronize();
 
-    std::vector<const ggml_shortlist *> lists;
-    for (uint32_t i = 0; i < tgt.n_outputs; ++i) {
-        if (const ggml_shortlist * list = tgt.shortlists.get(i); list && list->n > 0) {
-            lists.push_back(list);
-        }
+    if (narrow->is_fresh()) {
+        tgt.shortlists.start_afresh();
     }
 
-    if (narrow->choose(!lists.empty(), n_seqs)) {
+    const auto [first, last] = tgt.shortlists.all();
+
+    if (narrow->choose(first != last, n_seqs)) {
         gf_res_prev_active = nullptr;
     }
 
     // the likeliest of each list first
     int32_t n_left = narrow->in_use ? n_seqs * N_ADMITTED : 0;
     for (int32_t rank = 0; rank < GGML_SHORTLIST_MIN && n_left > 0; ++rank) {
-        for (const ggml_shortlist * list : lists) {
+        for (const ggml_shortlist * list = first; list != last; ++list) {
             n_left -= rank < list->n && narrow->admit(list->tokens[rank].id);
         }
     }
@@ -224,11 +230,11 @@ void llama_context::narrow_update(llama_context & tgt, int32_t n_seqs) {
     narrow->flush();
 }
 
-const char * llama_narrow_init(llama_context * dft) {
-    return dft->narrow_init();
+const char * llama_narrow_init(llama_context * dft, const llama_context * tgt) {
+    return dft->narrow_init(tgt->get_model());
 }
 
-void llama_narrow_begin(llama_context * dft, const llama_token * prompt, size_t n_tokens, bool afresh) {
+void llama_narrow_admit(llama_context * dft, const llama_token * prompt, size_t n_tokens, bool afresh) {
     llama_narrow_head & head = *dft->narrow;
 
     if (afresh) {

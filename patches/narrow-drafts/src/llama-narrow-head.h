@@ -12,10 +12,11 @@ class llm_graph_result;
 
 // From now on this draft context may compute the logits of only an eighth of its tokens, and give the others -inf.
 // That takes a copy of their rows of the output matrix. Returns why it cannot be done, or null.
-LLAMA_API const char * llama_narrow_init(llama_context * dft);
+LLAMA_API const char * llama_narrow_init(llama_context * dft, const llama_context * tgt);
 
-// Makes the tokens of a new prompt candidates. With `afresh`, all earlier candidates are forgotten first.
-LLAMA_API void llama_narrow_begin(llama_context * dft, const llama_token * prompt, size_t n_tokens, bool afresh);
+// Makes the tokens of a prompt, or a sampled one, candidates. With `afresh`, all earlier candidates are forgotten
+// first.
+LLAMA_API void llama_narrow_admit(llama_context * dft, const llama_token * prompt, size_t n_tokens, bool afresh);
 
 // Call before drafting for `n_seqs` sequences. Makes the shortlists of the target's last batch candidates.
 LLAMA_API void llama_narrow_update(llama_context * dft, llama_context * tgt, int32_t n_seqs);
@@ -29,9 +30,11 @@ class llama_narrow_head {
     bool in_use = false;
 
     // `logits` are those of a graph that has just been split
-    const char * init(ggml_backend_t backend, const ggml_tensor * logits);
+    const char * init(ggml_backend_t backend, const ggml_tensor * logits, size_t size_max);
 
     void reset();
+
+    bool is_fresh() const { return was_reset; }
 
     // returns whether the token was new
     bool admit(llama_token token);

@@ -28,6 +28,6 @@ struct llama_kept_graphs {
     std::list<graph> spares;  // of no use but to build another graph in
 
     bool   enabled     = false;
-    bool   is_small    = false;  // the graph in use
+    bool   is_small    = false;  // the graph in use, which can also be reused
     size_t buffer_size = 0;      // when the graphs were allocated
 };

@@ -22,7 +22,7 @@ class server_narrow_drafts {
                                                                    "LLAMA_NARROW_DRAFTS=0" :
                                                                !chained        ? "it needs chain-drafts" :
                                                                !has_shortlists ? "it needs device-shortlist" :
-                                                                                 llama_narrow_init(ctx_dft));
+                                                                                 llama_narrow_init(ctx_dft, ctx_tgt));
     }
 
     void before_draft(const std::vector<Slot *> & drafting) const {
@@ -37,8 +37,9 @@ class server_narrow_drafts {
                     return &other == slot || !other.is_processing();
                 });
 
-                llama_narrow_begin(ctx_dft, slot->spec_prompt.data(), slot->spec_prompt.size(), alone);
+                llama_narrow_admit(ctx_dft, slot->spec_prompt.data(), slot->spec_prompt.size(), alone);
             }
+            llama_narrow_admit(ctx_dft, &slot->sampled, 1, false);
         }
 
         llama_narrow_update(ctx_dft, ctx_tgt, drafting.size());
