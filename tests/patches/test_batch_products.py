@@ -20,14 +20,14 @@ CARDS = {
 
 @pytest.mark.parametrize("card", CARDS)
 def test_every_pattern_type_and_size(builds, card):
-    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 230
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card]) > 240
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("card", ["this card", "portable"])
 def test_no_kernel_leaves_its_memory(builds, card):
     sanitizer = ("compute-sanitizer", "--error-exitcode", "1")
-    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 230
+    assert operations_passed(builds[0], OPERATIONS, "-j", "4", env=CARDS[card], prefix=sanitizer) > 240
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_no_kernel_leaves_its_memory(builds, card):
 @pytest.mark.parametrize("value", ["1", "0"])
 def test_the_log_says_whether_they_ran(builds, shrunk, tmp_path, path, switch, value):
     model = shrunk("qwen35-9b" if path == "prompt-delta-net" else "qwen3-8b")
-    with serve(builds[0], model, tmp_path, *PLACEMENT, env={switch: value}) as (client, server):
+    with serve(builds[0], model, tmp_path, *PLACEMENT, env=FORCED | {switch: value}) as (client, server):
         client.post("/completion", {"prompt": list(range(300, 340)), "n_predict": 4, "ignore_eos": True})
         said = dict(fast_paths(server.log))[path]
     if said == "off (it needs a Hopper GPU)":

@@ -216,6 +216,11 @@ struct test_batch_attention : public test_step {
 
     std::string vars() override { return VARS_TO_STR7(mask, type, head_size, sharing, n_tokens, n_keys, n_seqs); }
 
+    // A shared cache has a sequence's keys in long runs, then scattered, and then none.
+    int32_t row_of(const int64_t seq, const int64_t key) const {
+        return key >= n_keys - 150 ? -1 : key < 300 ? key + 5 + 37 * seq : (key * 7 + seq) % (n_keys + 64);
+    }
+
     // The cache ends in keys that nothing sees.
     float bias_of(const int64_t seq, const int64_t token, const int64_t key) const {
         const int64_t age = n_keys - 150 - 70 * seq - n_tokens + token - key;
@@ -231,17 +236,29 @@ struct test_batch_attention : public test_step {
         }
         ggml_tensor * m = exact(ctx, GGML_TYPE_F16, { n_keys, n_tokens, 1, n_seqs }, biases);
 
-        const auto heads = [&](const ggml_type t, const int64_t count, const int64_t used, const int64_t room) {
-            ggml_tensor * all = uniform(ctx, t, { head_size, count, room, n_seqs });
-            return ggml_view_4d(ctx, all, head_size, used, count, n_seqs, all->nb[2], all->nb[1], all->nb[3], 0);
+        const bool           shared = mask == "shared";
+        std::vector<int32_t> rows;
+        for (int64_t i = 0; i < n_keys * n_seqs; ++i) {
+            rows.push_back(row_of(i / n_keys, i % n_keys));
+        }
+
+        const auto heads = [&](const ggml_type t, const int64_t count, const int64_t used, const int64_t room,
+                               const int64_t seqs) {
+            ggml_tensor * all = uniform(ctx, t, { head_size, count, room, seqs });
+            return ggml_view_4d(ctx, all, head_size, used, count, seqs, all->nb[2], all->nb[1], all->nb[3], 0);
         };
+        const auto cache = [&] { return heads(type, 2, n_keys + 64 * shared, n_keys + 64, shared ? 1 : n_seqs); };
 
         // The layers share the mask. The second has scores that are far apart.
         ggml_tensor * out = nullptr;
         for (const float size : { 2.0f, 16.0f }) {
-            out = ggml_flash_attn_ext(ctx, heads(GGML_TYPE_F32, 2 * sharing, n_tokens, n_tokens),
-                                      heads(type, 2, n_keys, n_keys + 64), heads(type, 2, n_keys, n_keys + 64), m,
-                                      size / sqrtf(head_size), 0.0f, mask == "capped" ? 5.0f : 0.0f);
+            const float   scale = size / sqrtf(head_size);
+            ggml_tensor * q     = heads(GGML_TYPE_F32, 2 * sharing, n_tokens, n_tokens, n_seqs);
+
+            out = shared ?
+                      ggml_flash_attn_ext_rows(ctx, q, cache(), cache(), m,
+                                               exact(ctx, GGML_TYPE_I32, { n_keys, n_seqs }, rows), scale, 0.0f, 0.0f) :
+                      ggml_flash_attn_ext(ctx, q, cache(), cache(), m, scale, 0.0f, mask == "capped" ? 5.0f : 0.0f);
             if (mask == "window" || mask == "capped") {
                 ggml_flash_attn_ext_add_sinks(out, uniform(ctx, GGML_TYPE_F32, { 2 * sharing }, 2.0f, 9.0f));
             }
@@ -325,11 +342,13 @@ static void add_batch_prompt_cases(std::vector<std::unique_ptr<test_case>> & cas
             cases.emplace_back(new test_batch_heads(mode, head_size, head_size, 13));
             cases.emplace_back(new test_batch_heads(mode, head_size, 32, mode == GGML_ROPE_TYPE_NEOX ? 259 : 21));
         }
-        for (const char * mask : { "causal", "window", "streams", "capped" }) {
+        for (const char * mask : { "causal", "window", "streams", "capped", "shared" }) {
             cases.emplace_back(new test_batch_attention(mask, GGML_TYPE_F16, head_size, 6, 67, 1280, 1));
             cases.emplace_back(new test_batch_attention(mask, GGML_TYPE_F16, head_size, 1, 141, 512, 2));
         }
         cases.emplace_back(new test_batch_attention("causal", GGML_TYPE_F16, head_size, 16, 301, 768, 1));
+        cases.emplace_back(new test_batch_attention("shared", GGML_TYPE_F16, head_size, 16, 140, 1280, 3));
+        cases.emplace_back(new test_batch_attention("shared", GGML_TYPE_Q8_0, head_size, 4, 71, 512, 2));
         cases.emplace_back(new test_batch_attention("causal", GGML_TYPE_Q8_0, head_size, 4, 71, 512, 1));
         cases.emplace_back(new test_batch_attention("window", GGML_TYPE_Q8_0, head_size, 3, 65, 512, 2));
     }

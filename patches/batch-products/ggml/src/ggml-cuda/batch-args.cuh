@@ -20,14 +20,13 @@
 
 #include "early-launch.cuh"
 
-constexpr int BATCH_COLUMNS          = 256;    // of a unit of work
-constexpr int BATCH_SLAB_COLUMNS     = 64;     // the input has 128 bytes of each place together
-constexpr int BATCH_INPUT_ALIGN      = 16384;  // compute-sanitizer refuses a bulk copy across two mappings of the pool
-constexpr int BATCH_MAX_MATRICES     = 4;
-constexpr int BATCH_MAX_WEIGHT_SLOTS = 4;
-constexpr int BATCH_MAX_WARPS        = 16;
-constexpr int BATCH_MAX_EXPERTS      = 512;
-constexpr int BATCH_MAX_ROUTED       = 65535;  // vectors
+constexpr int BATCH_COLUMNS      = 256;    // of a unit of work
+constexpr int BATCH_SLAB_COLUMNS = 64;     // the input has 128 bytes of each place together
+constexpr int BATCH_INPUT_ALIGN  = 16384;  // compute-sanitizer refuses a bulk copy across two mappings of the pool
+constexpr int BATCH_MAX_MATRICES = 4;
+constexpr int BATCH_MAX_WARPS    = 16;
+constexpr int BATCH_MAX_EXPERTS  = 512;
+constexpr int BATCH_MAX_ROUTED   = 65535;  // vectors
 
 // Those with a decoder in batch-types.cuh.
 // clang-format off
@@ -134,8 +133,7 @@ struct batch_product_args {
     batch_addend     biases[2];
     batch_activation activation;
 
-    int64_t lower_bytes;   // from a warp's first row to its ninth
-    int     weight_slots;  // at most
+    int64_t lower_bytes;  // from a warp's first row to its ninth
 
     int  vectors;
     int  columns;
@@ -202,6 +200,7 @@ struct batch_join_args {
     batch_late_norm norm;
     char *          input;
     const int *     place_of_vector;
+    int             copies = 1;  // so many vectors of the input are each of the join's
     uint3           group_places;
 };
 
@@ -231,7 +230,7 @@ struct batch_kernel {
     int tile_rows;
     int align;  // that the rows need
 
-    void (*launch)(ggml_backend_cuda_context & ctx, batch_product_args args);
+    void (*launch)(ggml_backend_cuda_context & ctx, const batch_product_args & args);
 };
 
 // Those for a type, from the fewest places to the most. There are none if it has no decoder.

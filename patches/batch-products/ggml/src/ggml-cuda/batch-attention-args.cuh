@@ -37,9 +37,20 @@ struct batch_mask {
     }
 };
 
+// K or V, as [sequence][head][row][value].
+struct batch_cache {
+    CUtensorMap  map;  // in boxes of a block by 64 values
+    const char * data;
+    size_t       row_bytes;
+    size_t       head_bytes;
+};
+
 struct batch_attention_args {
-    CUtensorMap k;  // [sequence][head][key][value], in boxes of a block by 64 values
-    CUtensorMap v;
+    batch_cache caches[2];
+
+    // If the sequences share a cache, the row of each of their keys, or -1.
+    const int32_t * key_rows;
+    size_t          key_rows_stride;
 
     batch_mask mask;
 

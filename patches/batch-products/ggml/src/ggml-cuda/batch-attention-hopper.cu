@@ -2,7 +2,7 @@
 //
 //   shared memory   | queries | a ring of blocks: K0 K1 V0 K2 V1 ... | barriers |     each in panels of 64 values
 //
-// One warp fills the ring. Two warpgroups have 64 queries each, and take turns: while the tensor cores work out one's
+// One warpgroup fills the ring. Two others have 64 queries each, and take turns: while the tensor cores work out one's
 // next scores and last values, the other does its softmax. Lane 4 * g + q has the queries g and g + 8 of its warp.
 
 #include "batch-attention-args.cuh"
@@ -45,35 +45,55 @@ struct batch_attention_ring {
 
     __device__ uint32_t vacant() const { return full() + 8; }
 
-    // Returns the slot that it leaves.
-    __device__ batch_attention_ring advance() {
-        const batch_attention_ring left = *this;
+    // Waits for a slot, returns it and moves on.
+    __device__ batch_attention_ring take() {
+        batch_barrier_wait(full(), parity);
+
+        const batch_attention_ring taken = *this;
         if (++slot == shape::slots) {
             slot = 0;
             parity ^= 1;
         }
-        return left;
-    }
-
-    __device__ batch_attention_ring take() {
-        batch_barrier_wait(full(), parity);
-        return advance();
+        return taken;
     }
 
     // For one thread.
-    __device__ void fetch(const CUtensorMap & map, const int entry, const int head) {
-        batch_barrier_wait(vacant(), parity ^ 1);
+    __device__ void copy(const batch_cache & cache, const int row, const int head, const int sequence) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "n"(shape::block_bytes)
                      : "memory");
 #pragma unroll
         for (int panel = 0; panel < D / 64; ++panel) {
             asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                          "[%0], [%1, { %2, %3, %4, %5 }], [%6];" ::"r"(block() + panel * shape::panel_bytes),
-                         "l"(&map), "r"(64 * panel), "r"((entry >> 1) * shape::keys), "r"(head), "r"(blockIdx.z),
-                         "r"(full())
+                         "l"(&cache.map), "r"(64 * panel), "r"(row), "r"(head), "r"(sequence), "r"(full())
                          : "memory");
         }
-        advance();
+    }
+
+    // For a warp, in which lane l has the rows of the keys l, l + 32 and so on. A missing key becomes zeros.
+    __device__ void gather(const batch_cache & cache, const int (&rows)[shape::keys / WARP_SIZE],
+                           const int           head) const {
+        constexpr int pieces = D / 8;
+
+        const unsigned     lane  = threadIdx.x % WARP_SIZE;
+        const unsigned     piece = lane % pieces;
+        const char * const from  = cache.data + head * cache.head_bytes + 16 * piece;
+        const uint32_t     to    = block() + piece / 8 * shape::panel_bytes;
+#pragma unroll
+        for (int i = 0; i < shape::keys / WARP_SIZE; ++i) {
+#pragma unroll 4
+            for (int done = 0; done < WARP_SIZE; done += WARP_SIZE / pieces) {
+                const unsigned key = done + lane / pieces;
+                const int      row = __shfl_sync(0xFFFFFFFF, rows[i], key);
+
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                                 to + batch_input_offset(WARP_SIZE * i + key, piece % 8)),
+                             "l"(from + unsigned(max(row, 0)) * cache.row_bytes), "r"(row < 0 ? 0 : 16)
+                             : "memory");
+            }
+        }
+        asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+        batch_barrier_arrive(full());
     }
 };
 
@@ -109,6 +129,48 @@ struct batch_attention_job {
         return make_int2(token, (kv_head - token) * args.mask.sharing + number);
     }
 };
+
+// The four warps take turns, so that one may wait for its rows while the others go on. With more slots than warps, none
+// is ever two rounds ahead of a barrier.
+template <int D>
+static __device__ __forceinline__ void batch_fill_ring(const batch_attention_args & args,
+                                                       const batch_attention_job & job, const uint32_t shared) {
+    using shape = batch_attention_shape<D>;
+
+    constexpr int warps = BATCH_WARPGROUP / WARP_SIZE;
+    static_assert(shape::slots >= warps);
+
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int last = 2 * job.count - 1;
+#pragma unroll 1
+    for (int n = __shfl_sync(0xFFFFFFFF, threadIdx.x / WARP_SIZE % warps, 0); n <= last; n += warps) {
+        const bool is_v  = n == last || (n > 0 && n % 2 == 0);
+        const int  first = (job.entries[is_v ? (n - 1) / 2 : (n + 1) / 2] >> 1) * shape::keys;
+
+        int rows[shape::keys / WARP_SIZE];
+#pragma unroll
+        for (int i = 0; i < shape::keys / WARP_SIZE; ++i) {
+            const int key = first + WARP_SIZE * i + lane;
+            rows[i]       = args.key_rows ? args.key_rows[blockIdx.z * args.key_rows_stride + key] : key;
+        }
+        const int row = __shfl_sync(0xFFFFFFFF, rows[0], 0);
+
+        bool adjacent = row >= 0;
+#pragma unroll
+        for (int i = 0; i < shape::keys / WARP_SIZE; ++i) {
+            adjacent &= rows[i] == row + WARP_SIZE * i + lane;
+        }
+
+        const batch_attention_ring<D> ring{ shared, n % shape::slots };
+        batch_barrier_wait(ring.vacant(), (n / shape::slots + 1) % 2);
+        if (!__all_sync(0xFFFFFFFF, adjacent)) {
+            ring.gather(args.caches[is_v], rows, job.kv_head);
+        } else if (lane == 0) {
+            ring.copy(args.caches[is_v], row, job.kv_head, args.key_rows ? 0 : blockIdx.z);
+        }
+        __syncwarp();
+    }
+}
 
 template <int D>
 struct batch_attention_warpgroup {
@@ -410,20 +472,7 @@ static __global__ void __launch_bounds__(BATCH_ATTENTION_THREADS, 1)
 
     if (group == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-        if (threadIdx.x == 2 * BATCH_WARPGROUP && job.count > 0) {
-            batch_attention_ring<D> ring{ shared };
-
-            int entry = job.entries[0];
-            ring.fetch(args.k, entry, job.kv_head);
-#pragma unroll 1
-            for (int i = 1; i < job.count; ++i) {
-                const int next = job.entries[i];
-                ring.fetch(args.k, next, job.kv_head);
-                ring.fetch(args.v, entry, job.kv_head);
-                entry = next;
-            }
-            ring.fetch(args.v, entry, job.kv_head);
-        }
+        batch_fill_ring<D>(args, job, shared);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
 

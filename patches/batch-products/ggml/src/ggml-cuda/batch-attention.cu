@@ -157,7 +157,7 @@ static decltype(&cuTensorMapEncodeTiled) batch_map_encoder() {
 }
 
 // Describes K or V. Another type than F16 is first converted, into the room that upstream keeps for that.
-static CUtensorMap batch_map(ggml_backend_cuda_context & ctx, const ggml_tensor * t, const uintptr_t room) {
+static batch_cache batch_cache_of(ggml_backend_cuda_context & ctx, const ggml_tensor * t, const uintptr_t room) {
     const size_t unit = ggml_type_size(t->type);
 
     cuuint64_t strides[3] = { t->nb[1], t->nb[2], t->nb[3] };
@@ -179,13 +179,14 @@ static CUtensorMap batch_map(ggml_backend_cuda_context & ctx, const ggml_tensor 
     const cuuint32_t box[4]   = { 64, cuuint32_t(batch_block_keys(t->ne[0])), 1, 1 };
     const cuuint32_t steps[4] = { 1, 1, 1, 1 };
 
-    CUtensorMap    map;
-    const CUresult result = batch_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 4,
-                                                t->type == GGML_TYPE_F16 ? t->data : (void *) room, sizes, strides, box,
-                                                steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+    void * const data = t->type == GGML_TYPE_F16 ? t->data : (void *) room;
+
+    batch_cache    cache  = { {}, (const char *) data, strides[0], strides[1] };
+    const CUresult result = batch_map_encoder()(&cache.map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 4, data, sizes, strides,
+                                                box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     GGML_ASSERT(result == CUDA_SUCCESS);
-    return map;
+    return cache;
 }
 
 static ggml_cuda_flash_attn_ext_f16_extra_data batch_room(const ggml_tensor * node) {
@@ -239,12 +240,13 @@ const char * batch_attention::obstacle(const ggml_tensor * node) const {
     const auto readable = [&](const ggml_tensor * t) {
         const bool converts = t->nb[0] == ggml_type_size(t->type) && ggml_get_to_fp16_nc_cuda(t->type) &&
                               t->view_src != k && (t == k || t->data != k->data);
-        return t->ne[1] == mask->ne[0] && t->ne[2] == k->ne[2] && t->ne[3] == q->ne[3] &&
-               (t->type == GGML_TYPE_F16 ? aligned(t) : converts);
+        const bool has_keys = node->src[5] ? t->ne[1] >= batch_block_keys(t->ne[0]) && t->ne[3] == 1 :
+                                             t->ne[1] == mask->ne[0] && t->ne[3] == q->ne[3];
+        return has_keys && t->ne[2] == k->ne[2] && (t->type == GGML_TYPE_F16 ? aligned(t) : converts);
     };
 
-    // ALiBi, a sparse mask, and rows of a cache that the sequences share
-    const bool plain = ggml_get_op_params_f32(node, 1) == 0.0f && ggml_get_op_params_i32(node, 4) == 0 && !node->src[5];
+    // no ALiBi, and no sparse mask
+    const bool plain = ggml_get_op_params_f32(node, 1) == 0.0f && ggml_get_op_params_i32(node, 4) == 0;
 
     const bool fits =
         plain && mask && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 && aligned(mask) &&
@@ -299,8 +301,8 @@ void batch_attention::run(const ggml_tensor * node) {
     const float cap       = ggml_get_op_params_f32(node, 2);
 
     batch_attention_args args = {};
-    args.k                    = batch_map(ctx, k, batch_room(node).K);
-    args.v                    = batch_map(ctx, node->src[2], batch_room(node).V);
+    args.caches[0]            = batch_cache_of(ctx, k, batch_room(node).K);
+    args.caches[1]            = batch_cache_of(ctx, node->src[2], batch_room(node).V);
     args.mask                 = scanned(node);
     args.q                    = (const float *) q->data;
     args.sinks                = node->src[4] ? (const float *) node->src[4]->data : nullptr;
@@ -313,6 +315,10 @@ void batch_attention::run(const ggml_tensor * node) {
                                              ggml_cuda_card_of(ctx.device).nsm);
     for (int i = 0; i < 3; ++i) {
         args.q_strides[i] = q->nb[1 + i] / sizeof(float);
+    }
+    if (const ggml_tensor * rows = node->src[5]) {
+        args.key_rows        = (const int32_t *) rows->data;
+        args.key_rows_stride = rows->nb[1] / sizeof(int32_t);
     }
 
     batch_scratch::holder held;

@@ -132,7 +132,8 @@ int batch_chain::run_product(const int i) {
 
     if (waiting.count(product) == 0) {
         join j;
-        j.args.x = batch_floats(product->src[1], product->ne[1]);
+        j.args.copies = ids && product->src[1]->ne[1] == 1 && ids->ne[0] <= WARP_SIZE ? ids->ne[0] : 1;
+        j.args.x      = batch_floats(product->src[1], product->ne[1] / j.args.copies);
         if (ids) {
             route(j, product);
         }
@@ -321,7 +322,7 @@ int batch_chain::feed(join & j, const std::vector<int> & readers, const int next
         j.args.gain           = (const float *) norm->gain->data;
         in.result.args.x.norm = late;
     }
-    batch_launch_join(ctx, j.args, ggml_nrows(first));
+    batch_launch_join(ctx, j.args, ggml_nrows(first) / j.args.copies);
     j.held.clear();
 
     return multiply(in, readers, next);
@@ -432,7 +433,6 @@ batch_product_args batch_chain::product_args(const input & in, const ggml_tensor
     args.columns            = product->src[0]->ne[0];
     args.row_bytes          = product->src[0]->nb[1];
     args.lower_bytes        = 8 * args.row_bytes;
-    args.weight_slots       = choice.weight_slots(product);
     args.early              = !args.routes.groups;
 
     args.tiling.tile_rows    = init_fastdiv_values(tile_rows);

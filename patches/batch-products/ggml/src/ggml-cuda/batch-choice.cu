@@ -45,9 +45,7 @@ batch_choice::batch_choice(const int device) {
         obstacle = "they need an NVIDIA GPU from Ampere on";
     } else if (!setting && !batch_has_fast_16_bit_products(cc)) {
         obstacle = "upstream's are expected to be as fast on this GPU; GGML_CUDA_BATCH=1 tries these";
-        usable   = true;
     } else {
-        usable        = true;
         hopper        = card.bulk && card.shared >= 227 * 1024 && batch_hopper_available();
         workers       = !hopper && ggml_cuda_info().devices[device].smpbo >= 200 * 1024 ? 2 * card.nsm : card.nsm;
         fewest_tokens = hopper || setting ? BATCH_FEWEST_TOKENS : BATCH_FEWEST_PORTABLE_TOKENS;
@@ -99,24 +97,10 @@ bool batch_choice::takes_floats(const ggml_tensor * node) const {
            ggml_nelements(node) <= BATCH_MOST_FLOAT_RESULTS && node->src[0]->ne[0] >= 1024;
 }
 
-static int batch_try(const char * name, const int usual) {
-    return getenv(name) ? atoi(getenv(name)) : usual;
-}
-
-// With fewer tiles than workers, a tile's parts all end at once, and a join adds them sooner.
+// With fewer tiles than workers, a tile's parts all end at once, and a join adds them sooner. Up to a point, it still
+// pays to spare a GLU its join.
 bool batch_choice::completes(const ggml_tensor * node, const int tiles, const bool gated) const {
-    static const int percent[2] = { batch_try("TRY_WHOLE", 100), batch_try("TRY_GATED", 100) };
-    return node->src[2] || 100.0 * tiles >= double(percent[gated]) * workers;
-}
-
-// With few places, a deep ring would delay the loads of the join that the product overlaps with.
-int batch_choice::weight_slots(const ggml_tensor * node) const {
-    static const int experts = batch_try("TRY_SLOTS", 0);
-    if (node->src[2] && experts) {
-        return experts;
-    }
-    const int places = kernel(node).places;
-    return places > 64 ? 4 : places > 48 ? 3 : 2;
+    return node->src[2] || (gated ? 2 * tiles : tiles) >= workers;
 }
 
 int batch_choice::groups(const ggml_tensor * node) const {
@@ -134,9 +118,8 @@ const batch_kernel & batch_choice::kernel(const ggml_tensor * node) const {
     const std::vector<batch_kernel> & all = kernels(node->src[0]->type);
 
     // Tokens are spread evenly over the fewest groups. Most experts should fit in one, although some get more.
-    static const int spread = batch_try("TRY_SPREAD", 4);
-    const double     each   = double(ggml_nrows(node)) / node->src[0]->ne[2];
-    const double     wanted = node->src[2] ? each + spread * sqrt(each) : each / ceil(each / all.back().places);
+    const double each   = double(ggml_nrows(node)) / node->src[0]->ne[2];
+    const double wanted = node->src[2] ? each + 4 * sqrt(each) : each / ceil(each / all.back().places);
 
     return *std::find_if(all.begin(), all.end() - 1, [&](const batch_kernel & k) { return k.places >= wanted; });
 }

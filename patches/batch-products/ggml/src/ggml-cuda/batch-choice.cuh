@@ -13,7 +13,6 @@ class batch_choice {
 
     const char * obstacle = nullptr;  // why none does
 
-    bool usable  = false;  // whether the kernels around the products are, even if these are not
     bool hopper  = false;  // whether its kernels are used
     int  workers = 0;
 
@@ -27,8 +26,6 @@ class batch_choice {
 
     // Whether a launch of so many tiles adds its parts itself.
     bool completes(const ggml_tensor * node, int tiles, bool gated) const;
-
-    int weight_slots(const ggml_tensor * node) const;
 
     // All the products that read one input get the same number of places.
     const batch_kernel & kernel(const ggml_tensor * node) const;

@@ -1,8 +1,10 @@
 // With G the sum of a chunk's decays up to a token, and S the state before the chunk:
 //
-//   U = T (V - e^G K S)        T[i][j] = inverse(1 + beta K K', below the diagonal)[i][j] e^(G[i] - G[j]) beta[j]
-//   O = e^G Q S + P U          P[i][j] = (Q K')[i][j] e^(G[i] - G[j]), for j <= i
+//   U = beta (V - e^G K S - A U)   A[i][j] = (K K')[i][j] e^(G[i] - G[j]), for j < i
+//   O = e^G Q S + P U              P[i][j] = (Q K')[i][j] e^(G[i] - G[j]), for j <= i
 //   S = e^G[last] S + K' (e^(G[last] - G) U)
+//
+// U is found 16 tokens at a time. For that, T = inverse(1 + beta A) beta is worked out for the blocks on A's diagonal.
 //
 // The recurrence works out the transposes. A warp then owns 16 values, and each of its results is the next product's
 // left operand as it lies in the registers. Matrices are panels of 64 rows by 64, in the order of batch_input_offset.
@@ -21,7 +23,7 @@ constexpr int BATCH_PANEL       = 128 * BATCH_CHUNK;  // bytes
 constexpr int BATCH_HEAD_BYTES  = 2 * BATCH_PANEL;    // q and k as panels, and v as [run][value][token]
 
 struct batch_solved {
-    char  corrects[BATCH_PANEL];  // T'
+    char  corrects[BATCH_PANEL];  // T' on the diagonal, and -A' beside it
     char  sees[BATCH_PANEL];      // P'
     float since_start[BATCH_CHUNK];
     float until_end[BATCH_CHUNK];
@@ -81,15 +83,15 @@ static __device__ __forceinline__ void batch_load(uint32_t (&x)[4], const char *
     }
 }
 
-// Adds to the columns of sums from 16 * first on the product of a with 16 columns of the matrix, transposed, or else
-// with 16 of its rows. The layout of the sums is that of batch-mma.cuh.
+// Adds to the columns of sums from 16 * first to 16 * end the product of a with 16 columns of the matrix, transposed,
+// or else with 16 of its rows. The layout of the sums is that of batch-mma.cuh.
 template <bool by_columns, int n>
 static __device__ __forceinline__ void batch_step(float (&sums)[n], const uint32_t (&a)[4], const char * matrix,
-                                                  const unsigned step, const int first = 0) {
+                                                  const unsigned step, const int first = 0, const int end = n / 8) {
     const unsigned lane = threadIdx.x % WARP_SIZE;
 #pragma unroll
     for (int j = 0; j < n / 8; ++j) {
-        if (j < first) {
+        if (j < first || j >= end) {
             continue;
         }
         uint32_t b[4];
@@ -205,6 +207,7 @@ static __global__ void __launch_bounds__(BATCH_NET_THREADS, 4)
     __shared__ __align__(128) char k[BATCH_HEAD_BYTES];
     __shared__ __align__(16) float decay[BATCH_CHUNK];
     __shared__ __align__(16) float beta[BATCH_CHUNK];
+    __shared__ __align__(16) float diagonal[BATCH_CHUNK / 16][16][16];
 
     const int head  = blockIdx.x;
     const int chunk = blockIdx.y;
@@ -247,50 +250,46 @@ static __global__ void __launch_bounds__(BATCH_NET_THREADS, 4)
         batch_step<true>(alike, a, k, step);
         batch_step<true>(seen, a, q, step);
     }
-    __syncthreads();
 
-    float * const gram = (float *) q;
 #pragma unroll
     for (int at = 0; at < BATCH_CHUNK / 2; at += 2) {
-        const int j = 16 * warp + lane / 4 + at % 4 * 4;
-        const int i = at / 4 * 8 + lane % 4 * 2;
+        const int    j      = 16 * warp + lane / 4 + at % 4 * 4;
+        const int    i      = at / 4 * 8 + lane % 4 * 2;
+        const int    offset = batch_input_offset(j, at / 4) + lane % 4 * 4;
+        const float2 kept   = { i >= j ? expf(decay[i] - decay[j]) : 0.0f,
+                              i + 1 >= j ? expf(decay[i + 1] - decay[j]) : 0.0f };
 
-        *(float2 *) (gram + j * BATCH_CHUNK + i) = make_float2(alike[at], alike[at + 1]);
-        *(uint32_t *) (solved.sees + batch_input_offset(j, at / 4) + lane % 4 * 4) =
-            batch_pack(i >= j ? seen[at] * expf(decay[i] - decay[j]) : 0.0f,
-                       i + 1 >= j ? seen[at + 1] * expf(decay[i + 1] - decay[j]) : 0.0f);
+        *(uint32_t *) (solved.sees + offset) = batch_pack(seen[at] * kept.x, seen[at + 1] * kept.y);
+        if (at / 8 == warp) {
+            diagonal[warp][i % 16][j % 16]     = alike[at] * kept.x;
+            diagonal[warp][i % 16 + 1][j % 16] = alike[at + 1] * kept.y;
+        } else {
+            *(uint32_t *) (solved.corrects + offset) = batch_pack(-alike[at] * kept.x, -alike[at + 1] * kept.y);
+        }
     }
-    __syncthreads();
+    __syncwarp();
 
-    const int j = threadIdx.x % BATCH_CHUNK;
-    if (threadIdx.x >= BATCH_CHUNK) {
+    const int j = 16 * warp + lane % 16;
+    if (lane >= 16) {
         solved.since_start[j] = expf(decay[j]);
         solved.until_end[j]   = expf(decay[BATCH_CHUNK - 1] - decay[j]);
         return;
     }
 
-    // a thread has column j of the inverse
-    float x[BATCH_CHUNK] = {};
+    // a thread has column j of T
+    float x[16];
 #pragma unroll
-    for (int i = 0; i < BATCH_CHUNK; ++i) {
-        float sum[4] = {};
+    for (int i = 0; i < 16; ++i) {
+        float rest = i == lane ? 1.0f : 0.0f;
 #pragma unroll
-        for (int m = 0; m < i; m += 4) {
-            const float4 g = *(const float4 *) (gram + i * BATCH_CHUNK + m);
-            sum[0] += g.x * x[m];
-            sum[1] += g.y * x[m + 1];
-            sum[2] += g.z * x[m + 2];
-            sum[3] += g.w * x[m + 3];
+        for (int m = 0; m < i; ++m) {
+            rest -= diagonal[warp][i][m] * x[m];
         }
-        x[i] = i == j ? 1.0f : -beta[i] * (sum[0] + sum[1] + (sum[2] + sum[3]));
+        x[i] = beta[16 * warp + i] * rest;
     }
 #pragma unroll
-    for (int i = 0; i < BATCH_CHUNK; ++i) {
-        x[i] = i >= j ? x[i] * expf(decay[i] - decay[j]) * beta[j] : 0.0f;
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH_CHUNK; i += 8) {
-        *(uint4 *) (solved.corrects + batch_input_offset(j, i / 8)) =
+    for (int i = 0; i < 16; i += 8) {
+        *(uint4 *) (solved.corrects + batch_input_offset(j, 2 * warp + i / 8)) =
             make_uint4(batch_pack(x[i], x[i + 1]), batch_pack(x[i + 2], x[i + 3]), batch_pack(x[i + 4], x[i + 5]),
                        batch_pack(x[i + 6], x[i + 7]));
     }
@@ -373,11 +372,9 @@ static __global__ void __launch_bounds__(BATCH_NET_THREADS)
 #pragma unroll
         for (int step = 0; step < BATCH_CHUNK / 16; ++step) {
             batch_operand_of(a, error, step);
-            batch_step<false>(update, a, stage.solved.corrects, step, step);
-        }
-#pragma unroll
-        for (int step = 0; step < BATCH_CHUNK / 16; ++step) {
+            batch_step<false>(update, a, stage.solved.corrects, step, step, step + 1);
             batch_operand_of(a, update, step);
+            batch_step<false>(error, a, stage.solved.corrects, step, step + 1);
             batch_step<false>(result, a, stage.solved.sees, step, step);
         }
 

@@ -64,7 +64,6 @@ class ggml_cuda_batch_products::runner {
         match.end = end;
 
         if (passed.erase(nodes[i])) {
-            ggml_cuda_overlap_barred = true;
             return i + 1;
         }
         if (batch_attention::has_many_tokens(nodes[i]) && batch_attention_news.note(attention.obstacle(nodes[i]))) {
@@ -126,15 +125,13 @@ ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context & c
     const batch_choice & choice = batch_choice::of(ctx.device);
 
     const auto has_many_tokens = [&](const ggml_tensor * node) {
-        return batch_is_long_net(node) || batch_attention::has_many_tokens(node) ||
-               (!choice.obstacle && batch_choice::has_many_tokens(node));
+        return batch_choice::has_many_tokens(node) || batch_attention::has_many_tokens(node);
     };
 
     if (choice.obstacle || !enabled) {
         batch_products_news.note(choice.obstacle ? choice.obstacle :
                                                    "GGML_CUDA_DISABLE_FUSION or GGML_CUDA_GRAPH_OPT is set");
-    }
-    if (enabled && choice.usable && std::any_of(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, has_many_tokens)) {
+    } else if (std::any_of(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, has_many_tokens)) {
         impl = std::make_unique<runner>(ctx, cgraph, choice, elsewhere);
     }
 }
@@ -164,5 +161,9 @@ ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context &, 
 ggml_cuda_batch_products::~ggml_cuda_batch_products() = default;
 
 int ggml_cuda_batch_products::run(const int i, const int end) {
-    return impl ? impl->run(i, end) - i : 0;
+    const int done = impl ? impl->run(i, end) - i : 0;
+
+    // also if they launched nothing, upstream's next kernel no longer follows the one that it follows upstream
+    ggml_cuda_overlap_barred |= done > 0;
+    return done;
 }

@@ -5,8 +5,9 @@
 #include <functional>
 #include <memory>
 
-// Computes the quantized products of a graph that have many tokens, with the norms, sums and GLUs between them, among
-// the nodes that the back end still computes. It is enabled if all run on one stream and may be fused.
+// Computes the quantized products of a graph that have many tokens, the nodes between them, and a prompt's attention
+// and delta net, among the nodes that the back end still computes. It is enabled if all run on one stream and may be
+// fused.
 class ggml_cuda_batch_products {
   public:
     using node_test = std::function<bool(const ggml_tensor *)>;
@@ -25,7 +26,7 @@ class ggml_cuda_batch_products {
     std::unique_ptr<runner> impl;
 };
 
-// Whether they are on for the current device, and it is a Hopper. Prompts then take upstream's chunked delta net too.
+// Whether they are on for the current device, and it is a Hopper. Other delta nets then take upstream's chunked kernel.
 bool ggml_cuda_batch_products_on_hopper(int device);
 
 using ggml_cuda_fast_path_report = bool (*)(const char * name, const char * obstacle);

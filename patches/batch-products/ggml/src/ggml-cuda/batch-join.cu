@@ -64,7 +64,8 @@ static __device__ __forceinline__ float4 batch_gate(const batch_join_args & args
     return make_float4(f(x.x, up.x), f(x.y, up.y), f(x.z, up.z), f(x.w, up.w));
 }
 
-// For a whole warp. Two neighbours swap a pair, so that each writes 8 bytes in the order of batch-mma.cuh.
+// For a whole warp, whose lanes have the places of the copies. Two neighbours swap a pair, so that each writes 8 bytes
+// in the order of batch-mma.cuh.
 static __device__ __forceinline__ void batch_write_input(const batch_join_args & args, const int place,
                                                          const unsigned column, const float4 x) {
     const uint32_t even   = batch_pack(x.x, x.z);
@@ -72,12 +73,18 @@ static __device__ __forceinline__ void batch_write_input(const batch_join_args &
     const bool     second = threadIdx.x % 2;
     const uint32_t other  = __shfl_xor_sync(0xFFFFFFFF, second ? even : odd, 1);
 
-    const uint2 group = fast_div_modulo(place, args.group_places);
+    const uint2 pairs = second ? make_uint2(other, odd) : make_uint2(even, other);
     const int   piece = column % BATCH_SLAB_COLUMNS / 16 * 2 + second;
 
-    *(uint2 *) (args.input + batch_slab_offset(group.x, args.group_places.z, args.width, column) +
-                batch_input_offset(group.y, piece) + (column & 8)) =
-        second ? make_uint2(other, odd) : make_uint2(even, other);
+#pragma unroll 1
+    for (int copy = 0; copy < args.copies; ++copy) {
+        const int   to    = __shfl_sync(0xFFFFFFFF, place, copy);
+        const uint2 group = fast_div_modulo(to, args.group_places);
+        if (to >= 0) {
+            *(uint2 *) (args.input + batch_slab_offset(group.x, args.group_places.z, args.width, column) +
+                        batch_input_offset(group.y, piece) + (column & 8)) = pairs;
+        }
+    }
 }
 
 #endif  // AMPERE_MMA_AVAILABLE
@@ -101,7 +108,9 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? 5 : 4)
         return;
     }
 
-    const int place = args.place_of_vector ? args.place_of_vector[vector] : vector;
+    const int lane = threadIdx.x % WARP_SIZE;
+    const int place =
+        args.place_of_vector && lane < args.copies ? args.place_of_vector[vector * args.copies + lane] : vector;
 
     float squares = 0.0f;
 #pragma unroll 1
@@ -160,7 +169,7 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? 5 : 4)
                 squares += batch_dot(x[i], x[i]);
                 x[i] = batch_times(x[i], gain);
             }
-            if (args.input && place >= 0) {
+            if (args.input) {
                 batch_write_input(args, place, column, x[i]);
             }
         }

@@ -113,12 +113,9 @@ static __global__ void __maxnreg__(shape::registers)
 }
 
 template <ggml_type type, typename shape>
-static void batch_launch_product(ggml_backend_cuda_context & ctx, batch_product_args args) {
-    using layout = typename shape::template rings<batch_decoder<type>>;
-
-    args.weight_slots = std::min(args.weight_slots, layout::weight_slots);
+static void batch_launch_product(ggml_backend_cuda_context & ctx, const batch_product_args & args) {
     ggml_cuda_launch_early<batch_product<type, shape>>(ctx, args.tiling.workers, shape::threads,
-                                                       layout::bytes(args.weight_slots), true, args);
+                                                       shape::template rings<batch_decoder<type>>::bytes, true, args);
 }
 
 template <ggml_type type, typename shape>

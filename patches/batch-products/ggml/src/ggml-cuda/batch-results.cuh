@@ -13,6 +13,7 @@ static __device__ __forceinline__ float4 * batch_handed(const batch_product_args
 }
 
 // This is the first thing that a worker ends, and it waits for none before. So whoever waits for it need not wait long.
+// That takes workers that start in their order, and room on the card for all those of one tile.
 template <typename shape>
 static __device__ __forceinline__ void batch_hand_over(const batch_product_args & args, const int warp,
                                                        const float (&sums)[shape::places / 2]) {

@@ -23,6 +23,9 @@ struct batch_shape {
     // With few places the launches are short, and a join must fit beside the product for the two to overlap.
     static constexpr int registers = !hopper || places > 48 ? 128 : places > 16 ? 96 : 80;
 
+    // There a deep ring would also delay that join's loads.
+    static constexpr int most_weight_slots = places > 64 ? 4 : places > 48 ? 3 : 2;
+
     static constexpr int slab_bytes  = 2 * BATCH_SLAB_COLUMNS * places;
     static constexpr int unit_slabs  = BATCH_COLUMNS / BATCH_SLAB_COLUMNS;
     static constexpr int chunk_slabs = places <= (hopper ? 32 : 16) ? 4 : places <= (hopper ? 64 : 32) ? 2 : 1;
@@ -39,15 +42,14 @@ struct batch_shape {
         static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128 - decoder::table_bytes;
         static constexpr int input_wanted = (unit_chunks == 4 ? 5 : 4) * chunk_bytes;
         static constexpr int weight_slots =
-            std::clamp((room - input_wanted) / (warps * slot_bytes), 2, BATCH_MAX_WEIGHT_SLOTS);
+            std::clamp((room - input_wanted) / (warps * slot_bytes), 2, most_weight_slots);
         static constexpr int input_slots =
             std::min(unit_chunks > 1 ? 6 : 4, (room - weight_slots * warps * slot_bytes) / chunk_bytes);
 
         static constexpr int barriers_at = input_slots * chunk_bytes;
         static constexpr int table_at    = barriers_at + 128;
         static constexpr int weights_at  = table_at + decoder::table_bytes;
-
-        static constexpr int bytes(const int slots) { return weights_at + warps * slots * slot_bytes; }
+        static constexpr int bytes       = weights_at + warps * weight_slots * slot_bytes;
 
         static_assert(input_slots >= 2);
     };
@@ -143,7 +145,7 @@ struct batch_weight_ring {
     __device__ static int lane_piece() { return threadIdx.x % WARP_SIZE % layout::pieces; }
 
     __device__ int slot_start() const {
-        return layout::weights_at + (warp * args.weight_slots + slot) * layout::slot_bytes;
+        return layout::weights_at + (warp * layout::weight_slots + slot) * layout::slot_bytes;
     }
 
     __device__ void enter_tile() {
@@ -181,27 +183,20 @@ struct batch_weight_ring {
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
-        slot = slot + 1 < args.weight_slots ? slot + 1 : 0;
+        slot = slot + 1 < layout::weight_slots ? slot + 1 : 0;
     }
 
     __device__ void start() {
         enter_tile();
 #pragma unroll 1
-        for (int i = 0; i < args.weight_slots; ++i) {
+        for (int i = 0; i < layout::weight_slots; ++i) {
             refill();
         }
     }
 
     // Returns where the unit's first row lies in shared memory.
     __device__ int wait() const {
-        static_assert(BATCH_MAX_WEIGHT_SLOTS == 4);
-        if (layout::weight_slots == 2 || args.weight_slots == 2) {
-            asm volatile("cp.async.wait_group 1;" ::: "memory");
-        } else if (layout::weight_slots == 3 || args.weight_slots == 3) {
-            asm volatile("cp.async.wait_group 2;" ::: "memory");
-        } else {
-            asm volatile("cp.async.wait_group 3;" ::: "memory");
-        }
+        asm volatile("cp.async.wait_group %0;" ::"n"(layout::weight_slots - 1) : "memory");
         __syncwarp();
         return slot_start();
     }
