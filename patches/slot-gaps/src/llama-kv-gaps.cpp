@@ -10,6 +10,8 @@
 #include "llama-model.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -116,6 +118,13 @@ bool llama_kv_gaps_allow_reuse(const llm_graph_result & res, const llm_graph_par
 
 // whether a device could do this attention through rows
 static bool supports_rows(ggml_backend_dev_t dev, const ggml_tensor * attn) {
+    // RPC claims to support everything, and other backends may need memory for rows that was not reserved
+    ggml_backend_reg_t reg = ggml_backend_dev_backend_reg(dev);
+    if (ggml_backend_dev_type(dev) != GGML_BACKEND_DEVICE_TYPE_CPU &&
+        (!reg || strcmp(ggml_backend_reg_name(reg), "CUDA") != 0)) {
+        return false;
+    }
+
     ggml_tensor op = *attn, k = *attn->src[1], v = *attn->src[2], rows = *attn->src[3];
 
     k.ne[3] = v.ne[3] = 1;
@@ -186,6 +195,14 @@ const char * llama_context::kv_allow_gaps() {
         return "it needs flash attention, and each layer's cache on that layer's device";
     }
 
+    if (getenv("LLAMA_KV_ROWS_DISABLE")) {
+        return "LLAMA_KV_ROWS_DISABLE is set";
+    }
+    // a graph with rows replaces the reserved layout, after which the GPUs would wait for each other in long prompts
+    if (cparams.pipeline_parallel) {
+        return "several GPUs work as a pipeline";
+    }
+
     const auto * iswa = dynamic_cast<llama_kv_cache_iswa *>(attn);
 
     const auto caches =
@@ -218,6 +235,11 @@ const char * llama_context::kv_allow_gaps() {
         if (const char * obstacle = cache->gaps_obstacle(res, n_tokens)) {
             return obstacle;
         }
+    }
+
+    // with rows, CUDA takes room for a converted cache, which is reserved only for over two tokens of each sequence
+    if (n_tokens == 1 && cparams.n_ubatch <= 2 * cparams.n_seq_max) {
+        return "a cache of this type needs a larger micro-batch for so many sequences";
     }
 
     for (llama_kv_cache * cache : caches) {
