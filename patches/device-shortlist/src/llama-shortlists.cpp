@@ -119,15 +119,17 @@ void llama_shortlists::fetch(float * host, size_t first, size_t n) {
 }
 
 const char * llama_context::shortlists_init(bool on_host) {
-    if (cparams.embeddings) {
+    if (cparams.embeddings || model.vocab.n_tokens() == 0) {
         return "this context puts out embeddings";
     }
 
     synchronize();
     get_logits();
 
-    // room for three drafts in every sequence; a larger batch sends its logits to the host
-    const uint32_t n_rows = std::min(cparams.n_outputs_max, std::max(32u, 4 * cparams.n_seq_max));
+    // Room for three drafts in every sequence, but well within the margin that fitting a model leaves. A larger batch
+    // sends its logits to the host.
+    const uint32_t n_fit  = (128u << 20) / sizeof(float) / model.vocab.n_tokens();
+    const uint32_t n_rows = std::min({ cparams.n_outputs_max, std::max(32u, 4 * cparams.n_seq_max), n_fit });
 
     ggml_backend_t backend = backend_from_dev(model.dev_output());
 
