@@ -115,6 +115,12 @@ def test_a_step_with_gaps_has_the_logits_of_its_parts(
         (("-np", 2), {"LLAMA_SLOT_GAPS": "1"}, "slot-gaps", "on"),
         ((), {"LLAMA_SLOT_GAPS": "1"}, "slot-gaps", "off (there is only one cache)"),
         (("-np", 2, "-fa", "off"), {"LLAMA_SLOT_GAPS": "1"}, "slot-gaps", "off (it needs flash attention"),
+        (
+            ("-np", 2),
+            {"LLAMA_SLOT_GAPS": "1", "LLAMA_KV_ROWS_DISABLE": "1"},
+            "slot-gaps",
+            "off (LLAMA_KV_ROWS",
+        ),
         ((), {"LLAMA_DEVICE_SHORTLIST": "0"}, "device-shortlist", "off (LLAMA_DEVICE_SHORTLIST=0)"),
         ((), {}, "device-shortlist", "on" if GPU_BUILDS else "off (the output layer is not on a GPU)"),
     ],
@@ -154,9 +160,7 @@ def cuda(compile_harness):
     return {} if GPU_BUILDS else {"GGML_BACKEND_PATH": str(compile_harness("lazy_device", *flags))}
 
 
-@pytest.mark.parametrize(
-    ("threads", "taken"), [("0", "00000"), *((n, "11100") for n in ("1", "3", "99"))]
-)
+@pytest.mark.parametrize(("threads", "taken"), [("0", "00000"), *((n, "11100") for n in ("1", "3", "99"))])
 def test_threads_copy_every_byte_of_a_large_state(compile_harness, cuda, threads, taken):
     env = os.environ | cuda | {"LLAMA_STATE_COPY_THREADS": threads}
     assert (
@@ -201,3 +205,13 @@ def test_idle_slots_that_overflow_the_prompt_cache_are_saved_once(builds, tiny_m
             talk.all(prompt=[500, 501], n_predict=1, id_slot=4)
         assert talk.debug_log().count("prompt cache save took") == 4
         assert talk.all(prompt=[300] * 400, n_predict=1)[-1]["cache_n"] == 399
+
+
+def test_an_idle_slot_is_saved_again_after_another_has_taken_its_copy(builds, tiny_model, tmp_path):
+    args = ("-c", 2048, "-np", 4, "-lv", 5, *PLACEMENT)
+    with serve(builds[0], tiny_model, tmp_path, *args) as (_, server):
+        talk, shared = Talk(server), [300] * 200
+        talk.all(prompt=[*shared, 400], n_predict=1, id_slot=0)
+        talk.all(prompt=[500], n_predict=1, id_slot=1)
+        assert talk.all(prompt=[*shared, 401], n_predict=1, id_slot=1)[-1]["cache_n"] == 200
+        assert len(re.findall(r"id +0 .*prompt cache save took", talk.debug_log())) == 2

@@ -3,6 +3,8 @@
 
 #include "llama-state-copy.h"
 
+#include "ggml-affinity.h"
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -112,7 +114,10 @@ bool llama_state_copy(const std::vector<llama_state_part> & parts) {
     std::vector<std::thread> threads;
     for (size_t i = 1; i < n_threads; ++i) {
         try {
-            threads.emplace_back(work, i);
+            threads.emplace_back([&, i] {
+                ggml_affinity_join();
+                work(i);
+            });
         } catch (const std::system_error &) {
             work(i);
         }
