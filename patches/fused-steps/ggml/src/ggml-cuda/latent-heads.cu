@@ -13,7 +13,6 @@
 // each thread unpacks one unit of them before the input exists.
 
 static constexpr int HEADS_THREADS = 512;
-static constexpr int HEADS_WARPS   = HEADS_THREADS / WARP_SIZE;
 
 struct heads_launch : head_products {
     latent_token token;
@@ -30,6 +29,8 @@ struct heads_launch : head_products {
 static constexpr int HEADS_INPUT_SIZE = GGML_PAD(mmv_stream_staged::size(LATENT_MAX_RANK), 128);
 
 #ifdef AMPERE_MMA_AVAILABLE
+static constexpr int HEADS_WARPS = HEADS_THREADS / WARP_SIZE;
+
 // A lane has one pair of the rotated part.
 struct heads_pair {
     int    first;

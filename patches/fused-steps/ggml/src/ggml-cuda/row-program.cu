@@ -94,8 +94,15 @@ static __device__ __forceinline__ float4 row_apply(const row_op & op, const floa
 }
 #endif  // AMPERE_MMA_AVAILABLE
 
+// A block has at most half the registers of an SM, and so can start beside one that streams weights.
+#ifdef AMPERE_MMA_AVAILABLE
+#define ROW_PROGRAM_BLOCKS 2
+#else
+#define ROW_PROGRAM_BLOCKS 1
+#endif  // AMPERE_MMA_AVAILABLE
+
 // grid: pieces of a row; the second dimension; the third and fourth
-__launch_bounds__(ROW_PROGRAM_THREADS, 2) static __global__
+__launch_bounds__(ROW_PROGRAM_THREADS, ROW_PROGRAM_BLOCKS) static __global__
     void run_row_program(const GGML_CUDA_GRID_CONSTANT row_launch a) {
 #ifdef AMPERE_MMA_AVAILABLE
     extern __shared__ float4 row_slots[];
