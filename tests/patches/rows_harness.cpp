@@ -95,6 +95,10 @@ static float function_of(const row_op & op, float x, float partner, float sum, f
     GGML_ABORT("unknown function");
 }
 
+bool ggml_cuda_row_program_overlaps(int) {
+    return true;
+}
+
 void ggml_cuda_row_program(ggml_backend_cuda_context &, const row_program & p, bool) {
     const int n = p.ne[0];
 

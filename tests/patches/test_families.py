@@ -91,6 +91,10 @@ def test_gemmas_steps_are_prepared_and_each_layer_still_sees_the_token(builds, f
     )
 
 
+def test_row_programs_leave_the_nodes_around_products_of_many_tokens_alone(launches):
+    assert "rows" in launches("gemma4-e4b", 4) and "rows" not in launches("gemma4-e4b", 8)
+
+
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_latent_attention_is_three_launches(launches, tokens):
     assert launches("glm47-flash", tokens).count("products products heads latent heads products") == 3

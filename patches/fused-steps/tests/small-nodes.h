@@ -17,7 +17,7 @@ class small_nodes {
     small_nodes(ggml_context * ctx, const unsigned seed, leaf_maker leaf) : ctx(ctx), random(seed), leaf(leaf) {}
 
     std::vector<ggml_tensor *> results(const int n_nodes) {
-        const int64_t widths[] = { 3, 8, 64, 130, 1028, 3076 };
+        const int64_t widths[] = { 3, 8, 64, 130, 1028, 4102 };
         const int64_t width    = widths[below(6)];
         const int64_t rows     = 1 + below(4);
 

@@ -122,7 +122,7 @@ struct test_step_heads : public test_step_sized {
 
 static void add_step_latent_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     const ggml_type Q8 = GGML_TYPE_Q8_0;
-    for (int64_t length : { 0, 45, 2500 }) {
+    for (int64_t length : { 0, 45, 4500 }) {
         cases.emplace_back(new test_step_latent("plain", GGML_TYPE_Q5_0, GGML_TYPE_Q4_K, 512, 20, length));
         cases.emplace_back(new test_step_latent("yarn rows", Q8, GGML_TYPE_Q6_K, 512, 16, length, 3));
         cases.emplace_back(new test_step_latent("neox factor", GGML_TYPE_IQ4_NL, Q8, 256, 32, length, 1, 3));

@@ -66,7 +66,7 @@ struct test_step_mamba : public test_step {
 static void add_step_mamba_cases(std::vector<std::unique_ptr<test_case>> & cases) {
     for (int from : { 1, 2 }) {
         cases.emplace_back(new test_step_mamba(64, 64, 8, 128, true, from));
-        cases.emplace_back(new test_step_mamba(80, 12, 1, 128, true, from));
-        cases.emplace_back(new test_step_mamba(48, 6, 2, 256, false, from));
+        cases.emplace_back(new test_step_mamba(80, 16, 1, 128, true, from));
+        cases.emplace_back(new test_step_mamba(48, 24, 4, 256, false, from));
     }
 }

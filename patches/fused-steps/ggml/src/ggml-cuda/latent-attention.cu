@@ -9,16 +9,15 @@
 // The tiles of the cache are dealt out to the parts in turn, and one whose mask is all -INF is skipped, so the result
 // does not depend on the padding. The launch after this one adds the parts up.
 //
-// V is the start of K. So a warp takes 64 dimensions of a tile into its registers and uses them twice: for its share of
-// the scores, which the warps add up in shared memory, and then, transposed, for those dimensions of the result.
-//
-// The heads are the columns of m16n8k16. With g = lane/4 and t = lane%4, a thread loads the dimensions from 32i + 8t on
-// of the tile's columns 8r + g, and the same of the heads 8n + g. A dot product may be summed in any order.
+// V is the start of K. So a warp copies 64 dimensions of a tile to shared memory and uses them twice: for its share of
+// the scores, which the warps add up, and then, transposed, for those dimensions of the result. The next tile arrives
+// during the softmax and that second product. The heads are the columns of m16n8k16.
 
 static constexpr int LATENT_TILE      = WARP_SIZE;
 static constexpr int LATENT_HEADS     = 24;  // of a block
 static constexpr int LATENT_WARPS     = (LATENT_MAX_RANK + LATENT_ROTATED) / 64;
-static constexpr int LATENT_MAX_PARTS = 64;  // more take longer to add up than they save
+static constexpr int LATENT_MAX_PARTS = 128;
+static constexpr int LATENT_SLICE     = LATENT_TILE * 64 * sizeof(half);  // bytes of a tile that a warp has
 
 struct latent_launch {
     const char * Q;
@@ -47,17 +46,30 @@ static __device__ __forceinline__ void latent_mma(float4 & c, const uint4 a, con
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
-// Of the 8 by 8 halves that a warp holds.
-static __device__ __forceinline__ uint32_t latent_transposed(const uint32_t x) {
-    uint32_t y;
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(y) : "r"(x));
-    return y;
+// Four matrices of 8 by 8 halves. Each lane gives the address of one row.
+template <bool transposed = false>
+static __device__ __forceinline__ uint4 latent_matrices(const uint32_t address) {
+    uint4 m;
+    if constexpr (transposed) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(address)
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+                     : "r"(address)
+                     : "memory");
+    }
+    return m;
 }
 
-static __device__ __forceinline__ uint32_t latent_pack(const float low, const float high) {
-    const half2 both = __floats2half2_rn(low, high);
-    return *(const uint32_t *) &both;
+static __device__ __forceinline__ uint2 latent_halves(const float4 v) {
+    const half2 low  = __floats2half2_rn(v.x, v.y);
+    const half2 high = __floats2half2_rn(v.z, v.w);
+    return make_uint2(*(const uint32_t *) &low, *(const uint32_t *) &high);
 }
+
 #endif  // AMPERE_MMA_AVAILABLE
 
 // grid: parts; runs of heads; tokens
@@ -67,10 +79,12 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
     constexpr int TILE = LATENT_TILE;
     constexpr int N    = LATENT_HEADS / 8;
 
-    // the pitches spread the threads over the banks
+    // The pitches spread the threads over the banks. A warp's queries and results pass through its scores, as halves.
     __shared__ __align__(16) float scores[LATENT_WARPS][LATENT_HEADS][TILE + 4];
     __shared__ __align__(16) uint32_t weights[LATENT_HEADS][TILE / 2 + 4];
-    __shared__ __align__(16) float factors[LATENT_HEADS];  // for the results so far
+    __shared__ __align__(16) float factors[2][LATENT_HEADS];  // for the results so far, and at the end
+
+    extern __shared__ __align__(128) char latent_tile[];
 
     ggml_cuda_pdl_lc();
 
@@ -86,7 +100,7 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
 
     // With a smaller rank, the last warps repeat the first, and nothing reads what they make.
     const int n_slices = (a.rank + LATENT_ROTATED) / 64;
-    const int dim0     = warp < n_slices ? 64 * warp + 8 * t : 8 * t;
+    const int dim0     = warp < n_slices ? 64 * warp : 0;
 
     const char *           K    = a.K + sequence * a.nb13 + dim0 * sizeof(half);
     const unsigned short * mask = (const unsigned short *) (a.mask + sequence % a.n_masks * a.nb33 + query * a.nb31);
@@ -125,46 +139,53 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
         return false;
     };
 
-    uint4 keys[4][2];
+    // The order of the runs of 8 dimensions differs from column to column, for the banks.
+    const uint32_t slice = ggml_cuda_pin<uint32_t>(__cvta_generic_to_shared(latent_tile) + warp * LATENT_SLICE);
+
+    const auto place = [&](const int col, const int run) { return slice + 128 * col + 16 * (run ^ (col & 7)); };
 
     const auto load_tile = [&] {
 #pragma unroll
-        for (int r = 0; r < 4; ++r) {
-            const uint4 * from = (const uint4 *) (K + __shfl_sync(0xFFFFFFFF, row, 8 * r + g) * a.nb11);
+        for (int r = 0; r < TILE / 4; ++r) {
+            const int    col  = 4 * r + lane / 8;
+            const char * from = K + __shfl_sync(0xFFFFFFFF, row, col) * a.nb11 + 16 * (lane % 8);
 
-            keys[r][0] = __ldcg(from);
-            keys[r][1] = __ldcg(from + 4);
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(place(col, lane % 8)), "l"(from) : "memory");
         }
     };
 
     look_ahead();
     bool loaded = next_tile();
     if (loaded) {
-        const char * slice = K - 8 * t * sizeof(half) + row * a.nb11;
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(slice));
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(slice + 64));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(K + row * a.nb11));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(K + row * a.nb11 + 64));
     }
+
+    const char * Q = ggml_cuda_pin(a.Q + sequence * a.nb03 + query * a.nb01 + (dim0 + 4 * (lane % 16)) * sizeof(float));
 
     ggml_cuda_pdl_sync();
 
     uint4 queries[N][2];
     if (loaded) {
         load_tile();
-#pragma unroll
-        for (int n = 0; n < N; ++n) {
-            const int      head = min(head0 + 8 * n + g, a.n_heads - 1);
-            const float4 * from =
-                (const float4 *) (a.Q + sequence * a.nb03 + query * a.nb01 + head * a.nb02) + dim0 / 4;
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                const float4 low  = __ldcg(from + 8 * i);
-                const float4 high = __ldcg(from + 8 * i + 1);
 
-                const auto pack = [&](const float x, const float y) { return latent_pack(x * a.scale, y * a.scale); };
+        float4 q[LATENT_HEADS / 2];
+#pragma unroll
+        for (int r = 0; r < LATENT_HEADS / 2; ++r) {
+            const int head = head0 + 2 * r + lane / 16;
 
-                queries[n][i] =
-                    make_uint4(pack(low.x, low.y), pack(low.z, low.w), pack(high.x, high.y), pack(high.z, high.w));
-            }
+            q[r] = head < a.n_heads ? __ldcg((const float4 *) (Q + head * int(a.nb02))) : float4{};
+        }
+#pragma unroll
+        for (int r = 0; r < LATENT_HEADS / 2; ++r) {
+            ((uint2 *) scores[warp][2 * r + lane / 16])[lane % 16] =
+                latent_halves(make_float4(q[r].x * a.scale, q[r].y * a.scale, q[r].z * a.scale, q[r].w * a.scale));
+        }
+        __syncwarp();
+#pragma unroll
+        for (int k = 0; k < 2 * N; ++k) {
+            queries[k / 2][k % 2] = latent_matrices(__cvta_generic_to_shared(scores[warp][8 * (k / 2) + lane % 8]) +
+                                                    64 * (k % 2) + 16 * (lane / 8));
         }
     }
 
@@ -175,21 +196,26 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
     float top   = -FLT_MAX / 2.0f;
     float total = 0.0f;
 
-    float4 results[2][2][N] = {};
+    float4 results[4][N] = {};
 
     while (loaded) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncwarp();
+
 #pragma unroll
         for (int m = 0; m < 2; ++m) {
+            uint4 keys[4];
+#pragma unroll
+            for (int k = 0; k < 4; ++k) {
+                keys[k] = latent_matrices(place(16 * m + lane % 16, 2 * k + lane / 16));
+            }
 #pragma unroll
             for (int n = 0; n < N; ++n) {
                 float4 dots = {};
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    const uint4 upper = keys[2 * m][i];
-                    const uint4 lower = keys[2 * m + 1][i];
-
-                    latent_mma(dots, make_uint4(upper.x, lower.x, upper.y, lower.y), queries[n][i].x, queries[n][i].y);
-                    latent_mma(dots, make_uint4(upper.z, lower.z, upper.w, lower.w), queries[n][i].z, queries[n][i].w);
+                    latent_mma(dots, keys[2 * i + 0], queries[n][i].x, queries[n][i].y);
+                    latent_mma(dots, keys[2 * i + 1], queries[n][i].z, queries[n][i].w);
                 }
                 scores[warp][8 * n + 2 * t + 0][16 * m + g + 0] = dots.x;
                 scores[warp][8 * n + 2 * t + 1][16 * m + g + 0] = dots.y;
@@ -198,20 +224,13 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
             }
         }
 
-        uint4 values[2][2][2];
+        uint4 values[2][4];
 #pragma unroll
-        for (int m = 0; m < 2; ++m) {
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                const uint4 left  = keys[2 * m][i];
-                const uint4 right = keys[2 * m + 1][i];
-
-                values[m][i][0] = make_uint4(latent_transposed(left.x), latent_transposed(left.y),
-                                             latent_transposed(right.x), latent_transposed(right.y));
-                values[m][i][1] = make_uint4(latent_transposed(left.z), latent_transposed(left.w),
-                                             latent_transposed(right.z), latent_transposed(right.w));
-            }
+        for (int k = 0; k < 8; ++k) {
+            values[k / 4][k % 4] =
+                latent_matrices<true>(place(16 * (k / 4) + lane % 8 + 8 * (lane / 16), 2 * (k % 4) + lane / 8 % 2));
         }
+        __syncwarp();
 
         const auto bias_of = [&](const int j) { return __shfl_sync(0xFFFFFFFF, bias, 4 * (lane % 8) + j); };
 
@@ -224,9 +243,9 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
         __syncthreads();
 
         if (weighs) {
-#pragma unroll 3
-            for (int slice = 0; slice < n_slices; ++slice) {
-                const float4 share = ((const float4 *) scores[slice][my_head])[lane % 8];
+#pragma unroll
+            for (int w = 0; w < LATENT_WARPS; ++w) {
+                const float4 share = w < n_slices ? ((const float4 *) scores[w][my_head])[lane % 8] : float4{};
 
                 score = make_float4(score.x + share.x, score.y + share.y, score.z + share.z, score.w + share.w);
             }
@@ -237,35 +256,31 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
             top   = next;
             total = total * rescale + (score.x + score.y) + (score.z + score.w);
 
-            ((uint2 *) weights[my_head])[lane % 8] =
-                make_uint2(latent_pack(score.x, score.y), latent_pack(score.z, score.w));
-            factors[my_head] = rescale;
+            ((uint2 *) weights[my_head])[lane % 8] = latent_halves(score);
+            factors[0][my_head]                    = rescale;
         }
         __syncthreads();
 
 #pragma unroll
         for (int n = 0; n < N; ++n) {
-            const float2     factor = ((const float2 *) factors)[4 * n + t];
+            const float2     factor = ((const float2 *) factors[0])[4 * n + t];
             const uint32_t * from   = weights[8 * n + g] + t;
 #pragma unroll
             for (int k = 0; k < 4; ++k) {
-                float4 & c = results[k / 2][k % 2][n];
+                float4 & c = results[k][n];
 
                 c = make_float4(c.x * factor.x, c.y * factor.y, c.z * factor.x, c.w * factor.y);
-                latent_mma(c, values[0][k / 2][k % 2], from[0], from[4]);
-                latent_mma(c, values[1][k / 2][k % 2], from[8], from[12]);
+                latent_mma(c, values[0][k], from[0], from[4]);
+                latent_mma(c, values[1][k], from[8], from[12]);
             }
         }
     }
 
-    // the scores are done with, so they can pass on each head's divisor
-    float * inverses = scores[0][0];
-
     const auto part_of = [&](const int head) { return (token * a.n_heads + head) * gridDim.x + blockIdx.x; };
 
     if (weighs) {
-        total             = warp_reduce_sum<8>(total);
-        inverses[my_head] = total > 0.0f ? 1.0f / total : 0.0f;
+        total               = warp_reduce_sum<8>(total);
+        factors[1][my_head] = total > 0.0f ? 1.0f / total : 0.0f;
         if (head0 + my_head < a.n_heads && lane % 8 == 0) {
             a.parts.weights[part_of(head0 + my_head)] = total > 0.0f ? top + logf(total) : -INFINITY;
         }
@@ -274,23 +289,25 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
 
 #pragma unroll
     for (int n = 0; n < N; ++n) {
-        const float2 inverse = ((const float2 *) inverses)[4 * n + t];
-        const int    head    = head0 + 8 * n + g;
+        const float2 factor = ((const float2 *) factors[1])[4 * n + t];
 
-        const auto finish = [&](const float x, const float y) {
-            return latent_transposed(latent_pack(x * inverse.x, y * inverse.y));
-        };
+        half * even = (half *) scores[warp][8 * n + 2 * t + 0] + g;
+        half * odd  = (half *) scores[warp][8 * n + 2 * t + 1] + g;
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+            even[16 * k + 0] = __float2half(results[k][n].x * factor.x);
+            odd[16 * k + 0]  = __float2half(results[k][n].y * factor.y);
+            even[16 * k + 8] = __float2half(results[k][n].z * factor.x);
+            odd[16 * k + 8]  = __float2half(results[k][n].w * factor.y);
+        }
+    }
+    __syncwarp();
 
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const float4 low  = results[i][0][n];
-            const float4 high = results[i][1][n];
-            const uint4  out =
-                make_uint4(finish(low.x, low.y), finish(low.z, low.w), finish(high.x, high.y), finish(high.z, high.w));
-
-            if (head < a.n_heads && 64 * warp < a.rank) {
-                *(uint4 *) (a.parts.results + part_of(head) * a.rank + dim0 + 32 * i) = out;
-            }
+    for (int r = 0; r < LATENT_HEADS / 4; ++r) {
+        if (const int head = 4 * r + lane / 8; head0 + head < a.n_heads && 64 * warp < a.rank) {
+            ((uint4 *) (a.parts.results + part_of(head0 + head) * a.rank + dim0))[lane % 8] =
+                ((const uint4 *) scores[warp][head])[lane % 8];
         }
     }
 #else
@@ -341,8 +358,8 @@ void ggml_cuda_latent_attention(ggml_backend_cuda_context & ctx, const latent_at
     a.parts.weights = weights.get();
     a.parts.results = results.get();
 
-    ggml_cuda_launch_early<flash_attn_latent>(ctx, dim3(a.parts.n, n_runs, n_tokens), LATENT_WARPS * WARP_SIZE, 0,
-                                              overlap, a);
+    ggml_cuda_launch_early<flash_attn_latent>(ctx, dim3(a.parts.n, n_runs, n_tokens), LATENT_WARPS * WARP_SIZE,
+                                              LATENT_WARPS * LATENT_SLICE, overlap, a);
     ggml_cuda_head_products_of_parts(ctx, args.out, a.parts);
 }
 

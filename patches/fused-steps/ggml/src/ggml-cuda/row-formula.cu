@@ -496,7 +496,7 @@ bool row_formula::list(row_listing & listing) const {
             listing.inputs.push_back({ t.tensor, t.tensor ? t.place.offset * ggml_element_size(t.tensor) : 0,
                                        t.place == own && t.source == ROW_FLOATS });
         } else {
-            const auto slot = [&](const int k) { return int8_t(k < 0 ? -1 : slots[k]); };
+            const auto slot = [&](const int k) { return k < 0 ? -1 : slots[k]; };
 
             program.ops[program.n_ops++] = { t.function, slot(t.x), slot(t.factor), slot(t.addend),
                                              slot(i),    t.scale,   t.bias,         { t.limits[0], t.limits[1] },
@@ -505,7 +505,12 @@ bool row_formula::list(row_listing & listing) const {
             listing.results.push_back(t.kept ? t.tensor : nullptr);
         }
     }
-    program.n_slots = busy_until.size();
+    const int ncols = program.whole_rows ? program.ne[0] : std::min(program.ne[0], ROW_PROGRAM_PIECE);
 
-    return program.block_bytes() <= ROW_PROGRAM_MAX_BYTES;
+    program.n_slots    = busy_until.size();
+    program.slot_bytes = GGML_PAD(ncols, 4) * sizeof(float);
+
+    return ncols <= ROW_PROGRAM_MAX_COLS && program.n_slots * program.slot_bytes <= ROW_PROGRAM_MAX_BYTES &&
+           std::all_of(program.inputs, program.inputs + program.n_inputs,
+                       [](const row_input & input) { return input.constant || input.source == ROW_FLOATS; });
 }

@@ -8,7 +8,8 @@
 constexpr int ROW_PROGRAM_MAX_INPUTS = 24;
 constexpr int ROW_PROGRAM_MAX_OPS    = 32;
 constexpr int ROW_PROGRAM_MAX_BYTES  = 96 * 1024;  // of a block's slots
-constexpr int ROW_PROGRAM_PIECE      = 512;        // columns of a block, if no op needs a whole row
+constexpr int ROW_PROGRAM_MAX_COLS   = 8192;       // if an op needs a whole row
+constexpr int ROW_PROGRAM_PIECE      = 512;        // columns of a block, if none does
 
 enum row_function : uint8_t {
     ROW_SAME,
@@ -34,10 +35,10 @@ enum row_function : uint8_t {
 struct row_op {
     row_function function;
 
-    int8_t x;
-    int8_t factor;  // these three are negative if there is none
-    int8_t addend;
-    int8_t result;
+    int x;
+    int factor;  // these three are negative if there is none
+    int addend;
+    int result;
 
     float scale;
     float bias;
@@ -48,8 +49,7 @@ struct row_op {
 
 enum row_source : uint8_t {
     ROW_FLOATS,
-    ROW_ALIGNED_FLOATS,  // adjacent, in fours that are aligned to 16 bytes; the launcher finds these
-    ROW_HALVES,
+    ROW_HALVES,   // only if they are constant
     ROW_COSINES,  // of RoPE
     ROW_SINES,    // with the sign that the partner needs
 };
@@ -67,19 +67,17 @@ struct row_program {
     int  n_inputs;
     int  n_ops;
     int  n_slots;
+    int  slot_bytes;
     bool whole_rows;
 
     fattn_rope rope;  // its tokens are the third dimension
 
     row_input inputs[ROW_PROGRAM_MAX_INPUTS];
     row_op    ops[ROW_PROGRAM_MAX_OPS];
-
-    int block_columns() const {
-        return GGML_PAD(whole_rows || ne[0] < ROW_PROGRAM_PIECE ? ne[0] : ROW_PROGRAM_PIECE, 4);
-    }
-
-    size_t block_bytes() const { return sizeof(float) * block_columns() * n_slots; }
 };
+
+// Whether a program can start before the kernel ahead of it has ended.
+bool ggml_cuda_row_program_overlaps(int device);
 
 // With overlap, the constant inputs and the positions are read before earlier kernels have ended.
 void ggml_cuda_row_program(ggml_backend_cuda_context & ctx, const row_program & program, bool overlap);

@@ -102,19 +102,17 @@ class step_leftovers {
             return left_as(x, ops) && spared[graph.index(x)];
         };
 
-        const auto spare_sources = [&](const int first, const std::initializer_list<ggml_op> ops) {
-            for (const ggml_tensor * x = step_root(t->src[first]); left_as(x, ops); x = step_root(x->src[0])) {
+        const auto spare_sources = [&](const std::initializer_list<ggml_op> ops) {
+            for (const ggml_tensor * x = step_root(t->src[0]); left_as(x, ops); x = step_root(x->src[0])) {
                 spared[graph.index(x)] = true;
             }
         };
 
-        // the norm before a product of many tokens, the choice of experts, and the way into a cache
-        if (t->op == GGML_OP_MUL_MAT && ggml_nrows(t) > MMV_STREAM_MAX_TOKENS && ggml_is_quantized(t->src[0]->type)) {
-            spare_sources(1, { GGML_OP_MUL, GGML_OP_RMS_NORM });
-        } else if (t->op == GGML_OP_ARGSORT) {
-            spare_sources(0, { GGML_OP_ADD, GGML_OP_UNARY, GGML_OP_SQRT });
+        // the choice of experts, and the way into a cache
+        if (t->op == GGML_OP_ARGSORT) {
+            spare_sources({ GGML_OP_ADD, GGML_OP_UNARY, GGML_OP_SQRT });
         } else if (t->op == GGML_OP_SET_ROWS && step_root(t->src[0])->op == GGML_OP_ROPE) {
-            spare_sources(0, { GGML_OP_ROPE, GGML_OP_MUL, GGML_OP_RMS_NORM });
+            spare_sources({ GGML_OP_ROPE, GGML_OP_MUL, GGML_OP_RMS_NORM });
         }
 
         // the weights of the chosen experts
@@ -143,7 +141,8 @@ class step_leftovers {
         }
     }
 
-    // Upstream's kernel after a step cannot start early. So among upstream's kernels, a program must save a launch.
+    // Upstream does up to three of these nodes in a launch. So few pay only if the program overlaps with a step, which
+    // upstream's kernel may not.
     bool pays(const std::vector<int> & taken) const {
         int before = taken.front() - 1;
         int after  = taken.front() + 1;
@@ -154,7 +153,9 @@ class step_leftovers {
         while (after < n_nodes && !stepped[after] && !left(after)) {
             ++after;
         }
-        return taken.size() > 3 || (before >= 0 && stepped[before]) || (after < n_nodes && stepped[after]);
+        const bool beside_step = (before >= 0 && stepped[before]) || (after < n_nodes && stepped[after]);
+
+        return taken.size() > 3 || (beside_step && ggml_cuda_row_program_overlaps(graph.device));
     }
 
     // A node may overwrite a source that outlasts the graph, but the plan would have a step copy its result there.
@@ -231,10 +232,26 @@ class step_leftovers {
     std::unordered_map<const ggml_tensor *, std::vector<reader>> readers;
 };
 
+// The products of many tokens do the small nodes around them in launches that they need anyway.
+static bool step_leaves_a_batch(const step_plan & plan) {
+    for (int i = 0; i < plan.graph.cgraph->n_nodes; ++i) {
+        const ggml_tensor * node = plan.graph.cgraph->nodes[i];
+
+        const int64_t n_tokens = node->op == GGML_OP_MUL_MAT_ID                          ? node->ne[2] :
+                                 node->op == GGML_OP_MUL_MAT && node->src[0]->ne[2] == 1 ? ggml_nrows(node) :
+                                                                                           0;
+        if (n_tokens > MMV_STREAM_MAX_TOKENS && ggml_is_quantized(node->src[0]->type) && step_graph::computes(node) &&
+            !plan.replaced(i)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void step_match_leftovers(step_plan & plan) {
     static const bool off = getenv("GGML_CUDA_STREAM_ROWS") && atoi(getenv("GGML_CUDA_STREAM_ROWS")) == 0;
 
-    if (!off) {
+    if (!off && !step_leaves_a_batch(plan)) {
         step_leftovers(plan).gather();
     }
 }
