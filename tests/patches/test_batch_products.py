@@ -1,4 +1,4 @@
-"""The products of many tokens, and the other kernels for prompts, against the CPU back end. `make gpu-test` runs these."""
+"""The kernels for many tokens against the CPU back end. `make gpu-test` runs these."""
 
 import shutil
 

@@ -14,8 +14,7 @@ constexpr int BATCH_SCAN_KEYS       = 256;  // of a CUDA block: eight for each l
 constexpr int BATCH_COMBINE_THREADS = 256;  // each has eight values
 
 // What a block of the mask holds.
-constexpr int BATCH_MASK_VISIBLE = 1;
-constexpr int BATCH_MASK_NONZERO = 2;
+enum batch_mask_flag { BATCH_MASK_VISIBLE = 1, BATCH_MASK_NONZERO = 2 };
 
 // Leaves those flags where the entries of the lists will be.
 static __global__ void __launch_bounds__(BATCH_SCAN_THREADS) batch_mask_scan(const batch_mask mask) {
