@@ -36,8 +36,10 @@ ggml_backend_buffer_type_t ggml_backend_cuda_buffer_type(int) { return nullptr; 
 bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) { return args.jobs[0].nrows <= MMV_STREAM_MAX_EXPERTS; }
 bool ggml_cuda_mmv_stream_supported(int, const mmv_stream_args & args) { return ggml_is_quantized(args.jobs[0].type); }
 
-// A draft of two tokens stands for one on a long cache, which is left to upstream's attention.
+// A draft of two tokens stands for one that is left to upstream's attention.
 bool ggml_cuda_flash_attn_ext_decode_applies(int, const ggml_tensor * op) { return op->src[0]->ne[1] <= 4 && op->src[0]->ne[1] != 2; }
+
+bool ggml_cuda_fattn_decode_as_draft(const ggml_tensor * op) { return op->src[0]->ne[1] > 1; }
 
 size_t ggml_cuda_fattn_decode_scan_size(const ggml_tensor *) { return 64; }
 

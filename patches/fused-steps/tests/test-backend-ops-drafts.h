@@ -211,6 +211,7 @@ static void add_draft_attention_cases(std::vector<std::unique_ptr<test_case>> & 
     attention("mrope norm gate rows", F16, F16, 256, 24, 4, 9000, 1, 4);
     attention("sharp", F16, F16, 128, 32, 8, 9000, 1, 2);  // later scores exceed the first by far
     attention("hadamard gate window", Q4, Q4, 256, 24, 4, 14000, 1, 3);
+    attention("mrope norm gate", F16, F16, 256, 6, 1, 16500, 2, 1);  // the same kernel takes single tokens here
     attention("neox rows", F16, F16, 64, 4, 2, 700, 35, 2);
 }
 

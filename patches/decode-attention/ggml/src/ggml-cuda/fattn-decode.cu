@@ -18,9 +18,17 @@
 static constexpr int FATTN_DECODE_HEADS  = 8; // Q heads per block
 static constexpr int FATTN_DECODE_NWARPS = 4;
 
-// Beyond these, the tokens of a draft are better served by a kernel that reads the cache once for all of them.
-static constexpr int FATTN_DECODE_DRAFT_TOKENS  = 4;    // of a sequence
-static constexpr int FATTN_DECODE_DRAFT_COLUMNS = 3072; // of all sequences together
+// Beyond these, the tokens of a draft are better served by a kernel that reads the cache once for all of them:
+// fattn-draft.cu if it can, and else upstream's.
+static constexpr int FATTN_DECODE_DRAFT_TOKENS   = 4;    // of a sequence
+static constexpr int FATTN_DECODE_DRAFT_COLUMNS  = 2048; // of all sequences together
+static constexpr int FATTN_DECODE_MOST_COLUMNS   = 3072;
+
+// More K/V heads than this in all sequences together fill a card anyway, and their parts would take much memory.
+static constexpr int FATTN_DECODE_DRAFT_HEADS = 256;
+
+// Heads of 256 in F16 make this kernel read K twice. Beyond this length, that costs more than two more launches.
+static constexpr int FATTN_DECODE_SINGLE_COLUMNS = 16384;
 
 // grid: tokens
 static __global__ void flash_attn_decode_scan(const fattn_decode_scan_args a) {
@@ -576,19 +584,24 @@ static void fattn_decode_launch(ggml_backend_cuda_context & ctx, const dim3 grid
     }
 }
 
-static bool fattn_decode_is_short(const ggml_tensor * op) {
+static bool fattn_decode_is_short(const ggml_tensor * op, const int columns) {
     const ggml_tensor * Q = op->src[0];
 
-    return Q->ne[1] <= FATTN_DECODE_DRAFT_TOKENS && op->src[3]->ne[0]*Q->ne[3] <= FATTN_DECODE_DRAFT_COLUMNS;
+    return Q->ne[1] <= FATTN_DECODE_DRAFT_TOKENS && op->src[3]->ne[0]*Q->ne[3] <= columns;
 }
 
-// Whether it goes to the kernel that reads the cache once for all the tokens of a sequence.
-static bool fattn_decode_is_draft(const ggml_tensor * op) {
+bool ggml_cuda_fattn_decode_as_draft(const ggml_tensor * op) {
     static const int mode = getenv("GGML_CUDA_FA_DRAFT") ? atoi(getenv("GGML_CUDA_FA_DRAFT")) : -1;
 
     const ggml_tensor * Q = op->src[0];
 
-    return mode != 0 && (Q->ne[1] > 1 || mode > 1) && Q->ne[1] <= FATTN_DRAFT_MAX_TOKENS && Q->ne[0] <= FATTN_DRAFT_MAX_HEAD && (mode > 0 || !fattn_decode_is_short(op));
+    if (mode == 0 || Q->ne[1] > FATTN_DRAFT_MAX_TOKENS || Q->ne[0] > FATTN_DRAFT_MAX_HEAD || Q->ne[3]*op->src[1]->ne[2] > FATTN_DECODE_DRAFT_HEADS) {
+        return false;
+    }
+    if (Q->ne[1] == 1) {
+        return fattn_decode_dv(op) < Q->ne[0] && op->src[3]->ne[0] > FATTN_DECODE_SINGLE_COLUMNS;
+    }
+    return mode > 0 || !fattn_decode_is_short(op, FATTN_DECODE_DRAFT_COLUMNS);
 }
 
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_decode_step & step) {
@@ -618,7 +631,7 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     a.scan.n_groups  = fattn_decode_n_groups(step.op);
 
     if (step.qkv) {
-        GGML_ASSERT(Q->ne[1] == 1);
+        GGML_ASSERT(Q->ne[1] == 1 && !ggml_cuda_fattn_decode_as_draft(step.op));
         a.qkv = *step.qkv;
     } else {
         a.Q = step.Q;
@@ -651,7 +664,7 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     if (!step.scanned) {
         ggml_cuda_launch_early<flash_attn_decode_scan>(ctx, a.n_tokens, 512, 0, true, a.scan);
     }
-    if (fattn_decode_is_draft(step.op)) {
+    if (ggml_cuda_fattn_decode_as_draft(step.op)) {
         ggml_cuda_fattn_draft(ctx, a, D);
         return;
     }
@@ -734,7 +747,7 @@ bool ggml_cuda_flash_attn_ext_decode_applies(int device, const ggml_tensor * dst
         return false;
     }
 
-    if (Q->ne[1] > 1 && !fattn_decode_is_draft(dst) && !fattn_decode_is_short(dst)) {
+    if (Q->ne[1] > 1 && !ggml_cuda_fattn_decode_as_draft(dst) && !fattn_decode_is_short(dst, FATTN_DECODE_MOST_COLUMNS)) {
         return false;
     }
 
@@ -753,6 +766,10 @@ bool ggml_cuda_flash_attn_ext_decode_supported(int, ggml_type, ggml_type, int64_
 }
 
 bool ggml_cuda_flash_attn_ext_decode_applies(int, const ggml_tensor *) {
+    return false;
+}
+
+bool ggml_cuda_fattn_decode_as_draft(const ggml_tensor *) {
     return false;
 }
 

@@ -83,6 +83,9 @@ struct fattn_decode_step {
     const fattn_qkv * qkv; // Optional, for F16 caches and one query per sequence. Takes the place of Q and of ggml_cuda_fattn_qkv.
 };
 
+// Whether it goes to the kernel for drafts, which reads the cache once for all of a sequence's queries and takes no qkv.
+bool ggml_cuda_fattn_decode_as_draft(const ggml_tensor * op);
+
 size_t ggml_cuda_fattn_decode_scan_size(const ggml_tensor * op);
 
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_decode_step & step);

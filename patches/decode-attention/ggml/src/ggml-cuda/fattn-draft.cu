@@ -34,6 +34,7 @@ struct fattn_draft_args : fattn_decode_args {
     int head_blocks;    // for the queries of a K/V head
     int n_groups;       // the same for all the K/V heads
     int head_size;
+    int x_prefetch;
 };
 
 // A block's shared memory. Its tiles of K and of V follow.
@@ -508,6 +509,9 @@ __launch_bounds__(FATTN_DRAFT_NWARPS * WARP_SIZE, 3) static __global__
         warp.compute_o();
         __syncthreads();
         warp.load_v();
+        if (a.x_prefetch) {
+            warp.prefetch(next);
+        }
     }
     warp.store_part(first_query);
 #else
@@ -595,7 +599,7 @@ static void fattn_draft_launch(ggml_backend_cuda_context & ctx, fattn_draft_args
     const int shmem = sizeof(fattn_draft_shared<D, RUNS>) + FATTN_DRAFT_STEP * (a.format_k.pitch + a.format_v.pitch);
 
     // The system takes 1 KiB for each block. Rounding up can give every sequence but one a block beyond its share.
-    static const int most      = getenv("X_BLOCKS") ? atoi(getenv("X_BLOCKS")) : 3;
+    const int most      = getenv("X_BLOCKS") ? atoi(getenv("X_BLOCKS")) : 3;
     const int        per_sm    = std::clamp((card.shared + 1024) / (shmem + 1024), 1, most);
     const int        per_group = std::max(1, per_sm * card.nsm / a.n_groups);
 
@@ -641,6 +645,7 @@ void ggml_cuda_fattn_draft(ggml_backend_cuda_context & ctx, const fattn_decode_a
     a.block_queries = 8 * std::max(2, (n_runs + a.head_blocks - 1) / a.head_blocks);
     a.n_groups      = a.n_head / a.gqa_ratio * a.head_blocks;
     a.head_size     = head_size;
+    a.x_prefetch    = !getenv("X_PREFETCH") || atoi(getenv("X_PREFETCH"));
     a.format_v      = fattn_decode_format_of(a.format_v.type, head_size);
 
     switch (head_size) {

@@ -261,8 +261,14 @@ static __global__ void delta_net_step(const GGML_CUDA_GRID_CONSTANT delta_net_st
 
 template <int BATCH>
 static void delta_net_launch(ggml_backend_cuda_context & ctx, const delta_net_step_args & args, const bool overlap) {
-    const dim3   grid(args.n_heads_v, args.cells.n_seqs);
-    const size_t shmem = GGML_PAD(args.n_tokens, BATCH)*sizeof(delta_net_token);
+    const ggml_cuda_card card = ggml_cuda_card_of(ctx.device);
+    const dim3           grid(args.n_heads_v, args.cells.n_seqs);
+
+    // Blocks go to the first SMs that become free, and two on one SM take twice as long to write their states. So where
+    // each can have an SM, it asks for over half of it. A single token's block shares one with the products instead.
+    const bool alone = args.n_tokens*args.cells.n_seqs > 1 && int(grid.x*grid.y) <= card.nsm;
+
+    const size_t shmem = std::max<size_t>(GGML_PAD(args.n_tokens, BATCH)*sizeof(delta_net_token), alone ? card.shared/2 + 1024 : 0);
 
     ggml_cuda_launch_early<delta_net_step<BATCH>>(ctx, grid, 4*DELTA_NET_STEP_HEAD, shmem, overlap, args);
 }

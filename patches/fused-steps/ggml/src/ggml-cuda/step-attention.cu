@@ -215,7 +215,7 @@ static bool step_stores_in_attention(const step_graph & graph, const ggml_tensor
         return cache->type == GGML_TYPE_F16 && !match[i].heads.hadamard && graph.constant(store->src[1]) && cache->nb[1] == store->nb[1] &&
             (cache->ne[2] == 1 || cache->nb[2] == ggml_row_size(cache->type, cache->ne[0])) && ((char *) cache->data - (char *) store->data) % store->nb[1] == 0;
     };
-    return op->src[0]->ne[1] == 1 && !match[0].heads.hadamard && simple(1) && simple(2);
+    return op->src[0]->ne[1] == 1 && !ggml_cuda_fattn_decode_as_draft(op) && !match[0].heads.hadamard && simple(1) && simple(2);
 }
 
 // The first attention of a graph scans the mask for all the later ones like it.

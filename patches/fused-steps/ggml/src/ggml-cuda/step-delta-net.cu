@@ -5,6 +5,9 @@
 #include <cstdlib>
 #include <utility>
 
+// Of all the sequences. Their projections lie in scratch memory, for which nothing is reserved at load.
+static constexpr int STEP_DELTA_NET_MAX_TOKENS = 512;
+
 struct delta_net_fused_step : fused_step {
     delta_net_step_args args = {};
 
@@ -151,7 +154,8 @@ void step_match_delta_net(step_plan & plan, const ggml_tensor * node) {
 
     const step_input z = step_match_input(graph, sigmoid ? sigmoid : step_argument(graph, node->src[1], GGML_UNARY_OP_SILU), n_heads*S, n_tokens);
 
-    if (v->ne[0] != S || args.n_tokens > STEP_MAX_DRAFT || norm->ne[0] != S || !step_is_part(graph, norm->src[0], net, 0, n_heads*S, n_tokens) ||
+    if (v->ne[0] != S || args.n_tokens > STEP_MAX_DRAFT || n_tokens > STEP_DELTA_NET_MAX_TOKENS ||
+            norm->ne[0] != S || !step_is_part(graph, norm->src[0], net, 0, n_heads*S, n_tokens) ||
             gained->src[1]->ne[0] != S || !graph.constant_floats(gained->src[1], S) || !z.tensor) {
         return;
     }
