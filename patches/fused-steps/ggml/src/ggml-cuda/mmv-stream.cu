@@ -31,12 +31,8 @@ static constexpr int MMV_STREAM_WIDE_INPUT = 24576; // columns of all the tokens
 // Beyond three stages, a ring grows only to this size. More would delay the input, which queues behind it.
 static constexpr int MMV_STREAM_RING_BYTES = 72*1024;
 
-static int tuned(const char * name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
-#define T_WAVES tuned("T_WAVES", 2)
-#define T_SHARE tuned("T_SHARE", 50)
-
 // Weights times tokens for each SM, up to which a matrix that all tokens share may be read for each of them.
-#define MMV_STREAM_LITTLE_WORK (tuned("T_APART", 300)*1000)
+static constexpr int MMV_STREAM_LITTLE_WORK = 600000;
 
 struct mmv_stream_layout {
     uint3 lanes;      // threads for a row of a segment, for fastdiv
@@ -456,7 +452,7 @@ static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream
 
     if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
         // where many tokens would choose the same expert, it pays to sort them
-        return little && (few || 100*ntokens*a.routing.n_used <= T_SHARE*a.routing.n_experts) ? ntokens : 0;
+        return little && (few || ntokens*a.routing.n_used <= a.routing.n_experts) ? ntokens : 0;
     }
     return few ? 1 : little ? ntokens : 0;
 }
@@ -565,7 +561,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     // One block for each SM, or more if the partial sums of one would crowd out its ring. Tokens that stay apart take
     // both places on an SM: they are short of warps, and an SM that got two of fewer blocks would hold up the rest.
     int sums = INT_MAX;
-    for (int waves = a.n_apart > 1 && card.bulk ? T_WAVES : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
+    for (int waves = a.n_apart > 1 && card.bulk ? 2 : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
         if (waves*card.nsm > 4096) {
             return false;
         }

@@ -385,6 +385,26 @@ static void step_match_residual(step_plan & plan, const ggml_tensor * node) {
     }
 }
 
+// With more tokens than a block takes, a kernel of many tokens is as fast. The exceptions are experts, and what they
+// would cut off from that kernel's chain: a shared expert, and the product whose result they route.
+static bool step_suits_batch(const step_graph & graph, const ggml_tensor * node, const step_product & product) {
+    constexpr int REACH = 64; // nodes, which is about a layer
+
+    const mmv_stream_job & job = product.job;
+
+    if (product.ntokens <= MMV_STREAM_MAX_TOKENS || !ggml_is_quantized(job.type) || job.kind == MMV_STREAM_EXPERTS_OUT) {
+        return false;
+    }
+
+    const bool projects = job.kind == MMV_STREAM_PLAIN && !product.gate && !job.add_stride[0] && (job.unary || !job.add_stride[1]);
+
+    const auto nodes = graph.cgraph->nodes;
+    const int  at    = graph.index(node);
+
+    return projects || std::none_of(nodes + std::max(at - REACH, 0), nodes + std::min(at + REACH, graph.cgraph->n_nodes),
+        [](const ggml_tensor * other) { return other->op == GGML_OP_MUL_MAT_ID; });
+}
+
 void step_match_products(step_plan & plan, const ggml_tensor * node) {
     const step_graph & graph = plan.graph;
 
@@ -393,12 +413,7 @@ void step_match_products(step_plan & plan, const ggml_tensor * node) {
 
     const bool matched = step_match_activation(graph, node, nullptr, product) || step_match_sum(graph, node, 2, first, product);
 
-    // With more tokens than a block takes, projections are left together for a kernel of many tokens.
-    const mmv_stream_job & job = product.job;
-
-    const bool projects = ggml_is_quantized(job.type) && job.kind == MMV_STREAM_PLAIN && !product.gate && !job.add_stride[0] && !job.add_stride[1];
-
-    if (matched && !(projects && product.ntokens > MMV_STREAM_MAX_TOKENS) && step_supported(graph, step_args_of(product)) &&
+    if (matched && !step_suits_batch(graph, node, product) && step_supported(graph, step_args_of(product)) &&
             (!first.dst || step_supported(graph, step_args_of(first)))) {
         product.dst = node;
         step_add_product(plan, product);
