@@ -349,9 +349,8 @@ void ggml_cuda_latent_attention(ggml_backend_cuda_context & ctx, const latent_at
     const int n_runs   = (a.n_heads + LATENT_HEADS - 1) / LATENT_HEADS;
     const int n_tiles  = (a.n_kv + LATENT_TILE - 1) / LATENT_TILE;
 
-    const int x_parts = getenv("X_PARTS") ? atoi(getenv("X_PARTS")) : LATENT_MAX_PARTS;  // EXPERIMENT
-
-    a.parts.n = std::clamp(ggml_cuda_card_of(ctx.device).nsm / (n_runs * n_tokens), 1, std::min(n_tiles, x_parts));
+    a.parts.n =
+        std::clamp(ggml_cuda_card_of(ctx.device).nsm / (n_runs * n_tokens), 1, std::min(n_tiles, LATENT_MAX_PARTS));
 
     ggml_cuda_pool_alloc<float>       weights(ctx.pool(), n_tokens * a.n_heads * a.parts.n);
     ggml_cuda_pool_alloc<ggml_fp16_t> results(ctx.pool(), n_tokens * a.n_heads * a.parts.n * a.rank);

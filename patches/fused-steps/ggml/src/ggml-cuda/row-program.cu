@@ -307,9 +307,7 @@ void ggml_cuda_row_program(ggml_backend_cuda_context & ctx, const row_program & 
 
     static_assert(ROW_PROGRAM_MAX_COLS == 2 * 4 * ROW_PROGRAM_THREADS);
 
-    const int x_threads = getenv("X_ROW_THREADS") ? atoi(getenv("X_ROW_THREADS")) : ROW_PROGRAM_THREADS;  // EXPERIMENT
-
-    const int  n      = fours <= x_threads ? 1 : 2;
+    const int  n      = fours <= ROW_PROGRAM_THREADS ? 1 : 2;
     const auto launch = n == 1 ? ggml_cuda_launch_early<run_row_program<1>, row_program> :
                                  ggml_cuda_launch_early<run_row_program<2>, row_program>;
 

@@ -141,7 +141,7 @@ class step_leftovers {
         }
     }
 
-    // Upstream does up to three of these nodes in a launch. So few pay only if the program overlaps with a step, which
+    // Upstream does four nodes in a launch or two. So few pay only if the program overlaps with a step, which
     // upstream's kernel may not.
     bool pays(const std::vector<int> & taken) const {
         int before = taken.front() - 1;
@@ -155,7 +155,7 @@ class step_leftovers {
         }
         const bool beside_step = (before >= 0 && stepped[before]) || (after < n_nodes && stepped[after]);
 
-        return taken.size() > 3 || (beside_step && ggml_cuda_row_program_overlaps(graph.device));
+        return taken.size() > 4 || (beside_step && ggml_cuda_row_program_overlaps(graph.device));
     }
 
     // A node may overwrite a source that outlasts the graph, but the plan would have a step copy its result there.
