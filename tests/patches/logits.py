@@ -11,7 +11,9 @@ JOBS = min(len(os.sched_getaffinity(0)), 16)
 # Rounding differs between any two sets of kernels, and now and then it changes the choice of an expert. So a
 # scenario is judged by its median row, against the scenario of the same model in which stock does worst.
 TIMES_STOCK = 4
-ALWAYS_RIGHT = 1e-3
+# The CPU rounds a product's input to 8 bits, and stock's kernels copy that, whereas the batch products keep 16. This
+# alone puts the tiny qwen35moe up to 0.0023 from the CPU, which is over four times as far as stock can be.
+ALWAYS_RIGHT = 3e-3
 
 
 def collect(harness, library_folder, models, folder, placement, env):
