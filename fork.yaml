@@ -24,7 +24,7 @@ variables:              # what the patches read; docs/fork.md explains each
   LLAMA_NARROW_DRAFTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   GGML_SCHED_QUEUE_INPUTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   GGML_CUDA_FA_DECODE: {kind: switch, values: [0, 1]}
-  GGML_CUDA_FA_DRAFT: {kind: switch}
+  GGML_CUDA_FA_DRAFT: {kind: switch, default: 1}
   GGML_CUDA_STREAM: {kind: switch, default: 1, values: [0]}
   GGML_CUDA_DELTA_NET: {kind: switch, default: 1}
   GGML_CUDA_STREAM_PORTABLE: {kind: switch, default: 0}

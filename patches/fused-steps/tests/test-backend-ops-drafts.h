@@ -201,18 +201,18 @@ static void add_draft_attention_cases(std::vector<std::unique_ptr<test_case>> & 
 
     for (const int length : { 0, 61, 3300 }) {
         attention("mrope norm gate rows", F16, F16, 256, 12, 2, length, 1, 8);
-        attention("neox yarn sinks window", F16, F16, 64, 24, 2, length, 1, 5);
-        attention("neox norm softcap", F16, F16, 128, 5, 1, length, 3, 7);
+        attention("neox yarn sinks window", F16, Q8, 64, 24, 2, length, 1, 5);
+        attention("neox norm softcap", F16, Q8, 128, 5, 1, length, 3, 7);
         attention("hadamard gate rows", Q4, Q4, 256, 6, 1, length, 2, 5);
         attention("neox hadamard", Q8, Q8, 128, 4, 2, length, 1, 6);
         attention("hadamard sinks", Q4, Q4, 64, 9, 3, length, 1, 7);
         attention("plain", Q8, F16, 128, 2, 2, length, 1, 5);
     }
     attention("mrope norm gate rows", F16, F16, 256, 24, 4, 9000, 1, 4);
-    attention("sharp", F16, F16, 128, 32, 8, 9000, 1, 2);  // later scores exceed the first by far
+    attention("sharp", F16, Q8, 128, 32, 8, 9000, 1, 2);  // later scores exceed the first by far
     attention("hadamard gate window", Q4, Q4, 256, 24, 4, 14000, 1, 3);
     attention("mrope norm gate", F16, F16, 256, 6, 1, 16500, 2, 1);  // the same kernel takes single tokens here
-    attention("neox rows", F16, F16, 64, 4, 2, 700, 35, 2);
+    attention("neox rows", F16, Q8, 64, 4, 2, 700, 35, 2);
 }
 
 static void add_draft_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {

@@ -591,17 +591,22 @@ static bool fattn_decode_is_short(const ggml_tensor * op, const int columns) {
 }
 
 bool ggml_cuda_fattn_decode_as_draft(const ggml_tensor * op) {
-    static const int mode = getenv("GGML_CUDA_FA_DRAFT") ? atoi(getenv("GGML_CUDA_FA_DRAFT")) : -1;
+    static const bool enabled = !getenv("GGML_CUDA_FA_DRAFT") || atoi(getenv("GGML_CUDA_FA_DRAFT")) != 0;
 
     const ggml_tensor * Q = op->src[0];
+    const ggml_tensor * K = op->src[1];
 
-    if (mode == 0 || Q->ne[1] > FATTN_DRAFT_MAX_TOKENS || Q->ne[0] > FATTN_DRAFT_MAX_HEAD || Q->ne[3]*op->src[1]->ne[2] > FATTN_DECODE_DRAFT_HEADS) {
+    // upstream's kernel is as fast for small heads in F16, but it converts all of a quantized cache in every step
+    const bool quantized = K->type != GGML_TYPE_F16 || op->src[2]->type != GGML_TYPE_F16;
+    const bool pays      = quantized || Q->ne[0] == FATTN_DRAFT_MAX_HEAD;
+
+    if (!enabled || !pays || Q->ne[1] > FATTN_DRAFT_MAX_TOKENS || Q->ne[0] > FATTN_DRAFT_MAX_HEAD || Q->ne[3]*K->ne[2] > FATTN_DECODE_DRAFT_HEADS) {
         return false;
     }
     if (Q->ne[1] == 1) {
-        return fattn_decode_dv(op) < Q->ne[0] && op->src[3]->ne[0] > FATTN_DECODE_SINGLE_COLUMNS;
+        return !quantized && op->src[3]->ne[0] > FATTN_DECODE_SINGLE_COLUMNS;
     }
-    return mode > 0 || !fattn_decode_is_short(op, FATTN_DECODE_DRAFT_COLUMNS);
+    return !fattn_decode_is_short(op, FATTN_DECODE_DRAFT_COLUMNS);
 }
 
 void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_decode_step & step) {

@@ -23,6 +23,7 @@ static constexpr int FATTN_DRAFT_NWARPS = 4;
 static constexpr int FATTN_DRAFT_STEP   = FATTN_DRAFT_NWARPS * FATTN_DECODE_TILE;  // columns
 static constexpr int FATTN_DRAFT_PART   = FATTN_DRAFT_NWARPS * 64;                 // floats for a query
 static constexpr int FATTN_DRAFT_RUNS   = 4;                                       // of a block, at most
+static constexpr int FATTN_DRAFT_BLOCKS = 3;                                       // of an SM, at most
 static constexpr int FATTN_DRAFT_TEAMS  = 8;                                       // that combine a head, at most
 
 struct fattn_draft_args : fattn_decode_args {
@@ -34,7 +35,6 @@ struct fattn_draft_args : fattn_decode_args {
     int head_blocks;    // for the queries of a K/V head
     int n_groups;       // the same for all the K/V heads
     int head_size;
-    int x_prefetch;
 };
 
 // A block's shared memory. Its tiles of K and of V follow.
@@ -463,7 +463,7 @@ struct fattn_draft_sum {
 
 // grid: groups, slots
 template <int D, int RUNS>
-__launch_bounds__(FATTN_DRAFT_NWARPS * WARP_SIZE, 3) static __global__
+__launch_bounds__(FATTN_DRAFT_NWARPS * WARP_SIZE, FATTN_DRAFT_BLOCKS) static __global__
     void flash_attn_draft(const GGML_CUDA_GRID_CONSTANT fattn_draft_args a) {
 #ifdef AMPERE_MMA_AVAILABLE
     extern __shared__ __align__(16) char fattn_draft_memory[];
@@ -509,9 +509,6 @@ __launch_bounds__(FATTN_DRAFT_NWARPS * WARP_SIZE, 3) static __global__
         warp.compute_o();
         __syncthreads();
         warp.load_v();
-        if (a.x_prefetch) {
-            warp.prefetch(next);
-        }
     }
     warp.store_part(first_query);
 #else
@@ -599,9 +596,8 @@ static void fattn_draft_launch(ggml_backend_cuda_context & ctx, fattn_draft_args
     const int shmem = sizeof(fattn_draft_shared<D, RUNS>) + FATTN_DRAFT_STEP * (a.format_k.pitch + a.format_v.pitch);
 
     // The system takes 1 KiB for each block. Rounding up can give every sequence but one a block beyond its share.
-    const int most      = getenv("X_BLOCKS") ? atoi(getenv("X_BLOCKS")) : 3;
-    const int        per_sm    = std::clamp((card.shared + 1024) / (shmem + 1024), 1, most);
-    const int        per_group = std::max(1, per_sm * card.nsm / a.n_groups);
+    const int per_sm    = std::clamp((card.shared + 1024) / (shmem + 1024), 1, FATTN_DRAFT_BLOCKS);
+    const int per_group = std::max(1, per_sm * card.nsm / a.n_groups);
 
     a.n_slots = std::max(per_group - (a.n_seqs - 1), (per_group + 1) / 2);
 
@@ -645,7 +641,6 @@ void ggml_cuda_fattn_draft(ggml_backend_cuda_context & ctx, const fattn_decode_a
     a.block_queries = 8 * std::max(2, (n_runs + a.head_blocks - 1) / a.head_blocks);
     a.n_groups      = a.n_head / a.gqa_ratio * a.head_blocks;
     a.head_size     = head_size;
-    a.x_prefetch    = !getenv("X_PREFETCH") || atoi(getenv("X_PREFETCH"));
     a.format_v      = fattn_decode_format_of(a.format_v.type, head_size);
 
     switch (head_size) {
