@@ -119,7 +119,9 @@ static void compare(llama_model * model, ggml_type cache) {
 
     int        n_lists  = 0;
     const rows expected = logits_of(plain.get(), n_lists), found = logits_of(gaps.get(), n_lists);
-    GGML_ASSERT(n_lists == 0 && logits_of(kept.get(), n_lists) == found && n_lists == (int) found.size());
+    GGML_ASSERT(n_lists == 0);
+    GGML_ASSERT(logits_of(kept.get(), n_lists) == found);
+    GGML_ASSERT(n_lists == (int) found.size());
 
     std::vector<double> errors;
     for (size_t i = 0; i < found.size(); ++i) {
