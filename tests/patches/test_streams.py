@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from forkctl.models import synth
 from tests.patches.serving import DRAFTS, GPU_BUILDS, PLACEMENT, Talk, fast_paths, on_gpu, text_of
 from tests.patches.test_speed_patches import SAMPLING, THREE_TOKENS
 from tests.real import ROOT, serve
@@ -106,6 +107,15 @@ def test_a_step_with_gaps_has_the_logits_of_its_parts(
         for line, attends in zip(lines, [True, False, True, False], strict=True):
             reused, _, worst = line.split(": ")[1].split()
             assert int(reused) >= (3 if cache else 5) + attends and float(worst) < 0.005, line
+
+
+@on_gpu
+def test_steps_of_full_width_repeat_bit_for_bit(compile_harness, tmp_path):
+    """The harness decodes them twice. Some races show only while the memory bus is full, and then not always."""
+    model = tmp_path / "model.gguf"
+    synth.write(model, synth.header_of("gpt-oss-20b:2"))
+    lines = subprocess.check_output([compile_harness("streams_harness", "-w"), *[model] * 8], text=True)
+    assert len(set(lines.splitlines())) == 1 and len(lines.split()) == 4 * 8
 
 
 @pytest.mark.parametrize(

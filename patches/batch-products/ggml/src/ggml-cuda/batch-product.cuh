@@ -76,7 +76,7 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
 #pragma unroll
             for (int chunk = 0; chunk < shape::unit_chunks; ++chunk) {
                 batch_multiply_chunk<shape>(sums, upper_row, lower_row, chunk, input.wait());
-                input.refill();
+                input.refill(sums);
             }
             weights.refill();
             at.advance(args.tiling.tile_units);

@@ -281,9 +281,18 @@ struct batch_input_ring {
         return shared + slot * shape::chunk_bytes;
     }
 
-    // Gives up the chunk that has been read, and fetches one more.
-    __device__ void refill() {
-        batch_barrier_arrive(vacant(shared, slot));
+    // Gives up the chunk that has been added to the sums, and fetches one more.
+    __device__ void refill(const float (&sums)[shape::places / 2]) {
+        // An arrival does not wait for ldmatrix, which a bulk copy can then overtake. So its address depends on the
+        // sums, through a zero that the compiler cannot know.
+        uint32_t after = 0;
+        if constexpr (shape::bulk && !shape::wgmma) {
+#pragma unroll
+            for (int j = 0; j < shape::places / 8; ++j) {
+                after |= __float_as_uint(sums[4 * j]) & (unsigned(args.columns) % BATCH_SLAB_COLUMNS);
+            }
+        }
+        batch_barrier_arrive(vacant(shared, slot) + after);
         if (fetches() && next.left > 0) {
             // In the first round, the wait for the round before returns at once.
             const bool wraps = slot < lag - 1;
