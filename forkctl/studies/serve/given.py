@@ -27,6 +27,10 @@ DRAFTS = ("--spec-type", "--spec-default", "LLAMA_ARG_SPEC_TYPE", *DRAFT_MODEL, 
 SLOTS = ("-np", "--parallel", "LLAMA_ARG_N_PARALLEL")
 THREADS = (*arguments.THREADS, "LLAMA_ARG_THREADS")
 GPU_LAYERS = (*arguments.GPU_LAYERS, "LLAMA_ARG_N_GPU_LAYERS")
+PLACED_TENSORS = (
+    *("-cmoe", "--cpu-moe", "LLAMA_ARG_CPU_MOE", "-ncmoe", "--n-cpu-moe", "LLAMA_ARG_N_CPU_MOE"),
+    *("-ot", "--override-tensor", "LLAMA_ARG_OVERRIDE_TENSOR"),
+)
 DEVICE = ("-dev", "--device", "LLAMA_ARG_DEVICE")
 CACHE_TYPES = (
     *(*arguments.KV_TYPES, "LLAMA_ARG_CACHE_TYPE_K", "LLAMA_ARG_CACHE_TYPE_V"),

@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 
 _MOST_SLOTS_FOR_DRAFTS = 3
 _LEAST_STEP_FOR_DRAFTS = 2e-3
-"""Seconds to read the weights once. docs/serving.md has the measurements on either side of it."""
+"""Seconds to read a dense model's weights once. Beside a shorter step, the drafts themselves cost much."""
+_MOST_OF_CARD_FOR_EXPERTS = 0.8
+"""Of its memory. Experts that llama-server moves to the host would be read from there for each drafted token."""
 
 
 def for_speed(model: Model, build: Build, flags: Sequence[str], known: Known) -> Setting:
@@ -41,14 +43,23 @@ def for_speed(model: Model, build: Build, flags: Sequence[str], known: Known) ->
 def _mtp_pays(header: Header, build: Build, user: Given) -> bool:
     """Checking a draft reads a dense model's weights once, but other experts for each token."""
     slots, cards = user.last(given.SLOTS), gpu.devices()
-    return (
+    if not (
         any(".nextn." in tensor.name for tensor in header.tensors)
-        and not (header.numbers("expert_count") or header.synthetic or user.has(given.DRAFTS))
+        and not (header.synthetic or user.has(given.DRAFTS))
         and not (slots.isdecimal() and int(slots) > _MOST_SLOTS_FOR_DRAFTS)
-        and bool(cards and build.backend == "cuda")
+        and cards
+        and build.backend == "cuda"
         and user.last(given.DEVICE) != "none"
         and user.last(given.GPU_LAYERS) != "0"
-        and header.weights >= _LEAST_STEP_FOR_DRAFTS * (cards[0].bandwidth or 0)
+    ):
+        return False
+    if not header.numbers("expert_count"):
+        return header.weights >= _LEAST_STEP_FOR_DRAFTS * (cards[0].bandwidth or 0)
+    return (
+        header.architecture == "qwen35moe"
+        and len(cards) == 1
+        and header.weights <= _MOST_OF_CARD_FOR_EXPERTS * (cards[0].memory_bytes or 0)
+        and not user.has((*given.PLACED_TENSORS, *given.GPU_LAYERS))
     )
 
 

@@ -107,6 +107,9 @@ def test_another_machine_starts_anew(faulty_build, small_gguf, monkeypatch):
     assert memory.recall(small_gguf, build) == Known()
 
 
+QWEN_EXPERTS = {"general.architecture": "qwen35moe", "qwen35moe.expert_count": 256}
+
+
 @pytest.mark.parametrize(
     ("card", "size", "more", "flags", "drafts"),
     [
@@ -114,6 +117,9 @@ def test_another_machine_starts_anew(faulty_build, small_gguf, monkeypatch):
         (H200, 5, {}, (), False),
         (RTX_3090, 5, {}, (), True),
         (RTX_3090, 16, {"a.expert_count": 256}, (), False),
+        (RTX_3090, 16, QWEN_EXPERTS, (), True),
+        (RTX_3090, 22, QWEN_EXPERTS, (), False),
+        (RTX_3090, 16, QWEN_EXPERTS, ("--n-cpu-moe", "8"), False),
         (RTX_3090, 16, {"general.name": "forkctl synth:a"}, (), False),
         (RTX_3090, 16, {}, ("-np", "8"), False),
         (RTX_3090, 16, {}, ("--spec-type", "none"), False),
@@ -122,7 +128,7 @@ def test_another_machine_starts_anew(faulty_build, small_gguf, monkeypatch):
         (None, 16, {}, (), False),
     ],
 )
-def test_mtp_is_on_where_reading_the_weights_takes_long(monkeypatch, card, size, more, flags, drafts):
+def test_mtp_is_on_where_it_should_pay(monkeypatch, card, size, more, flags, drafts):
     monkeypatch.setattr(gpu, "devices", lambda: [card] if card else [])
 
     def added(tensor):
