@@ -23,7 +23,7 @@ _FIRST_ROUNDS, _SURE_ROUNDS = 3, 8
 _SLOWER = 0.97
 """A smaller loss is not worth a switch."""
 _USUAL_SLOTS, _MOST_STREAMS = 4, 32
-_SCORING_SECONDS = 8
+_SCORING_SECONDS = 3
 _CONTEXTS = (128, 256, 512, 1024, 2048)
 
 

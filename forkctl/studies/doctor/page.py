@@ -20,6 +20,8 @@ from forkctl.studies.doctor.exam import Result, Timing, forks_cells
 _REMEDIES = {
     r"flash attention": "Give `-fa on`.",
     r"cache in f16": "Give such types to -ctk and -ctv.",
+    r"cache of this type": "Keep the cache in f16.",
+    r"only one cache": "Nothing is lost: it matters only with `-np N`.",
     r"(\w+=1) tries": r"Run `doctor` with \1 to see.",
     r"^(\w+)=\w+$": r"Unset \1.",
     r"^(.*) is set$": r"Go without \1.",
