@@ -132,7 +132,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const uint2 place   = fast_div_modulo(run.x, layout.segments);
     const int   lane    = run.y;
     const int   spare   = bulk && layout.spare_warp ? int(threadIdx.x) - (MMV_STREAM_THREADS - WARP_SIZE) : -1;
-    const int   segment = spare >= 0 && spare < (int) layout.segments.z ? spare : place.y;
+    const int   segment = spare >= 0 && spare < (int) layout.segments.z ? spare : int(place.y);
     const int   row     = place.x; // in a stage
     const bool  active  = row < layout.rows;
     const bool  copies  = !bulk ? active : layout.spare_warp ? spare == segment : row + lane == 0;
