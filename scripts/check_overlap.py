@@ -16,7 +16,7 @@ WAIT = "ACQBULK"
 ACCESS = re.compile(r"\b(LDG|LDGSTS|STG|ATOMG|REDG?)\.")
 READS_CONSTANTS_EARLY = re.compile(
     r"mul_mat_vec_stream|mul_mat_vec_float_rows|flash_attn_qkv|flash_attn_ext_decode|delta_net_step|norm_chain|guess_adjust"
-    r"|batch_product"
+    r"|batch_product|mul_mat_vec_half|mul_mat_vec_heads|flash_attn_latent|flash_attn_draft_combine|mamba_step|run_row_program"
 )
 
 
