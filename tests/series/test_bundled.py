@@ -48,8 +48,10 @@ def dependents(series, name):
 def test_a_patch_comes_out_unless_another_uses_its_code(name):
     series = PinnedSeries.load(bundled_fork())
     git, commit = store.repository(), dict(series.entries)[name]
-    if users := dependents(series, name):
-        with pytest.raises(ConflictError, match="|".join(users)):
+    if dependents(series, name):
+        # The first patch that fails is named, and that may be one whose lines only lie beside this patch's.
+        later = [*dict(series.entries)]
+        with pytest.raises(ConflictError, match="patches/(" + "|".join(later[later.index(name) + 1 :]) + ")"):
             without(name)
         return
     source = without(name)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "../../src/llama-narrow-head.h"
+#include "server-chain.h"
 #include "server-fast-paths.h"
 
 #include <algorithm>
@@ -13,16 +14,18 @@ class server_narrow_drafts {
     explicit server_narrow_drafts(const std::vector<Slot> & slots) : slots(slots) {}
 
     // `draft` may be null
-    void init(llama_context * target, llama_context * draft, bool chained, bool has_shortlists) {
+    template <typename Batch>
+    void init(llama_context * target, llama_context * draft, const server_chain<Slot, Batch> & chain,
+              bool has_shortlists) {
         ctx_tgt = target;
         ctx_dft = draft;
 
         enabled =
             ctx_dft && server_fast_paths::log("narrow-drafts", server_fast_paths::setting("LLAMA_NARROW_DRAFTS") == 0 ?
                                                                    "LLAMA_NARROW_DRAFTS=0" :
-                                                               !chained        ? "it needs chain-drafts" :
-                                                               !has_shortlists ? "it needs device-shortlist" :
-                                                                                 llama_narrow_init(ctx_dft, ctx_tgt));
+                                                               !chain.enabled() ? "it needs chain-drafts" :
+                                                               !has_shortlists  ? "it needs device-shortlist" :
+                                                                                  llama_narrow_init(ctx_dft, ctx_tgt));
     }
 
     void before_draft(const std::vector<Slot *> & drafting) const {

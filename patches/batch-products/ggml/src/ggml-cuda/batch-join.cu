@@ -90,8 +90,14 @@ static __device__ __forceinline__ void batch_write_input(const batch_join_args &
 #endif  // AMPERE_MMA_AVAILABLE
 
 // With few vectors it has few registers, so that it fits beside a product that fetches its first weights.
+#ifdef AMPERE_MMA_AVAILABLE
+constexpr int BATCH_JOIN_SMALL_BLOCKS = 5;
+#else
+constexpr int BATCH_JOIN_SMALL_BLOCKS = 4;  // Turing has no room for more, and would warn
+#endif  // AMPERE_MMA_AVAILABLE
+
 template <int n, bool gated>
-static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? 5 : 4)
+static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? BATCH_JOIN_SMALL_BLOCKS : 4)
     batch_join(const GGML_CUDA_GRID_CONSTANT batch_join_args args) {
 #ifdef AMPERE_MMA_AVAILABLE
     __shared__ float of_warp[BATCH_JOIN_THREADS / WARP_SIZE];
