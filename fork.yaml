@@ -14,7 +14,6 @@ variables:              # what the patches read; docs/fork.md explains each
   LLAMA_SAMPLING_RACE: {kind: switch, default: 1, values: [0]}
   LLAMA_DEVICE_SHORTLIST: {kind: switch, values: [0], needs_gpu: yes}
   LLAMA_SLOT_GAPS: {kind: switch, values: [0], needs_gpu: yes}
-  LLAMA_KV_ROWS_DISABLE: presence     # upstream's, and slot-gaps obeys it
   LLAMA_STATE_COPY_THREADS: {kind: count, values: [0], needs_gpu: yes}
   LLAMA_SERVER_OVERLAP: {kind: switch, values: [0, 1], needs_gpu: yes}
   LLAMA_SERVER_PREPARE: {kind: switch, default: 1, values: [0], needs_gpu: yes}

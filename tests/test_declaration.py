@@ -23,7 +23,8 @@ def test_the_fork_declares_every_variable_that_its_patches_add():
     lines = [line for patch in quilt.load(Fork.load(ROOT)) for line in patch.whole().decode().splitlines()]
     added = " ".join(line for line in lines if line.startswith("+"))
     declared = Fork.load(ROOT).variables
-    assert set(re.findall(r'(?:getenv|setting)\("(\w+)"\)', added)) <= declared.keys()
+    read = set(re.findall(r'(?:getenv|setting)\("(\w+)"\)', added))
+    assert read - declared.keys() == {"LLAMA_KV_ROWS_DISABLE"}  # upstream's own
     assert [name for name in declared if f'"{name}"' not in added] == []
     manual = "".join(
         (ROOT / f"docs/{page}.md").read_text() for page in ("fork", "host-patches", "fused-steps")
