@@ -31,26 +31,10 @@ struct test_step_latent : public test_step {
         const int64_t n_kv     = GGML_PAD(length + n_queries, 256) + 256;
         const int64_t plain    = n_head == 20 ? 192 : 128;  // dimensions of a query that are not rotated
 
-        // with "rows" the sequences share a cache, and lie in it backwards
-        std::vector<ggml_fp16_t> mask(n_kv * n_tokens, ggml_fp32_to_fp16(-INFINITY));
-        std::vector<int32_t>     rows(n_kv * n_seqs, -1);
-        std::vector<int32_t>     pos(n_tokens);
-        std::vector<int64_t>     cells(n_tokens);
+        const test_step_cache places(length, n_seqs, n_queries, n_kv, has("window"), has("rows"));
 
-        for (int64_t s = 0, before = length; s < n_seqs; ++s, before /= 3) {
-            for (int64_t q = 0; q < n_queries; ++q) {
-                const int64_t token = s * n_queries + q;
-                for (int64_t col = has("window") ? before / 2 : 0; col <= before + q; ++col) {
-                    mask[token * n_kv + col] = ggml_fp32_to_fp16(col % 37 == 5 && col < before ? -INFINITY : 0.0f);
-                    rows[s * n_kv + col]     = has("rows") ? (s + 1) * n_kv - 1 - col : s * n_kv + col;
-                }
-                cells[token] = rows[s * n_kv + before + q];
-                pos[token]   = (before + q) % 500;
-            }
-        }
-
-        ggml_tensor * t_mask = exact(ctx, GGML_TYPE_F16, { n_kv, n_queries, 1, n_seqs }, mask);
-        ggml_tensor * t_pos  = exact(ctx, GGML_TYPE_I32, { n_tokens }, pos);
+        ggml_tensor * t_mask = exact(ctx, GGML_TYPE_F16, { n_kv, n_queries, 1, n_seqs }, places.mask);
+        ggml_tensor * t_pos  = exact(ctx, GGML_TYPE_I32, { n_tokens }, places.pos);
 
         const auto part = [&](ggml_tensor * x, int64_t first, int64_t n) {
             return ggml_view_3d(ctx, x, n, x->ne[1], x->ne[2], x->nb[1], x->nb[2], first * sizeof(float));
@@ -80,7 +64,7 @@ struct test_step_latent : public test_step {
         ggml_tensor * k     = ggml_concat(ctx, norm(ctx, part(kv, 0, rank)), rotate(part(kv, rank, 64)), 0);
 
         ggml_tensor * stored = expand(ggml_set_rows(ctx, cache, ggml_reshape_2d(ctx, k, rank + 64, n_tokens),
-                                                    exact(ctx, GGML_TYPE_I64, { n_tokens }, cells)));
+                                                    exact(ctx, GGML_TYPE_I64, { n_tokens }, places.cells)));
         if (length < 100) {
             results.push_back(stored);
         }
@@ -98,7 +82,7 @@ struct test_step_latent : public test_step {
         ggml_tensor * out =
             has("rows") ?
                 ggml_flash_attn_ext_rows(ctx, q, cached(rank + 64), cached(rank), t_mask,
-                                         exact(ctx, GGML_TYPE_I32, { n_kv, n_seqs }, rows), scale, 0.0f, 0.0f) :
+                                         exact(ctx, GGML_TYPE_I32, { n_kv, n_seqs }, places.rows), scale, 0.0f, 0.0f) :
                 ggml_flash_attn_ext(ctx, q, cached(rank + 64), cached(rank), t_mask, scale, 0.0f, 0.0f);
         ggml_prec_set_acc(out, GGML_PREC_F32);
 

@@ -4,6 +4,37 @@
 
 #include <functional>
 
+// Where the tokens of a step lie in a cache, and what they see. Sequences that share a cache lie in it backwards.
+struct test_step_cache {
+    std::vector<ggml_fp16_t> mask;
+    std::vector<int32_t>     rows;
+    std::vector<int32_t>     pos; // for four axes, one after the other
+    std::vector<int64_t>     cells;
+
+    test_step_cache(int64_t length, int64_t n_seqs, int64_t n_queries, int64_t n_kv, bool window, bool shared) {
+        const int64_t n_tokens = n_seqs*n_queries;
+
+        mask.assign(n_kv*n_tokens, ggml_fp32_to_fp16(-INFINITY));
+        rows.assign(n_kv*n_seqs, -1);
+        pos.resize(4*n_tokens);
+        cells.resize(n_tokens);
+
+        for (int64_t s = 0, before = length; s < n_seqs; ++s, before /= 3) {
+            for (int64_t q = 0; q < n_queries; ++q) {
+                const int64_t token = s*n_queries + q;
+                for (int64_t col = window ? before/2 : 0; col <= before + q; ++col) {
+                    mask[token*n_kv + col] = ggml_fp32_to_fp16(col % 37 == 5 && col < before ? -INFINITY : 0.0f);
+                    rows[s*n_kv + col]     = shared ? (s + 1)*n_kv - 1 - col : s*n_kv + col;
+                }
+                cells[token] = rows[s*n_kv + before + q];
+                for (int axis = 0; axis < 4; ++axis) {
+                    pos[axis*n_tokens + token] = (before + q) % 500 + 3*axis;
+                }
+            }
+        }
+    }
+};
+
 struct test_step : public test_case {
     std::vector<std::function<void()>> fills;
     std::vector<ggml_tensor *>         results;
@@ -225,30 +256,12 @@ struct test_step_attention : public test_step {
         const int64_t n_tokens = n_seqs*n_queries;
         const int64_t n_kv     = GGML_PAD(length + n_queries, 256) + 256;
 
-        // with "rows" the sequences share a cache, and lie in it backwards
-        std::vector<ggml_fp16_t> mask(n_kv*n_tokens, ggml_fp32_to_fp16(-INFINITY));
-        std::vector<int32_t>     rows(n_kv*n_seqs, -1);
-        std::vector<int32_t>     pos(4*n_tokens);
-        std::vector<int64_t>     cells(n_tokens);
+        const test_step_cache places(length, n_seqs, n_queries, n_kv, has("window"), has("rows"));
 
-        for (int64_t s = 0, before = length; s < n_seqs; ++s, before /= 3) {
-            for (int64_t q = 0; q < n_queries; ++q) {
-                const int64_t token = s*n_queries + q;
-                for (int64_t col = has("window") ? before/2 : 0; col <= before + q; ++col) {
-                    mask[token*n_kv + col] = ggml_fp32_to_fp16(col % 37 == 5 && col < before ? -INFINITY : 0.0f);
-                    rows[s*n_kv + col]     = has("rows") ? (s + 1)*n_kv - 1 - col : s*n_kv + col;
-                }
-                cells[token] = rows[s*n_kv + before + q];
-                for (int axis = 0; axis < 4; ++axis) {
-                    pos[axis*n_tokens + token] = (before + q) % 500 + 3*axis;
-                }
-            }
-        }
-
-        ggml_tensor * t_mask  = exact(ctx, GGML_TYPE_F16, {n_kv, n_queries, 1, n_seqs}, mask);
-        ggml_tensor * t_rows  = exact(ctx, GGML_TYPE_I32, {n_kv, n_seqs}, rows);
-        ggml_tensor * t_pos   = exact(ctx, GGML_TYPE_I32, {has("mrope") ? 4*n_tokens : n_tokens}, pos);
-        ggml_tensor * t_cells = exact(ctx, GGML_TYPE_I64, {n_tokens}, cells);
+        ggml_tensor * t_mask  = exact(ctx, GGML_TYPE_F16, {n_kv, n_queries, 1, n_seqs}, places.mask);
+        ggml_tensor * t_rows  = exact(ctx, GGML_TYPE_I32, {n_kv, n_seqs}, places.rows);
+        ggml_tensor * t_pos   = exact(ctx, GGML_TYPE_I32, {has("mrope") ? 4*n_tokens : n_tokens}, places.pos);
+        ggml_tensor * t_cells = exact(ctx, GGML_TYPE_I64, {n_tokens}, places.cells);
         ggml_tensor * factors = has("yarn") ? uniform(ctx, GGML_TYPE_F32, {head/2}, 1.0f, 4.0f) : nullptr;
 
         std::vector<float> signs(64*64);
