@@ -14,6 +14,13 @@ from tests.patches.harness import Harnesses
 from tests.patches.serving import GPU_BUILDS
 from tests.real import ROOT
 
+_SMALL_SETTINGS = {
+    "attention.sliding_window": 48,
+    "ssm.group_count": 1,
+    "ssm.time_step_rank": 2,
+    "ssm.inner_size": 256,
+}
+
 
 @pytest.fixture(scope="session")
 def builds(request):
@@ -82,13 +89,11 @@ def shrunk(tmp_path_factory):
     """Makes a popular architecture at the size of synth:tiny, with a window of 48 tokens if it has one."""
     folder = tmp_path_factory.mktemp("shrunk")
 
-    def make(name):
+    def make(name, layers=2, small=_SMALL_SETTINGS):
         shape, path = synth.SHAPES[name], folder / f"{name}.gguf"
-        small = {"attention.sliding_window": 48, "ssm.group_count": 1, "ssm.time_step_rank": 2}
-        small["ssm.inner_size"] = 256
         settings = {key: small.get(key, value) for key, value in shape.settings.items()}
         sizes = {
-            "layers": 2,
+            "layers": layers,
             "width": 256,
             "heads": 2,
             "kv_heads": 1,

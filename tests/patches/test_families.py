@@ -1,13 +1,12 @@
 """The steps for runs of small nodes, latent attention and Mamba-2: their plans here, and their kernels on a GPU."""
 
+import functools
 import os
 import shutil
 import subprocess
-from dataclasses import replace
 
 import pytest
 
-from forkctl.models import synth
 from tests.patches.serving import FORCED, PLACEMENT, fast_paths, on_gpu, operations_passed
 from tests.real import greedy, serve
 
@@ -23,28 +22,8 @@ SANITIZER = ("compute-sanitizer", "--error-exitcode", "1")
 
 
 @pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    """Makes a family at the size of synth:tiny."""
-    folder = tmp_path_factory.mktemp("families")
-
-    def make(name):
-        shape, path = synth.SHAPES[name], folder / f"{name}.gguf"
-        sizes = {
-            "layers": 3,
-            "width": 256,
-            "heads": 2,
-            "kv_heads": 1,
-            "feed_forward": 256,
-            "vocabulary": 4096,
-        }
-        if shape.experts:
-            sizes |= {"experts": 4, "experts_used": 2, "expert_width": 256}
-        settings = {key: SMALL.get(key, value) for key, value in shape.settings.items()}
-        if not path.exists():
-            synth.write(path, synth.describe(name, replace(shape, settings=settings, **sizes)))
-        return path
-
-    return make
+def family(shrunk):
+    return functools.partial(shrunk, layers=3, small=SMALL)
 
 
 @pytest.fixture(scope="module")
