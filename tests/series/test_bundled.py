@@ -17,6 +17,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("user_cache")]
 
 PREFIXED = r"\b(?:ggml|llama|common|server|step)_\w+"
 FOLDERS = ("ggml", "src", "include", "common", "tools/server", "tests")
+# The first patch that fails is named. These come before a patch's users, and have lines beside its own.
+NEIGHBOURS = {
+    "run-ahead.patch": {"reuse-graphs.patch"},
+    "reuse-graphs.patch": {"chain-drafts.patch"},
+    "device-shortlist.patch": {"slot-gaps.patch"},
+}
 
 
 def without(name):
@@ -48,10 +54,8 @@ def dependents(series, name):
 def test_a_patch_comes_out_unless_another_uses_its_code(name):
     series = PinnedSeries.load(bundled_fork())
     git, commit = store.repository(), dict(series.entries)[name]
-    if dependents(series, name):
-        # The first patch that fails is named, and that may be one whose lines only lie beside this patch's.
-        later = [*dict(series.entries)]
-        with pytest.raises(ConflictError, match="patches/(" + "|".join(later[later.index(name) + 1 :]) + ")"):
+    if users := dependents(series, name):
+        with pytest.raises(ConflictError, match="|".join(users | NEIGHBOURS.get(name, set()))):
             without(name)
         return
     source = without(name)
