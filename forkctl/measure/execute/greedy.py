@@ -11,7 +11,7 @@ from forkctl.measure import arguments
 from forkctl.measure.child import CellError
 from forkctl.measure.drivers import _client, bench, server
 from forkctl.measure.job import Job
-from forkctl.runs.record import Output
+from forkctl.runs.record import Output, Settings
 
 _TOKENS = 64
 _LEAST_PROMPT = 224  # so that the decode crosses a padding boundary
@@ -24,12 +24,17 @@ def context_needed(job: Job) -> int:
     return max(job.settings.depth, _LEAST_PROMPT) + _TOKENS + 1
 
 
-def decode(cell: str, job: Job, log_file: Path) -> Output:
+def settings_for(own: Settings) -> Settings:
     """Only llama-server shows its tokens, so it stands in for the other drivers, with the cell's settings."""
-    depth = max(job.settings.depth, _LEAST_PROMPT)
-    args = arguments.without(job.settings.args, bench.LEAST_CONTEXT)
-    update = {"depth": depth, "generate": _TOKENS, "concurrency": 1, "turns": 1, "args": args}
-    job = replace(job, settings=job.settings.model_copy(update=update))
+    args = arguments.without(own.args, bench.LEAST_CONTEXT)
+    depth = max(own.depth, _LEAST_PROMPT)
+    return own.model_copy(
+        update={"depth": depth, "generate": _TOKENS, "concurrency": 1, "turns": 1, "args": args}
+    )
+
+
+def decode(cell: str, job: Job, log_file: Path) -> Output:
+    job = replace(job, settings=settings_for(job.settings))
     try:
         if reason := server.unsupported(job):
             return Output(cell=cell, unchecked=reason)
@@ -37,7 +42,7 @@ def decode(cell: str, job: Job, log_file: Path) -> Output:
             server.require_gpu(job, child)
             opening = client.tokenize(_OPENING)
             request = {
-                "prompt": client.filler(depth - len(opening), "output") + opening,
+                "prompt": client.filler(job.settings.depth - len(opening), "output") + opening,
                 "n_predict": _TOKENS,
                 "temperature": 0,
                 "ignore_eos": job.ignores_eos,

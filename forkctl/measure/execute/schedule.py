@@ -11,10 +11,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from forkctl import progress
+from forkctl.measure.execute import greedy
 from forkctl.measure.execute.lanes import Lane
 from forkctl.measure.execute.worker import Worker
 from forkctl.runs.folder import Run, RunFolder
-from forkctl.runs.record import Cell, Measurement
+from forkctl.runs.record import Cell, Measurement, Output
 
 log = logging.getLogger(__name__)
 
@@ -139,12 +140,20 @@ def unchecked_cells(run: Run) -> list[Cell]:
 
 
 def check_outputs(folder: RunFolder, lane: Lane) -> None:
+    """Cells of other workloads that come to the same check, as those of two loads do, share its output."""
     cells, worker = unchecked_cells(folder.read()), Worker(folder)
     if not cells:
         return
+    done: dict[tuple[str, int], Output] = {}
     with progress.task("Checking the outputs") as update, lane.held(worker.cancel):
         for number, cell in enumerate(cells, 1):
-            worker.check_output(cell, lane)
+            # Identical cells are there to be compared with each other.
+            twins = [other.id for other in folder.manifest.cells if other.settings == cell.settings]
+            key = greedy.settings_for(cell.settings).model_dump_json(), twins.index(cell.id)
+            if key in done:
+                folder.save(done[key].model_copy(update={"cell": cell.id}))
+            else:
+                done[key] = worker.check_output(cell, lane)
             update(number, len(cells), "")
 
 

@@ -98,12 +98,13 @@ class Worker:
             conditions=monitor.conditions(),
         )
 
-    def check_output(self, cell: Cell, lane: Lane) -> None:
+    def check_output(self, cell: Cell, lane: Lane) -> Output:
         job, log_file = self.job(cell, lane), self.folder.path / "logs" / f"output-{cell.id}.log"
         output, _ = pauses.unbroken(lambda: _decode(cell, job, log_file), f"the output of cell {cell.id}")
         if output.failed:
             log.warning("Cell %s has no output to check: %s (log: %s)", cell.id, output.unchecked, log_file)
         self.folder.save(output)
+        return output
 
 
 def _goodput(sample: Sample, job: Job) -> dict[str, float | None]:

@@ -20,8 +20,11 @@ from forkctl.studies.quality import check
 from forkctl.studies.quality.sample import TextSample
 
 _FIRST_ROUNDS, _SURE_ROUNDS = 3, 8
+_FIRST_SECONDS = 20
+"""After these no round begins. Most of a round is loading the model, so a large one gets fewer."""
 _SLOWER = 0.97
 """A smaller loss is not worth a switch."""
+_FAR_FASTER = 1.3
 _USUAL_SLOTS, _MOST_STREAMS = 4, 32
 _SCORING_SECONDS = 3
 _CONTEXTS = (128, 256, 512, 1024, 2048)
@@ -52,6 +55,11 @@ class Timing:
     def slower(self) -> bool:
         return self.versus.verdict == "slower" and self.versus.ratio < _SLOWER
 
+    @property
+    def looks_faster(self) -> bool:
+        """Without a verdict, if every round gained more than a run of so few could owe to noise."""
+        return self.versus.verdict == "faster" or min(self.versus.pairs, default=0) > _FAR_FASTER
+
 
 @dataclass(frozen=True)
 class Result:
@@ -78,7 +86,8 @@ class Exam:
 
     def first(self) -> Result:
         """What looks slower is timed again in fresh rounds, so that noise cannot turn a fast path off."""
-        summary = self._run("", {}, self.works, _FIRST_ROUNDS, with_outputs=True)
+        brief = replace(self, order=self.order.with_defaults(budget=_FIRST_SECONDS))
+        summary = brief._run("", {}, self.works, _FIRST_ROUNDS, with_outputs=True)
         timings = _timings(summary, self.works)
         suspects = [timing.work for timing in timings.values() if timing.versus.ratio < _SLOWER]
         if suspects and not _fault(summary):

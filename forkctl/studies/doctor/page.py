@@ -61,8 +61,11 @@ class Page:
             when = f"once you unset {words.listed(in_the_way)}" if in_the_way else "from now on"
             return f"The fork is {what}. {cure} cures that, and `forkctl serve` uses it {when}."
         right = "is right here" if result.quality and result.quality.verdict else "could not be scored here"
-        if faster := [timing for timing in result.timings if timing.versus.verdict == "faster"]:
-            return f"The fork {right}, and is faster {self._at(faster)}."
+        if faster := [timing for timing in result.timings if timing.looks_faster]:
+            if all(timing.versus.verdict == "faster" for timing in faster):
+                return f"The fork {right}, and is faster {self._at(faster)}."
+            rounds = words.count(len(faster[0].versus.pairs), "round")
+            return f"The fork {right}, and in {rounds} it was faster {self._at(faster)}."
         return f"The fork {right}, and was not shown to be faster or slower."
 
     def render(self, format: str) -> str:

@@ -189,3 +189,13 @@ def test_a_slow_kernel_is_timed_again_before_it_is_turned_off(faulty_build, smal
         report["cure"] == {"GGML_CUDA_STREAM": "0"}
         and "slower here for one stream (-20.0%)" in report["conclusion"]
     )
+
+
+@pytest.mark.slow
+def test_a_model_that_loads_slowly_gets_one_round(faulty_build, small_gguf, tmp_path, monkeypatch):
+    monkeypatch.setattr(exam, "_FIRST_SECONDS", 0.001)
+    build = wrap(tmp_path / "bin", "llama-server", faulty_build / "llama-server", "export MS=0.5")
+    wrap(tmp_path / "bin", "llama-perplexity", "false", "true")
+    report = json.loads(doctor(Request(str(small_gguf), ("-np", "1"), build=build), "json").text)
+    assert "in 1 round it was faster for one stream (+100.0%)" in report["conclusion"]
+    assert [row["low"] for row in report["metrics"]] == [None, None]
