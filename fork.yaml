@@ -33,8 +33,6 @@ variables:              # what the patches read; docs/fork.md explains each
   GGML_CUDA_STREAM_ROWS: {kind: switch, default: 1}
   GGML_CUDA_STREAM_LATENT: {kind: switch, default: 1}
   GGML_CUDA_STREAM_MAMBA: {kind: switch, default: 1}
-  GGML_CUDA_QUANTIZE_ONCE: {kind: switch, default: 1, values: [0]}
-  GGML_CUDA_MMVQ_PREFETCH: {kind: count, values: [0, 512, 2048]}
   GGML_CUDA_BATCH: {kind: switch, values: [0, 1]}
   GGML_CUDA_BATCH_ATTENTION: {kind: switch, default: 1, values: [0]}
   GGML_CUDA_BATCH_DELTA_NET: {kind: switch, default: 1, values: [0]}

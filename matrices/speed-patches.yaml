@@ -11,8 +11,6 @@ env:
   LLAMA_SERVER_OVERLAP: [null, 0]       # this and the next also stop the preparing
   GGML_SCHED_QUEUE_INPUTS: [null, 0]
   LLAMA_SAMPLING_SHORTLIST: [null, 0]   # pays only where a step cannot run ahead
-  GGML_CUDA_QUANTIZE_ONCE: [null, 0]    # this and the next pay only where no fused step applies
-  GGML_CUDA_MMVQ_PREFETCH: [null, 0]
 one_at_a_time: yes
 rounds: 5
 lean: yes
