@@ -5,7 +5,7 @@
 // decodes a batch of each size, and prints a line for each: its launches, and "stale:NAME" for a read of a tensor that is
 // not where the reader looks. It begins with "kept" if the plan was at hand. The harness takes the place of the CPU
 // back end's ggml_graph_compute, so nothing is computed. 4@025 is 4 tokens for each of the sequences 0, 2 and 5.
-// SNAPSHOTS is the number of tokens that a recurrent state can be rolled back.
+// SNAPSHOTS is the number of tokens that a recurrent state can be rolled back, and with FOLDS they may be folded.
 
 #include "ggml-backend.h"
 #include "ggml-cpu.h"
@@ -20,6 +20,7 @@
 #include "step-attention.cu"
 #include "step-delta-net.cu"
 #include "step-experts.cu"
+#include "step-folds.cu"
 #include "step-graph.cu"
 #include "step-latent.cu"
 #include "step-mamba.cu"
@@ -110,6 +111,12 @@ static void follow(const fused_step & step, memory & state) {
 ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan *) {
     static step_cache cache;
 
+    for (int i = 0; getenv("FOLDS") && i < cgraph->n_nodes; ++i) {
+        if (ggml_tensor * root = cgraph->nodes[i]->view_src; root && strncmp(root->name, "cache_s_", 8) == 0) {
+            root->op_params[STATE_FOLD_PARAM] = root->ne[1]/(1 + atoi(getenv("SNAPSHOTS")));
+        }
+    }
+
     step_cache::entry & cached = cache.find(cgraph, 0);
     if (cached.plan) {
         printf("kept ");
@@ -119,6 +126,9 @@ ggml_status ggml_graph_compute(ggml_cgraph * cgraph, ggml_cplan *) {
     }
     const step_plan & plan = *cached.plan;
     plan.swap_diverted();
+
+    printf(step_folds_any(plan) ? "folded " : "");
+    printf(step_caches_to_unfold(cgraph, 0, &plan).empty() ? "" : "unfold ");
 
     memory state;
     for (int i = 0; i < cgraph->n_nodes; ++i) {

@@ -77,6 +77,18 @@ def test_a_delta_net_takes_several_tokens_of_sequences_that_come_and_go(launches
     assert re.findall(r"FILL|CONCAT|CPY|SET_ROWS|copy|stale:\S*", " ".join(steps)) == []
 
 
+@pytest.mark.parametrize("name", ["qwen35-9b", "qwen36-35b-a3b"])
+def test_snapshots_stay_folded_only_for_the_fused_delta_net(launches, shrunk, name):
+    def folding(*batches, **env):
+        steps = launches(shrunk(name), "f16", *batches, SNAPSHOTS="3", **env)
+        return [" ".join(re.findall(r"\b(?:folded|unfold)\b", step)) for step in steps]
+
+    assert folding("4@0", "1@0", "8@0", "3@012", "1@20", FOLDS="1") == 5 * ["folded"]
+    assert folding("9@0", "40@01", FOLDS="1") == 2 * ["unfold"]
+    assert folding(4, FOLDS="1", GGML_CUDA_DELTA_NET="0") == ["unfold"]
+    assert folding(4, 9) == ["", ""]
+
+
 @pytest.mark.parametrize(("tokens", "env"), [(9, {}), (1, {"GGML_CUDA_DELTA_NET": "0"})])
 def test_a_delta_net_that_is_left_to_upstream_keeps_all_its_nodes(launches, shrunk, tokens, env):
     (step,) = launches(shrunk("qwen35-9b"), "f16", f"{tokens}@01", **env)
