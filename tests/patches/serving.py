@@ -16,6 +16,7 @@ PLACEMENT = ("--device", "CUDA0", "-ngl", 99) if GPU_BUILDS else ()
 FORCED = {"LLAMA_SERVER_OVERLAP": "1", "LLAMA_SERVER_RUN_AHEAD": "1"}
 DRAFTS = ("--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", 4)
 DRAFTS += ("--spec-ngram-mod-n-min", 3, "--spec-ngram-mod-n-max", 3)
+LONG = ("--spec-ngram-mod-n-min", 11, "--spec-ngram-mod-n-max", 11)
 
 STORY = "Once upon a time, one two three, one two three, one two"
 
@@ -63,6 +64,17 @@ def operations_passed(build, operations, *args, env, prefix=()):
 
 def fast_paths(log):
     return re.findall(r"fast path ([\w -]+): (.*)", log)
+
+
+def in_turn(period, slip=-1000):
+    """Makes any model repeat `period` tokens in turn. With a `slip` of -170, another comes in 3% of the places."""
+    bias = [[400 + index, 5000] for index in range(period)] + [[399, 5000 + slip]]
+    options = {"logit_bias": bias, "presence_penalty": 3000, "repeat_last_n": period - 1}
+    return options | {"temperature": 50, "top_p": 1, "min_p": 0, "n_predict": 300, "prompt": [300, 301]}
+
+
+def accepted(log):
+    return [int(count) for count in re.findall(r"accepted (\d+)/\d+ draft tokens, new", log)]
 
 
 def text_of(events):

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from tests.patches import drafting_models
-from tests.patches.serving import DRAFTS, Talk, fast_paths, text_of
+from tests.patches.serving import DRAFTS, Talk, accepted, fast_paths, text_of
 from tests.real import serve
 
 pytestmark = pytest.mark.slow
@@ -64,10 +64,6 @@ def compared(held):
 
 def one_answer(talk):
     return talk.all(**ASK)
-
-
-def accepted(log):
-    return [int(count) for count in re.findall(r"accepted (\d+)/\d+ draft tokens, new", log)]
 
 
 def stops_a_grammar_and_several_slots(talk):

@@ -5,20 +5,13 @@ import subprocess
 
 import pytest
 
-from tests.patches.serving import DRAFTS, FORCED, PLACEMENT, Talk, fast_paths, text_of
+from tests.patches.serving import DRAFTS, FORCED, LONG, PLACEMENT, Talk, accepted, in_turn, text_of
 from tests.real import serve
 
 pytestmark = pytest.mark.slow
 
 OFF = FORCED | {"LLAMA_SERVER_DRAFT_AHEAD": "0"}
 USED = "using the foreseen step"
-
-
-def in_turn(period, slip=-1000):
-    """Makes any model repeat `period` tokens in turn. With a `slip` of -170, another comes in 3% of the places."""
-    bias = [[400 + index, 5000] for index in range(period)] + [[399, 5000 + slip]]
-    options = {"logit_bias": bias, "presence_penalty": 3000, "repeat_last_n": period - 1}
-    return options | {"temperature": 50, "top_p": 1, "min_p": 0, "n_predict": 300, "prompt": [300, 301]}
 
 
 def slips_stops_and_two_slots(talk):
@@ -33,9 +26,9 @@ def slips_stops_and_two_slots(talk):
 def held(builds, tiny_model, tmp_path):
     """Holds a conversation with the fork, and returns the answers with the server's debug log."""
 
-    def hold(conversation, env, *args):
+    def hold(conversation, env, *args, model=tiny_model):
         args = ("-c", 1024, "-lv", 5, *PLACEMENT, *DRAFTS, *args)
-        with serve(builds[0], tiny_model, tmp_path, *args, env=env) as (_, server):
+        with serve(builds[0], model, tmp_path, *args, env=env) as (_, server):
             talk = Talk(server)
             return conversation(talk), talk.debug_log()
 
@@ -45,7 +38,7 @@ def held(builds, tiny_model, tmp_path):
 @pytest.mark.parametrize("launch", "01")
 @pytest.mark.parametrize(
     "args",
-    [(), ("-np", 2), ("--spec-ngram-mod-n-min", 11, "--spec-ngram-mod-n-max", 11)],
+    [(), ("-np", 2), LONG],
     ids=["one cache", "a cache each", "long drafts"],
 )
 def test_the_answers_are_the_same_down_to_the_probabilities(held, launch, args):
@@ -92,10 +85,59 @@ def test_steps_are_launched_only_while_that_pays(
     assert int(subprocess.check_output(command)) == pytest.approx(100 * launched, abs=2)
 
 
+def laps_of_a_window(talk):
+    options = in_turn(5, slip=-170) | {"n_probs": 2, "n_predict": 900}
+    whole = talk.all(**options)
+    stopped = talk.all(**options, stop=[text_of(whole[380:440])], cache_prompt=False)
+    more = [*options["prompt"], *(token for event in stopped for token in event["tokens"])]
+    return whole, stopped, talk.all(**options | {"prompt": more, "n_predict": 100})
+
+
+@pytest.fixture
+def lapped(held, cuda_device):
+    """The log of laps through a window's cache, once their answers have been found the same as without draft-ahead."""
+
+    def compare(model, *args):
+        args = ("--device", "CUDA0", "-ngl", 99, *args)
+        answers, log = held(laps_of_a_window, cuda_device | FORCED, *args, model=model)
+        assert answers == held(laps_of_a_window, cuda_device | OFF, *args, model=model)[0]
+        assert answers[1][-1]["stop_type"] == "word"
+        assert log.count("step was foreseen = 0") > 10
+        return log
+
+    return compare
+
+
 @pytest.mark.parametrize(
-    ("model", "reason"), [("sliding_model", "a sliding window"), ("recurrent_model", "a recurrent state")]
+    ("name", "args"),
+    [
+        ("gemma3-4b", ("-np", 1)),
+        ("gemma3-4b", ("-np", 2, "-c", 2048, "-ctk", "q8_0", "-ctv", "q8_0", *LONG)),
+        ("gpt-oss-20b", ("-np", 2, "-kvu")),
+    ],
+    ids=["one slot", "a quantised cache each", "a shared cache"],
 )
-def test_the_log_says_which_caches_are_left_out(builds, request, tmp_path, model, reason):
-    path = request.getfixturevalue(model)
-    with serve(builds[0], path, tmp_path, "-c", 512, *PLACEMENT, env=FORCED) as (_, server):
-        assert dict(fast_paths(server.log))["draft-ahead"].startswith(f"off ({reason}")
+def test_a_window_that_wraps(lapped, shrunk, name, args):
+    log = lapped(shrunk(name), "-ub", 32, *args)
+    assert {0, 1, 2, 3} <= set(accepted(log)) and log.count(USED) > 20
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+def test_a_wasted_step_gives_back_the_cells_that_a_rejection_needs(lapped, shrunk, flash):
+    """The cache of 256 cells has room for the window and one batch of drafts, but not for two."""
+    model = shrunk("gemma4-26b-a4b", small={"attention.sliding_window": 244})
+    log = lapped(model, "-np", 1, "-ub", 12, "-fa", flash, *LONG)
+    # transposed values are not put aside, so once the cache is full their steps are only prepared
+    assert (log.count(USED) == log.count("step was foreseen = 1")) == (flash == "on")
+
+
+def test_two_windows_and_a_context_shift(held, shrunk):
+    def conversation(talk):
+        options = in_turn(5, slip=-200) | {"n_predict": 700, "n_discard": 30, "n_probs": 2}
+        del options["prompt"]
+        return talk.at_once([[500, 501], [600, 601]], **options)
+
+    args = ("-np", 2, "--swa-full", "--context-shift")  # upstream shifts no smaller cache
+    answers, log = held(conversation, FORCED, *args, model=shrunk("gemma3-4b"))
+    assert answers == held(conversation, OFF, *args, model=shrunk("gemma3-4b"))[0]
+    assert answers[0][-1]["truncated"] and USED in log.partition("slot context shift")[2]

@@ -3,6 +3,7 @@
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-graph.h"
+#include "llama-memory-heads.h"
 #include "llama-memory-parts.h"
 #include "llama-model.h"
 
@@ -56,35 +57,8 @@ static bool is_plain_token(const llama_batch_ext::token & tok, uint32_t n_vocab)
         !tok.has_embd && !tok.has_state && tok.embd_row < 0 && tok.state_row < 0 && tok.decision_order == 0;
 }
 
-// Puts back where the caches search for free cells, at the end of a scope. Finding cells for a batch moves that place,
-// in the caches of other sequences too, and taking the batch out again does not always lead back.
-class llama_memory_heads {
-public:
-    explicit llama_memory_heads(llama_memory_i * mem) {
-        llama_memory_i * attn = llama_memory_parts(mem).attn;
-
-        if (auto * iswa = dynamic_cast<llama_kv_cache_iswa *>(attn)) {
-            keep(iswa->get_base());
-            keep(iswa->get_swa());
-        } else if (attn) {
-            keep(static_cast<llama_kv_cache *>(attn));
-        }
-    }
-
-    ~llama_memory_heads() {
-        for (auto & [kv, heads] : kept) {
-            kv->v_heads = std::move(heads);
-        }
-    }
-
-private:
-    std::vector<std::pair<llama_kv_cache *, std::vector<uint32_t>>> kept;
-
-    void keep(llama_kv_cache * kv) { kept.emplace_back(kv, kv->v_heads); }
-};
-
 // Takes a ubatch back out of the memory at the end of a scope.
-// A cell that it evicted stays empty. It had left the sliding window, and the ubatch may yet write there.
+// A cell that it evicted is left empty. It had left the sliding window, and the ubatch may yet write there.
 class llama_memory_trial {
 public:
     llama_memory_trial(llama_memory_i * mem, const llama_ubatch & ubatch) : parts(mem), ubatch(ubatch) {
@@ -171,9 +145,6 @@ const char * llama_context::draft_obstacle() const {
     if (const llama_memory_parts parts(memory.get()); parts.recr) {
         return "a recurrent state cannot take two drafts back";
     }
-    if (model.hparams.swa_type != LLAMA_SWA_TYPE_NONE) {
-        return "a sliding window could evict what a rejected draft brings back into view";
-    }
     return nullptr;
 }
 
@@ -211,7 +182,11 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
         return false;
     }
 
-    const llama_memory_heads heads(memory.get());
+    // if so, the running batch has drafts too
+    const bool has_drafts = std::adjacent_find(batch.tokens.begin(), batch.tokens.end(),
+            [](const auto & a, const auto & b) { return a.seq_ids == b.seq_ids; }) != batch.tokens.end();
+
+    const llama_memory_heads heads(memory.get(), /*keeps_cells =*/ has_drafts);
 
     auto mctx = memory->init_batch(*balloc, cparams.n_ubatch, false);
     if (!mctx || mctx->get_status() != LLAMA_MEMORY_STATUS_SUCCESS) {
@@ -225,6 +200,8 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
         return false;
     }
 
+    std::vector<llama_span> overwritten;
+
     {
         const llama_memory_trial trial(memory.get(), ubatch);
 
@@ -232,6 +209,8 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
             return false;
         }
         res->set_inputs(&ubatch);
+
+        overwritten = heads.overwritten();
     }
 
     ggml_backend_t backend = ggml_backend_sched_get_tensor_backend(sched.get(), res->get_logits());
@@ -242,14 +221,14 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
     ggml_tensor * tokens = token_input_of(*res)->tokens;
 
     ahead.mctx     = std::move(mctx);
-    ahead.foreseen = foreseen && ahead.guess && ahead.guess->takes_foreseen(sched.get(), tokens) &&
+    ahead.foreseen = foreseen && ahead.guess && ahead.guess->takes_foreseen(sched.get(), tokens, overwritten) &&
         ggml_backend_sched_compute_first_splits(sched.get()) == GGML_STATUS_SUCCESS;
     ahead.launched = ahead.foreseen || (guess_params && ahead.guess && ahead.guess->wants(sched.get(), tokens, guess_params));
 
     if (ahead.launched) {
         const bool send_logits = std::exchange(ahead.logits_due, nullptr) != nullptr;
 
-        ahead.guess->queue(sched.get(), tokens, res->get_logits(), guess_params, logits.data, send_logits, ahead.logits_ready.get());
+        ahead.guess->queue(sched.get(), tokens, res->get_logits(), guess_params, overwritten, logits.data, send_logits, ahead.logits_ready.get());
 
         if (ggml_backend_sched_compute_last_split(sched.get()) != GGML_STATUS_SUCCESS) {
             prepare_discard();
@@ -269,7 +248,7 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
     return true;
 }
 
-const char * llama_context::guess_init(bool on_host) {
+const char * llama_context::guess_init(bool on_host, int32_t n_foreseen) {
     if (cparams.cb_eval) {
         return "an evaluation callback is set";
     }
@@ -281,7 +260,7 @@ const char * llama_context::guess_init(bool on_host) {
         return "the host looks up an embedding for each layer";
     }
 
-    auto guess = std::make_unique<llama_guess>(model, llama_memory_parts(memory.get()).recr);
+    auto guess = std::make_unique<llama_guess>(model, llama_memory_parts(memory.get()).recr, n_foreseen*llama_memory_heads::cell_room(memory.get()));
 
     const char * obstacle = on_host && backends.size() == 1 ? guess->init_on_host() :
         guess->init(sched.get(), token_input_of(*gf_res_reserve)->tokens, gf_res_reserve->get_logits());
@@ -409,8 +388,8 @@ bool llama_prepare_and_launch(llama_context * ctx, const llama_batch_ext * batch
     return ctx->prepare(*batch, nullptr, true);
 }
 
-const char * llama_guess_init(llama_context * ctx, bool on_host) {
-    return ctx->guess_init(on_host);
+const char * llama_guess_init(llama_context * ctx, bool on_host, int32_t n_foreseen) {
+    return ctx->guess_init(on_host, n_foreseen);
 }
 
 int64_t llama_guess_cost_us(const llama_context * ctx) {

@@ -68,13 +68,14 @@ size_t llama_guess::state_size() const {
 }
 
 const char * llama_guess::init_on_host() {
-    char * base = llama_allocate(buf_host, ggml_backend_cpu_buffer_type(), ALIGN + state_size());
+    char * base = llama_allocate(buf_host, ggml_backend_cpu_buffer_type(), ALIGN + state_size() + spans_size);
     if (!base) {
         return "there is no memory for it";
     }
 
     ids   = (llama_token *) base;
     state = base + ALIGN;
+    spans = state + state_size();
 
     return nullptr;
 }
@@ -116,7 +117,9 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
 
     const int64_t n_values = logits->ne[0]*std::min<int64_t>(logits->ne[1], recr ? 1 : N_ROWS_ASIDE);
 
-    state = llama_allocate(buf_device, ggml_backend_dev_buffer_type(dev), state_size() + list_size + n_values*sizeof(float));
+    const size_t kept_size = state_size() + GGML_PAD(spans_size, ALIGN);
+
+    state = llama_allocate(buf_device, ggml_backend_dev_buffer_type(dev), kept_size + list_size + n_values*sizeof(float));
     side.reset(ggml_backend_dev_init(dev, nullptr));
     handover.reset(ggml_backend_event_new(dev));
     if (!state || !side || !handover) {
@@ -127,9 +130,10 @@ const char * llama_guess::init(ggml_backend_sched_t sched, const ggml_tensor * t
 
     listed = *ggml_new_tensor_1d(ctx.get(), GGML_TYPE_I8,  list_size);
     aside  = *ggml_new_tensor_1d(ctx.get(), GGML_TYPE_F32, n_values);
-    ggml_backend_tensor_alloc(buf_device.get(), &listed, state + state_size());
-    ggml_backend_tensor_alloc(buf_device.get(), &aside,  state + state_size() + list_size);
+    ggml_backend_tensor_alloc(buf_device.get(), &listed, state + kept_size);
+    ggml_backend_tensor_alloc(buf_device.get(), &aside,  state + kept_size + list_size);
 
+    spans  = state + state_size();
     t_save = time_save_state();
 
     return embeddings.init(model, dev);
@@ -198,7 +202,15 @@ bool llama_guess::is_pinned(const ggml_tensor * input) const {
     return ggml_backend_buffer_get_type(input->buffer) == ggml_backend_buffer_get_type(buf_host.get());
 }
 
-bool llama_guess::takes_foreseen(ggml_backend_sched_t sched, const ggml_tensor * tokens) const {
+bool llama_guess::takes_foreseen(ggml_backend_sched_t sched, const ggml_tensor * tokens, const std::vector<llama_span> & overwritten) const {
+    size_t size = 0;
+    for (const llama_span & span : overwritten) {
+        size += span.room();
+    }
+    if (size > spans_size) {
+        return false;
+    }
+
     const auto inputs = llama_inputs_of(sched, tokens);
 
     return !recr && std::all_of(inputs.begin(), inputs.end(), [&](const ggml_backend_sched_input & in) { return is_pinned(in.input); });
@@ -214,7 +226,7 @@ void llama_guess::run(const std::vector<ggml_copy> & copies) const {
     }
 }
 
-std::vector<ggml_copy> llama_guess::save_state() {
+std::vector<ggml_copy> llama_guess::save_state(const std::vector<llama_span> & overwritten) {
     std::vector<ggml_copy> save;
 
     undo.clear();
@@ -229,6 +241,14 @@ std::vector<ggml_copy> llama_guess::save_state() {
         spare += GGML_PAD(t->nb[1], ALIGN);
     }
 
+    spare = spans;
+    for (const llama_span & span : overwritten) {
+        save.push_back({ spare, span.data, span.size });
+        undo.push_back({ span.data, spare, span.size });
+
+        spare += span.room();
+    }
+
     return save;
 }
 
@@ -236,7 +256,7 @@ int64_t llama_guess::time_save_state() {
     constexpr int N_TRIES  = 3;
     constexpr int N_COPIES = 8; // in a row, so that the wait for the device counts for little
 
-    const std::vector<ggml_copy> save = save_state();
+    const std::vector<ggml_copy> save = save_state({});
     undo.clear();
 
     int64_t best = save.empty() ? 0 : INT64_MAX;
@@ -315,10 +335,10 @@ void llama_guess::guess_on_host(ggml_tensor * tokens, const float * logits, cons
 }
 
 void llama_guess::queue(ggml_backend_sched_t sched, ggml_tensor * tokens, ggml_tensor * logits, const ggml_guess_params * params,
-        float * logits_host, bool send_logits, ggml_backend_event_t done) {
+        const std::vector<llama_span> & overwritten, float * logits_host, bool send_logits, ggml_backend_event_t done) {
     const auto rows = backend && params ? upload_adjustments(params, tokens->ne[0]) : std::vector<ggml_guess_params>();
 
-    std::vector<ggml_copy> save = save_state();
+    std::vector<ggml_copy> save = save_state(overwritten);
     if (send_logits) {
         save.push_back({ aside.data, logits->data, ggml_nbytes(logits) });
     }

@@ -25,6 +25,15 @@ std::vector<ggml_backend_sched_input> llama_inputs_of(ggml_backend_sched_t sched
 // Where the device expects the embeddings. Null unless the host's part of the graph is nothing but their lookup.
 ggml_tensor * llama_embd_input_of(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_tensor * table);
 
+// a stretch of a tensor's data
+struct llama_span {
+    char * data;
+    size_t size;
+
+    // what a copy takes, so that the next is aligned
+    size_t room() const { return GGML_PAD(size, 16); }
+};
+
 // The token embeddings, where a device can read them.
 struct llama_token_table {
     ggml_tensor             table = {};
@@ -41,8 +50,9 @@ struct llama_token_table {
 // The list of adjusted tokens, which may be long, comes up that stream during the run before.
 class llama_guess {
 public:
-    // `recr` is the part of the memory that a run overwrites, if any
-    llama_guess(const llama_model & model, llama_memory_recurrent * recr) : model(model), recr(recr) {}
+    // `recr` is the part of the memory that every run overwrites, if any, and `spans_size` the room for what else one may
+    llama_guess(const llama_model & model, llama_memory_recurrent * recr, size_t spans_size) :
+        model(model), recr(recr), spans_size(spans_size) {}
 
     // Each returns why it cannot guess, or null. The second is given a decode graph that has just been split.
     const char * init_on_host();
@@ -54,14 +64,14 @@ public:
     // whether to guess for these rows now
     bool wants(ggml_backend_sched_t sched, const ggml_tensor * tokens, const ggml_guess_params * params);
 
-    // whether a run can be queued from tokens that the host has set
-    bool takes_foreseen(ggml_backend_sched_t sched, const ggml_tensor * tokens) const;
+    // whether a run can be queued from tokens that the host has set, and be taken back
+    bool takes_foreseen(ggml_backend_sched_t sched, const ggml_tensor * tokens, const std::vector<llama_span> & overwritten) const;
 
     // Queues the guess and the uploads. The logits are on their way to `logits_host`, or else `send_logits` asks for that.
     // `done` is recorded once the host may read those and the guess, and set the inputs again.
     // Without `params` nothing is guessed: the tokens are foreseen, and the host has computed its part of the graph.
     void queue(ggml_backend_sched_t sched, ggml_tensor * tokens, ggml_tensor * logits, const ggml_guess_params * params,
-            float * logits_host, bool send_logits, ggml_backend_event_t done);
+            const std::vector<llama_span> & overwritten, float * logits_host, bool send_logits, ggml_backend_event_t done);
 
     bool can_send_logits(const ggml_tensor * logits) const { return side && ggml_nelements(logits) <= aside.ne[0]; }
 
@@ -76,6 +86,8 @@ private:
 
     llama_memory_recurrent * const recr;
 
+    const size_t spans_size;
+
     ggml_backend_t       backend = nullptr; // null on the host, like the next two
     ggml_backend_guess_t guess   = nullptr;
     ggml_backend_copy_t  copy    = nullptr;
@@ -86,6 +98,7 @@ private:
     llama_token            * ids      = nullptr; // in buf_host
     ggml_sample_adjustment * adjusted = nullptr; // in buf_host, with room for the vocabulary once
     char                   * state    = nullptr; // the recurrent state before the run
+    char                   * spans    = nullptr; // and the cells of a sliding window that the run takes
 
     llama_token_table embeddings;
 
@@ -108,8 +121,8 @@ private:
     std::vector<ggml_tensor *> state_tensors() const;
     size_t                     state_size() const;
 
-    // the copies that put the recurrent state aside; sets `undo`
-    std::vector<ggml_copy> save_state();
+    // the copies that put the recurrent state and those spans aside; sets `undo`
+    std::vector<ggml_copy> save_state(const std::vector<llama_span> & overwritten);
 
     int64_t time_save_state();
 

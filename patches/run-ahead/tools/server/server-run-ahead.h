@@ -5,6 +5,7 @@
 #include "sampling.h"
 #include "server-ahead.h"
 #include "server-overlap.h"
+#include "speculative.h"
 
 #include <algorithm>
 #include <utility>
@@ -38,7 +39,7 @@ class server_run_ahead {
 
         const char * obstacle = mode == 0 ? "LLAMA_SERVER_RUN_AHEAD=0" :
                                 !prepares ? "it needs prepare-ahead" :
-                                            llama_guess_init(ctx, mode > 0);
+                                            llama_guess_init(ctx, mode > 0, n_foreseen_max(params));
         if (!obstacle && mode < 0 && !server_ahead_balance::can_pay(llama_guess_cost_us(ctx))) {
             obstacle = "copying the recurrent state would cost more than it saves";
         }
@@ -122,6 +123,13 @@ class server_run_ahead {
     bool prepared    = false;  // `next` follows a predictable batch
     bool foreseen    = false;  // `next` holds the tokens that are expected after drafts
     bool launched    = false;  // and the device was asked to start on them
+
+    // the longest draft of one slot, or short ones of several
+    static int32_t n_foreseen_max(const common_params & params) {
+        const int32_t n_draft = common_speculative_n_max(&params.speculative);
+
+        return n_draft > 0 ? std::min((1 + n_draft) * params.n_parallel, std::max(1 + n_draft, 64)) : 0;
+    }
 
     bool launches(const server_ahead_balance & account) const { return mode > 0 || (mode < 0 && account.pays()); }
 
