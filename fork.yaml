@@ -19,6 +19,7 @@ variables:              # what the patches read; docs/fork.md explains each
   LLAMA_SERVER_PREPARE: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   LLAMA_SERVER_RUN_AHEAD: {kind: switch, values: [0, 1], needs_gpu: yes}
   LLAMA_SERVER_DRAFT_AHEAD: {kind: switch, default: 1, values: [0], needs_gpu: yes}
+  LLAMA_DEVICE_CHECKPOINTS: {kind: count, values: [0], needs_gpu: yes}
   LLAMA_KEEP_GRAPHS: {kind: switch, default: 1, values: [0]}
   LLAMA_CHAIN_DRAFTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
   LLAMA_NARROW_DRAFTS: {kind: switch, default: 1, values: [0], needs_gpu: yes}
