@@ -18,7 +18,7 @@ def results(summary: Summary) -> list[Block]:
         blocks.append(Heading(group.title))
         if summary.run.measurements or not (summary.run.profiles or summary.run.divergences):
             blocks += _speeds(group) + _metrics(group) + _latency(group)
-        blocks += _profiles(group)
+        blocks += _profiles(group) + _prompt_profiles(group)
         blocks += quality.blocks([(cell.label, cell.quality) for cell in group.cells])
         blocks += _remarks_on(group)
         blocks += _output_check(group)
@@ -117,6 +117,24 @@ def _profiles(group: Group) -> list[Block]:
     return blocks
 
 
+def _prompt_profiles(group: Group) -> list[Block]:
+    """For the whole prompt, since a token's share is too small to read."""
+    times, blocks = [], list[Block]()
+    for cell in group.cells:
+        if not (found := cell.profile and cell.profile.prompt) or found.failure:
+            continue
+        shares = (found.kernels_per_token, found.busy_ms_per_token, found.waiting_ms_per_token)
+        totals = [words.figure(share and share * found.tokens) for share in shares]
+        times.append([cell.label, words.whole(found.tokens), *totals])
+        rows = [
+            [k.name, *(words.figure(share * found.tokens) for share in (k.calls_per_token, k.ms_per_token))]
+            for k in found.kernels[:_KERNELS_SHOWN]
+        ]
+        blocks.append(Table([f"Costliest kernels of the prompt: {cell.label}", "calls", "ms"], rows))
+    header = ["GPU, for the prompt", "tokens", "kernels", "busy ms", "waiting ms"]
+    return [Table(header, times), *blocks] if times else []
+
+
 def _remarks_on(group: Group) -> list[Block]:
     about: dict[str, list[str]] = defaultdict(list)
     for cell in group.cells:
@@ -145,10 +163,11 @@ def _remarks(cell: CellSummary) -> list[str]:
     if cell.loops:
         remarks.append(cell.loops.describe(len(cell.speed.samples)))
     remarks += cell.caveats
-    if cell.profile and cell.profile.failure:
-        remarks.append(f"no profile: {' '.join(cell.profile.failure.split())}")
-    if cell.profile and cell.profile.timeline:
-        remarks.append(f"timeline for Perfetto: {cell.profile.timeline}")
+    for of, profile in (("", cell.profile), (" of the prompt", cell.profile and cell.profile.prompt)):
+        if profile and profile.failure:
+            remarks.append(f"no profile{of}: {' '.join(profile.failure.split())}")
+        if profile and profile.timeline:
+            remarks.append(f"timeline{of} for Perfetto: {profile.timeline}")
     return remarks
 
 

@@ -389,3 +389,5 @@ class Profile(Record):
     """The costliest first."""
     timeline: str | None = None
     """A trace for Perfetto, relative to the run folder."""
+    prompt: "Profile | None" = None
+    """The same for reading the prompt of the prompt-speed test, without the counts of graphs."""

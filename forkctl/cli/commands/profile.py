@@ -5,7 +5,7 @@ import click
 from forkctl.cli import options, orders, results
 
 
-@click.command("profile", short_help="Show where a decode step's time goes.")
+@click.command("profile", short_help="Show where the time of a step and of a prompt goes.")
 @orders.matrix_options
 @click.option("--cells", metavar="IDS", help="Profile only these cells, such as c1,c5.")
 @click.option("--nsys", is_flag=True, help="Also record each cell with Nsight Systems.")

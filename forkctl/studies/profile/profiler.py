@@ -1,11 +1,13 @@
 """Profiles each cell of a run, in processes of its own."""
 
+import contextlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from forkctl import progress
 from forkctl.errors import InputError
@@ -16,7 +18,7 @@ from forkctl.measure.execute.worker import Worker
 from forkctl.measure.job import Job
 from forkctl.models.header import read_header
 from forkctl.runs.folder import RunFolder
-from forkctl.runs.record import Cell, Profile, Sample
+from forkctl.runs.record import Cell, Kernel, Profile, Sample
 from forkctl.studies.profile import tracer
 from forkctl.studies.profile.trace import Trace
 from forkctl.studies.profile.traffic import bytes_moved
@@ -69,23 +71,59 @@ def _profile_cell(folder: RunFolder, cell: str, job: Job, lane: Lane) -> Profile
     moved = bytes_moved(read_header(job.model), job.settings, sample, tokens)
     return Profile(
         cell=cell,
-        tokens=tokens,
+        **_times(whole, kernels, tokens),
         captures=whole.calls("BeginCapture"),
         recaptures=whole.steps_with_capture(),
         instantiations=whole.calls("cudaGraphInstantiate"),
         launches=whole.calls("cudaGraphLaunch"),
-        kernels_per_token=sum(kernel.calls_per_token for kernel in kernels),
-        busy_ms_per_token=whole.busy_ns() / 1e6 / tokens,
-        waiting_ms_per_token=max(0, whole.length_ns - whole.busy_ns()) / 1e6 / tokens,
         bandwidth_share=moved / (peak * whole.length_ns / 1e9) if peak and moved else None,
-        kernels=tuple(kernels[:_KERNELS_KEPT]),
         timeline=timeline,
+        prompt=_profile_prompt(folder, cell, job) if job.settings.prompt and sample.requests else None,
     )
+
+
+def _profile_prompt(folder: RunFolder, cell: str, job: Job) -> Profile:
+    """From the sending of a request with that prompt to its first token. A second token makes it a measurement."""
+    tokens, timeline = job.settings.prompt, f"timelines/{cell}-prompt.json.gz"
+    alone = {"concurrency": 1, "turns": 1, "rate": None, "requests": None, "prompts": None}
+    settings = job.settings.model_copy(update=alone | {"depth": tokens, "generate": 2, "clock": "program"})
+    log_file = folder.path / "logs" / f"prompt-{cell}.log"
+    try:
+        with _traced(replace(job, settings=settings, traffic=None), log_file, False) as (file, sample):
+            seconds = sample.metrics["ttft"] / 1000
+            trace = Trace.read(file, seconds, before_end=sample.metrics["request"] - seconds)
+    except CellError as error:
+        return Profile(cell=cell, failure=error.message)
+    trace.write_timeline(folder.path / timeline)
+    return Profile(cell=cell, timeline=timeline, **_times(trace, trace.kernels(tokens), tokens))
+
+
+def _times(trace: Trace, kernels: Sequence[Kernel], tokens: int) -> dict[str, Any]:
+    return {
+        "tokens": tokens,
+        "kernels_per_token": sum(kernel.calls_per_token for kernel in kernels),
+        "busy_ms_per_token": trace.busy_ns() / 1e6 / tokens,
+        "waiting_ms_per_token": max(0, trace.length_ns - trace.busy_ns()) / 1e6 / tokens,
+        "kernels": tuple(kernels[:_KERNELS_KEPT]),
+    }
 
 
 def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, Sample, int]:
     """The trace of the last turn's generation, what was measured, and its tokens."""
-    settings, driver = job.settings, drivers.get(job.settings.driver)
+    settings = job.settings
+    with _traced(job, log_file, whole_graphs) as (file, sample):
+        # Where there is a stream, its first token came from the prompt's pass.
+        tokens = (settings.generate - bool(sample.streams)) * settings.concurrency
+        seconds = tokens / sample.metrics["generation"]
+        if settings.turns > 1 and settings.concurrency == 1:
+            seconds = float(sample.streams[-1].times_us[-1] - sample.streams[-1].times_us[0]) / 1e6
+        return Trace.read(file, seconds), sample, tokens
+
+
+@contextlib.contextmanager
+def _traced(job: Job, log_file: Path, whole_graphs: bool) -> Iterator[tuple[Path, Sample]]:
+    """Measures the job, and gives the tracer's file."""
+    driver = drivers.get(job.settings.driver)
     with tempfile.TemporaryDirectory(prefix="forkctl-") as scratch:
         file = Path(scratch, "trace")
         tracing = {
@@ -96,12 +134,7 @@ def _trace(job: Job, log_file: Path, whole_graphs: bool) -> tuple[Trace, Sample,
         job = replace(job, env=job.env | tracing)
         with job.start(driver.command(job), log_file) as child:
             sample = driver.measure(job, child)
-        # Where there is a stream, its first token came from the prompt's pass.
-        tokens = (settings.generate - bool(sample.streams)) * settings.concurrency
-        seconds = tokens / sample.metrics["generation"]
-        if settings.turns > 1 and settings.concurrency == 1:
-            seconds = float(sample.streams[-1].times_us[-1] - sample.streams[-1].times_us[0]) / 1e6
-        return Trace.read(file, seconds), sample, tokens
+        yield file, sample
 
 
 def _record_with_nsys(folder: RunFolder, cell: str, job: Job, nsys: str) -> None:

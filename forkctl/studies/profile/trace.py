@@ -1,4 +1,4 @@
-"""Reads the tracer's file, and works out what the GPU did during a generation."""
+"""Reads the tracer's file, and works out what the GPU did during a generation or a prompt."""
 
 import collections
 import gzip
@@ -30,8 +30,8 @@ class Trace:
     length_ns: int
 
     @classmethod
-    def read(cls, file: Path, seconds: float) -> Self:
-        """The last `seconds` up to the end of the last kernel: a measurement ends with its generation."""
+    def read(cls, file: Path, seconds: float, before_end: float = 0) -> Self:
+        """So many seconds, which end `before_end` ahead of the last kernel. A measurement ends with its generation."""
         names, events, dropped = {}, [], None
         for line in file.read_text(errors="replace").splitlines() if file.exists() else ():
             match line.split(" ", 2 if line.startswith("n") else 3):
@@ -46,7 +46,7 @@ class Trace:
             raise CellError("CUPTI gave no complete trace; is the toolkit's CUPTI older than the driver?")
         if dropped:
             raise CellError(f"CUPTI dropped {dropped} records, so the counts would be wrong")
-        length = round(seconds * 1e9)
+        length, last = round(seconds * 1e9), last - round(before_end * 1e9)
         return cls(sorted(event for event in events if last - length <= event.start <= last), length)
 
     def calls(self, name: str) -> int:
