@@ -56,6 +56,8 @@ struct fattn_decode_args {
     fattn_decode_format format_v;
 
     int64_t nb01, nb02, nb03, nb11, nb12, nb13, nb21, nb22, nb23;
+
+    int ahead;  // EXPERIMENT
 };
 
 static __device__ __forceinline__ float4 fattn_decode_gates(const float * gate, const int i) {

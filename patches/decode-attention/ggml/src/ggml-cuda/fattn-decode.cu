@@ -15,8 +15,9 @@
 // Of the blocks that share a token and its heads, the last to finish combines their parts, in a fixed order.
 // The tokens are numbered consecutively, sequence by sequence. Those of one sequence each read its cache for themselves.
 
-static constexpr int FATTN_DECODE_HEADS  = 8; // Q heads per block
-static constexpr int FATTN_DECODE_NWARPS = 4;
+static constexpr int FATTN_DECODE_HEADS    = 8; // Q heads per block
+static constexpr int FATTN_DECODE_NWARPS   = 4; // or half as many, if the tokens' blocks would not all run at once
+static constexpr int FATTN_DECODE_SM_WARPS = 8; // that an SM has registers for
 
 // Beyond these, the tokens of a draft are better served by a kernel that reads the cache once for all of them:
 // fattn-draft.cu if it can, and else upstream's.
@@ -85,7 +86,7 @@ struct fattn_decode_share {
 };
 
 // Every warp works out the share of the block for itself.
-static __device__ __forceinline__ fattn_decode_share fattn_decode_find_share(const fattn_decode_args & a) {
+static __device__ __forceinline__ fattn_decode_share fattn_decode_find_share(const fattn_decode_args & a, const int n_warps) {
     const int lane = threadIdx.x;
 
     const auto tiles_of = [&](const int s) { return s < a.n_tokens ? __ldcg(a.scan.tiles + s) : make_int2(0, 0); };
@@ -97,7 +98,7 @@ static __device__ __forceinline__ fattn_decode_share fattn_decode_find_share(con
     }
     total = __reduce_add_sync(0xFFFFFFFF, total);
 
-    const int per_part = max(FATTN_DECODE_NWARPS, (total + a.n_slots - 1) / a.n_slots);
+    const int per_part = max(n_warps, (total + a.n_slots - 1) / a.n_slots);
 
     int slot = blockIdx.y;
     for (int s0 = 0; s0 < a.n_tokens; s0 += WARP_SIZE, tiles = tiles_of(s0 + lane)) {
@@ -116,12 +117,12 @@ static __device__ __forceinline__ fattn_decode_share fattn_decode_find_share(con
 
 // The last block of a token and group adds up the parts. They start at parts and meta, a row of the grid apart.
 // BATCH loads are in flight.
-template <int DV, int BATCH>
+template <int DV, int BATCH, int NWARPS>
 static __device__ __forceinline__ void fattn_decode_combine(
         const float * parts, const float2 * meta, const int n_parts, const int n_heads, float * dst, const int D,
         const bool hadamard, const float * gate, const int gate_stride) {
 #pragma unroll 1
-    for (int item = threadIdx.y*WARP_SIZE + threadIdx.x; item < n_heads*DV/4; item += FATTN_DECODE_NWARPS*WARP_SIZE) {
+    for (int item = threadIdx.y*WARP_SIZE + threadIdx.x; item < n_heads*DV/4; item += NWARPS*WARP_SIZE) {
         const int head = item / (DV/4);
 
         const float4 gates = fattn_decode_gates(gate, head*gate_stride + 4*(item % (DV/4)));
@@ -163,21 +164,20 @@ static __device__ __forceinline__ void fattn_decode_combine(
 #endif // AMPERE_MMA_AVAILABLE
 
 // The shared memory of a block before its first tile, and after its last. In between it holds quantized tiles.
-template <int D, int DV>
+template <int D, int DV, int NWARPS>
 union fattn_decode_shared {
     float2 mix[3][D]; // fattn_head_mix of Q, K and V
 
-    float4 VKQ[FATTN_DECODE_NWARPS][FATTN_DECODE_HEADS][DV/4 + 1];
+    float4 VKQ[NWARPS][FATTN_DECODE_HEADS][DV/4 + 1];
 };
 
 // grid: groups, which are K/V heads times runs of their Q heads times runs of DV dimensions of V; slots
-template <int D, int DV, bool quantized>
-__launch_bounds__(FATTN_DECODE_NWARPS*WARP_SIZE, 2)
+template <int D, int DV, bool quantized, int NWARPS>
+__launch_bounds__(NWARPS*WARP_SIZE, FATTN_DECODE_SM_WARPS/NWARPS)
 static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn_decode_args a) {
 #ifdef AMPERE_MMA_AVAILABLE
     constexpr int TILE    = FATTN_DECODE_TILE;
     constexpr int HEADS   = FATTN_DECODE_HEADS;
-    constexpr int NWARPS  = FATTN_DECODE_NWARPS;
     constexpr int THREADS = NWARPS*WARP_SIZE;
     constexpr int ROUNDS  = (HEADS + 2 + NWARPS - 1) / NWARPS;
 
@@ -186,7 +186,7 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
 
     extern __shared__ __align__(16) char fattn_decode_memory[];
 
-    fattn_decode_shared<D, DV> & shared = *(fattn_decode_shared<D, DV> *) fattn_decode_memory;
+    auto & shared = *(fattn_decode_shared<D, DV, NWARPS> *) fattn_decode_memory;
 
     __shared__ float2 meta_shared[HEADS][NWARPS];
     __shared__ float  new_KQ[HEADS];
@@ -199,7 +199,7 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
     }
     ggml_cuda_pdl_lc();
 
-    const fattn_decode_share share = fattn_decode_find_share(a);
+    const fattn_decode_share share = fattn_decode_find_share(a, NWARPS);
     if (share.token < 0) {
         return;
     }
@@ -227,21 +227,21 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
     const half * mask = fattn_decode_mask(a.scan, share.token);
     const int  * rows = a.rows ? a.rows + int64_t(sequence)*a.scan.n_kv : nullptr;
 
-    // Each half of the warp reads the mask of the next tile. To convert it at once is to wait for that load, which only
-    // F16 tiles can afford: they are bound by the memory, and quantized ones by the time that a warp takes for each.
-    using mask_t = std::conditional_t<quantized, half, float>;
+    // Each half of the warp reads the mask, two tiles ahead. To convert it at once would be to wait for that load.
+    struct column {
+        half bias;
+        int  row;
+    };
+    const auto column_of = [&](const int tile) -> column {
+        const int  col    = tile*TILE + lane%TILE;
+        const bool inside = tile < share.tile_end && col < a.scan.n_kv;
+        return {inside ? __ldcg(mask + col) : half(-INFINITY), inside && rows ? __ldcg(rows + col) : col};
+    };
+    const int tile_step = share.n_parts*NWARPS;
 
     int    tile_next = share.tile_begin + share.part*NWARPS + warp;
-    mask_t bias_next;
-    int    row_next;
-
-    const auto fetch_mask = [&] {
-        const int  col    = tile_next*TILE + lane%TILE;
-        const bool inside = tile_next < share.tile_end && col < a.scan.n_kv;
-        bias_next = inside ? mask_t(__ldcg(mask + col)) : mask_t(-INFINITY);
-        row_next  = inside && rows ? __ldcg(rows + col) : col;
-    };
-    fetch_mask();
+    column next      = column_of(tile_next);
+    column after     = column_of(tile_next + tile_step);
 
     // The new token's K and V are not in the cache yet. Its column is left out of the tiles, and added at the end.
     const bool fused = !quantized && !a.Q;
@@ -287,11 +287,12 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
 
     const auto load_tile = [&] {
         while (tile_next < share.tile_end) {
-            const int row = row_next;
+            const int row = next.row;
 
-            bias       = float(bias_next);
-            tile_next += share.n_parts*NWARPS;
-            fetch_mask();
+            bias       = float(next.bias);
+            tile_next += tile_step;
+            next       = after;
+            after      = column_of(tile_next + tile_step);
 
             if (row == new_row && bias != -INFINITY) {
                 if (lane < TILE) {
@@ -303,6 +304,11 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
             // a masked column reads a visible row instead of its own, which may be padding or hold anything
             if (const uint32_t visible = __ballot_sync(0xFFFFFFFF, bias != -INFINITY)) {
                 tile.load(cache, __shfl_sync(0xFFFFFFFF, row, bias != -INFINITY ? lane : __ffs(visible) - 1));
+                if constexpr (!quantized) {
+                    if (a.ahead && float(next.bias) != -INFINITY) {
+                        tile.prefetch(cache, next.row, a.ahead);
+                    }
+                }
                 return true;
             }
         }
@@ -349,7 +355,7 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
         ggml_cuda_pdl_sync();
 
         // the registers hold all the rounds of a small head, so that they wait for their loads together
-        constexpr int AT_ONCE = D <= 256 ? ROUNDS : 1;
+        constexpr int AT_ONCE = ROUNDS*D <= 768 ? ROUNDS : 1;
 #pragma unroll
         for (int r0 = 0; r0 < ROUNDS; r0 += AT_ONCE) {
             float own[AT_ONCE][D/WARP_SIZE];
@@ -409,8 +415,11 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
         }
         new_KQ[thread/TEAM] = soften(warp_reduce_sum<TEAM>(dot));
 
-        if (share.part + run + v_run == 0 && thread < 2*D/8) {
-            ((uint4 *) (thread < D/8 ? new_k : new_v))[thread % (D/8)] = ((const uint4 *) vectors[HEADS + thread/(D/8)])[thread % (D/8)];
+#pragma unroll
+        for (int i0 = 0; i0 < 2*D/8; i0 += THREADS) {
+            if (const int i = i0 + thread; share.part + run + v_run == 0 && i < 2*D/8) {
+                ((uint4 *) (i < D/8 ? new_k : new_v))[i % (D/8)] = ((const uint4 *) vectors[HEADS + i/(D/8)])[i % (D/8)];
+            }
         }
     }
 
@@ -536,9 +545,9 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
     if (is_last) {
         const int first = (block - share.part*gridDim.x)*HEADS;
         if (share.n_parts <= 8) {
-            fattn_decode_combine<DV,  8>(a.parts + first*DV, a.parts_meta + first, share.n_parts, n_heads, dst, D, hadamard, gate, a.gate_head_stride);
+            fattn_decode_combine<DV,  8, NWARPS>(a.parts + first*DV, a.parts_meta + first, share.n_parts, n_heads, dst, D, hadamard, gate, a.gate_head_stride);
         } else {
-            fattn_decode_combine<DV, 16>(a.parts + first*DV, a.parts_meta + first, share.n_parts, n_heads, dst, D, hadamard, gate, a.gate_head_stride);
+            fattn_decode_combine<DV, 16, NWARPS>(a.parts + first*DV, a.parts_meta + first, share.n_parts, n_heads, dst, D, hadamard, gate, a.gate_head_stride);
         }
     }
 #else
@@ -568,20 +577,25 @@ size_t ggml_cuda_fattn_decode_scan_size(const ggml_tensor * op) {
     return op->src[0]->ne[1]*op->src[0]->ne[3]*(sizeof(int2) + fattn_decode_n_groups(op)*sizeof(int));
 }
 
+static bool fattn_decode_is_f16(const fattn_decode_args & a) {
+    return a.format_k.type == GGML_TYPE_F16 && a.format_v.type == GGML_TYPE_F16;
+}
+
+template <int D, bool quantized, int NWARPS>
+static void fattn_decode_launch_as(ggml_backend_cuda_context & ctx, const dim3 grid, const fattn_decode_args & a) {
+    constexpr int DV = fattn_decode_dv(D, quantized);
+
+    const size_t tiles = quantized ? NWARPS*FATTN_DECODE_TILE*(a.format_k.pitch + a.format_v.pitch) : 0;
+    ggml_cuda_launch_early<flash_attn_ext_decode<D, DV, quantized, NWARPS>>(
+        ctx, grid, dim3(WARP_SIZE, NWARPS), std::max(tiles, sizeof(fattn_decode_shared<D, DV, NWARPS>)), true, a);
+}
+
 template <int D>
-static void fattn_decode_launch(ggml_backend_cuda_context & ctx, const dim3 grid, const fattn_decode_args & a) {
-    const dim3 block(WARP_SIZE, FATTN_DECODE_NWARPS);
-
-    if (a.format_k.type == GGML_TYPE_F16 && a.format_v.type == GGML_TYPE_F16) {
-        constexpr int DV = fattn_decode_dv(D, false);
-
-        ggml_cuda_launch_early<flash_attn_ext_decode<D, DV, false>>(ctx, grid, block, sizeof(fattn_decode_shared<D, DV>), true, a);
-    } else {
-        constexpr int DV = fattn_decode_dv(D, true);
-
-        const size_t tiles = FATTN_DECODE_NWARPS*FATTN_DECODE_TILE*(a.format_k.pitch + a.format_v.pitch);
-        ggml_cuda_launch_early<flash_attn_ext_decode<D, DV, true>>(ctx, grid, block, std::max(tiles, sizeof(fattn_decode_shared<D, DV>)), true, a);
-    }
+static void fattn_decode_launch(ggml_backend_cuda_context & ctx, const dim3 grid, const int n_warps, const fattn_decode_args & a) {
+    const auto launch = !fattn_decode_is_f16(a)        ? fattn_decode_launch_as<D, true,  FATTN_DECODE_NWARPS> :
+                        n_warps == FATTN_DECODE_NWARPS ? fattn_decode_launch_as<D, false, FATTN_DECODE_NWARPS> :
+                                                         fattn_decode_launch_as<D, false, FATTN_DECODE_NWARPS/2>;
+    launch(ctx, grid, a);
 }
 
 static bool fattn_decode_is_short(const ggml_tensor * op, const int columns) {
@@ -674,8 +688,15 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
         return;
     }
 
-    // Two blocks for each SM. Rounding up can give every token but one a block beyond its share.
-    const int per_group = std::max(1, 2*ggml_cuda_card_of(ctx.device).nsm / a.scan.n_groups);
+    // A few blocks that had to wait for the others would take almost as long again.
+    const int  all_warps = FATTN_DECODE_SM_WARPS*ggml_cuda_card_of(ctx.device).nsm;
+    const bool crowded   = fattn_decode_is_f16(a) && (getenv("T_NARROW") ? atoi(getenv("T_NARROW")) : a.n_tokens*a.scan.n_groups*FATTN_DECODE_NWARPS > all_warps);
+    const int  n_warps   = crowded ? FATTN_DECODE_NWARPS/2 : FATTN_DECODE_NWARPS;
+
+    a.ahead = getenv("T_AHEAD") ? atoi(getenv("T_AHEAD")) : a.n_tokens > 4 ? 128 : 0;
+
+    // Rounding up can give every token but one a block beyond its share.
+    const int per_group = std::max(1, all_warps/n_warps / a.scan.n_groups);
     const int rounds    = (std::min(a.gqa_ratio, FATTN_DECODE_HEADS)*DV + 511) / 512; // of fattn_decode_combine
 
     a.n_slots      = std::max(per_group - (a.n_tokens - 1), (per_group + 1)/2);
@@ -689,10 +710,10 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     a.parts_meta = parts_meta.ptr;
 
     switch (D) {
-        case  64: fattn_decode_launch< 64>(ctx, grid, a); break;
-        case 128: fattn_decode_launch<128>(ctx, grid, a); break;
-        case 256: fattn_decode_launch<256>(ctx, grid, a); break;
-        case 512: fattn_decode_launch<512>(ctx, grid, a); break;
+        case  64: fattn_decode_launch< 64>(ctx, grid, n_warps, a); break;
+        case 128: fattn_decode_launch<128>(ctx, grid, n_warps, a); break;
+        case 256: fattn_decode_launch<256>(ctx, grid, n_warps, a); break;
+        case 512: fattn_decode_launch<512>(ctx, grid, n_warps, a); break;
         default:  GGML_ABORT("unsupported head size");
     }
 }
