@@ -190,7 +190,7 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
             GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_F16, GGML_TYPE_BF16}) {
         const int64_t odd = ggml_blck_size(type) < 256 ? 2880 : 2816;
 
-        for (int64_t n_tokens : {1, 3}) {
+        for (int64_t n_tokens : {1, 2, 3}) {
             for (const char * pattern : {"qkv", "glu", "residual", "sandwich"}) {
                 cases.emplace_back(new test_step_products(pattern, type, odd, 277, n_tokens));
             }
@@ -203,6 +203,7 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
             GGML_TYPE_IQ2_S, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S}) {
         cases.emplace_back(new test_step_products("qkv",      type, 1280, 149, 1));
         cases.emplace_back(new test_step_products("glu",      type, 1280, 149, 3));
+        cases.emplace_back(new test_step_products("residual", type, 1280, 149, 2));
         cases.emplace_back(new test_step_products("residual", type, 2816, 277, 1));
     }
     for (const char * pattern : {"unary", "scaled", "scaled glu", "gated"}) {
@@ -212,7 +213,7 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
         }
         cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1096, 4801, 1));
     }
-    for (int64_t n_tokens : {1, 4}) {
+    for (int64_t n_tokens : {1, 2, 4}) {
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q8_0, 17408, 1321, n_tokens));
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 17408, 1321, n_tokens));
     }
@@ -378,6 +379,13 @@ static void add_step_attention_cases(std::vector<std::unique_ptr<test_case>> & c
         }
     }
     cases.emplace_back(new test_step_attention("neox rows", GGML_TYPE_F16, GGML_TYPE_F16, 64, 4, 2, 700, 35));
+
+    // more blocks than a card runs at once, so they are narrow
+    cases.emplace_back(new test_step_attention("neox yarn sinks window", GGML_TYPE_F16, GGML_TYPE_F16,  64, 36, 4, 300, 67));
+    cases.emplace_back(new test_step_attention("neox norm",              GGML_TYPE_F16, GGML_TYPE_F16, 128, 44, 4, 500, 43));
+    cases.emplace_back(new test_step_attention("mrope norm gate rows",   GGML_TYPE_F16, GGML_TYPE_F16, 256, 24, 2, 250, 43));
+    cases.emplace_back(new test_step_attention("neox norm softcap",      GGML_TYPE_F16, GGML_TYPE_F16, 512, 32, 1, 250, 43));
+
     cases.emplace_back(new test_step_attention("neox norm", GGML_TYPE_F16, GGML_TYPE_F16, 128, 8, 2, 9000, 1, 4));
 
     // long enough for a warp to take several tiles
@@ -487,7 +495,7 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
         cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0,    192,  192,  40,  5, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0,    192,  192, 290,  8, n_tokens));
     }
-    for (int64_t n_tokens : {1, 4, 7, 16}) {
+    for (int64_t n_tokens : {1, 2, 4, 7, 15, 23, 32}) {
         cases.emplace_back(new test_step_experts("shared", GGML_TYPE_Q4_0, 512, 256, 259, 8, n_tokens));
     }
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q6_K,    256, 768, 300, 2, 1));

@@ -72,16 +72,18 @@ struct mmv_stream_launch : mmv_stream_args {
 };
 
 #ifdef AMPERE_MMA_AVAILABLE
-// Sums over a group of threads. With 4 tokens, threads 2*i and 2*i + 1 of the group get the sum of token i.
+// Sums over a group of threads. The threads are divided among the tokens in their order, and get their token's sum.
 template <int NT>
 static __device__ __forceinline__ float mmv_stream_reduce(const float (&v)[NT]) {
+    [[maybe_unused]] const auto exchange = [](const float low, const float high, const int bit) {
+        const bool upper = threadIdx.x & bit;
+        return (upper ? high : low) + __shfl_xor_sync(0xFFFFFFFF, upper ? low : high, bit);
+    };
     if constexpr (NT == 1) {
         return warp_reduce_sum<MMV_STREAM_GROUP>(v[0]);
+    } else if constexpr (NT == 2) {
+        return warp_reduce_sum<4>(exchange(v[0], v[1], 4));
     } else {
-        const auto exchange = [](const float low, const float high, const int bit) {
-            const bool upper = threadIdx.x & bit;
-            return (upper ? high : low) + __shfl_xor_sync(0xFFFFFFFF, upper ? low : high, bit);
-        };
         return warp_reduce_sum<2>(exchange(exchange(v[0], v[2], 4), exchange(v[1], v[3], 4), 2));
     }
 }
@@ -90,8 +92,9 @@ static __device__ __forceinline__ float mmv_stream_reduce(const float (&v)[NT]) 
 
 // experts is the kind of the job that has experts, if there is one. The kernels of which two blocks share an SM are
 // short of registers, so they also come without general, which adds the rarer types, routers and results.
+// That of two tokens claims more threads than it has, and so leaves some registers for a small kernel to start early.
 template <int NT, bool bulk, bool general, mmv_stream_kind experts = MMV_STREAM_PLAIN>
-__launch_bounds__(MMV_STREAM_THREADS, NT == 1 && bulk ? 2 : 1)
+__launch_bounds__(MMV_STREAM_THREADS + (NT == 2 ? 128 : 0), NT == 1 && bulk ? 2 : 1)
 static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stream_launch a) {
 #ifdef AMPERE_MMA_AVAILABLE
     __shared__ __align__(16) struct {
@@ -102,7 +105,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     __shared__ mmv_stream_choice choice;
 
     constexpr bool routes = experts == MMV_STREAM_EXPERTS_IN;
-    constexpr int  LOADS  = routes ? 4 : NT == 1 ? 8 : 16; // of the input that the registers can hold
+    constexpr int  LOADS  = routes ? 4 : NT == 1 ? 8 : NT == 2 ? 12 : 16; // of the input that the registers can hold
 
     // a launch that routes lets the next one start only when the logits are there
     if (!routes) {
@@ -433,12 +436,17 @@ static bool mmv_stream_has_experts(const mmv_stream_job & job) {
     return job.kind == MMV_STREAM_EXPERTS_IN || job.kind == MMV_STREAM_EXPERTS_OUT;
 }
 
+// EXPERIMENT
+static int mmv_stream_knob(const char * name, const int otherwise) {
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+
 // The rows of the grid, or 0 if there are too many tokens.
 static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream_args & a) {
     const int  ntokens = a.input.ntokens;
     const bool few     = ntokens <= MMV_STREAM_MAX_TOKENS;
 
-    if (ntokens > MMV_STREAM_MAX_APART) {
+    if (ntokens > mmv_stream_knob("T_MOST", card.bulk ? MMV_STREAM_MAX_APART : MMV_STREAM_MAX_APART/2)) {
         return 0;
     }
 
@@ -452,9 +460,14 @@ static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream
 
     if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
         // where many tokens would choose the same expert, it pays to sort them
-        return little && (few || ntokens*a.routing.n_used <= a.routing.n_experts) ? ntokens : 0;
+        return little && (few || 100*ntokens*a.routing.n_used <= mmv_stream_knob("T_SHARE", card.bulk ? 125 : 100)*a.routing.n_experts) ? ntokens : 0;
     }
     return few ? 1 : little ? ntokens : 0;
+}
+
+// The tokens that a block multiplies. Only on the fastest memory does it pay not to round two up.
+static int mmv_stream_block_tokens(const mmv_stream_launch & a, const bool bulk) {
+    return a.n_apart == a.input.ntokens ? 1 : a.input.ntokens == 2 && bulk && mmv_stream_knob("T_TWO", 1) ? 2 : MMV_STREAM_MAX_TOKENS;
 }
 
 // Divides about n_blocks among the jobs by their bytes.
@@ -511,7 +524,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     a.n_apart = mmv_stream_tokens_apart(card, a);
 
     const int ncols = a.input.ncols;
-    const int nt    = a.n_apart == a.input.ntokens ? 1 : MMV_STREAM_MAX_TOKENS;
+    const int nt    = mmv_stream_block_tokens(a, card.bulk);
 
     if (ncols % 64 != 0 || a.n_apart == 0) {
         return false;
@@ -561,7 +574,8 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     // One block for each SM, or more if the partial sums of one would crowd out its ring. Tokens that stay apart take
     // both places on an SM: they are short of warps, and an SM that got two of fewer blocks would hold up the rest.
     int sums = INT_MAX;
-    for (int waves = a.n_apart > 1 && card.bulk ? 2 : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
+    const auto has = [&](const mmv_stream_kind kind) { return std::any_of(a.jobs, a.jobs + a.n_jobs, [&](const mmv_stream_job & job) { return job.kind == kind; }); };
+    for (int waves = a.n_apart > 1 && card.bulk ? mmv_stream_knob(has(MMV_STREAM_EXPERTS_IN) ? "T_IN" : has(MMV_STREAM_EXPERTS_OUT) ? "T_OUT" : "T_PLAIN", 2) : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
         if (waves*card.nsm > 4096) {
             return false;
         }
@@ -604,6 +618,11 @@ static bool mmv_stream_needs_general(const mmv_stream_args & args) {
 
 template <bool bulk, bool general>
 static auto mmv_stream_launcher(const mmv_stream_launch & args) {
+    if constexpr (bulk) {
+        if (mmv_stream_block_tokens(args, bulk) == 2) {
+            return ggml_cuda_launch_early<mul_mat_vec_stream<2, bulk, true>, mmv_stream_launch>;
+        }
+    }
     if (args.n_apart < args.input.ntokens) {
         return ggml_cuda_launch_early<mul_mat_vec_stream<MMV_STREAM_MAX_TOKENS, bulk, true>, mmv_stream_launch>;
     }
