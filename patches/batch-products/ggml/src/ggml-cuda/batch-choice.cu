@@ -118,8 +118,11 @@ const batch_kernel & batch_choice::kernel(const ggml_tensor * node) const {
     const std::vector<batch_kernel> & all = kernels(node->src[0]->type);
 
     // Tokens are spread evenly over the fewest groups. Most experts should fit in one, although some get more.
-    const double each   = double(ggml_nrows(node)) / node->src[0]->ne[2];
-    const double wanted = node->src[2] ? each + 4 * sqrt(each) : each / ceil(each / all.back().places);
+    // But the smallest groups are so much faster that some experts may well take two.
+    const double each = double(ggml_nrows(node)) / node->src[0]->ne[2];
+    const double spare =
+        100 * each <= (getenv("T_FULL") ? atoi(getenv("T_FULL")) : 80) * all[0].places ? 0 : 4 * sqrt(each);
+    const double wanted = node->src[2] ? each + spare : each / ceil(each / all.back().places);
 
     return *std::find_if(all.begin(), all.end() - 1, [&](const batch_kernel & k) { return k.places >= wanted; });
 }

@@ -16,7 +16,7 @@ bool batch_hopper_available() {
 }
 
 const std::vector<batch_kernel> & batch_hopper_kernels(const ggml_type type) {
-    return batch_kernels<true, 8, 16, 32, 48, 64, 96, 128>(type);
+    return batch_kernels<true, 8, 16, 24, 32, 40, 48, 56, 64, 96, 128>(type);
 }
 
 #endif  // GGML_CUDA_USE_BATCH_PRODUCTS

@@ -99,8 +99,11 @@ static __device__ __forceinline__ void batch_start_by_warpgroup(float (&sums)[pl
                                                                 const uint32_t slab, const int step) {
     const uint64_t input = batch_describe_rows(slab) + 2 * step;
 
+    BATCH_WGMMA(24,  BATCH_NAMES_12, "{%12,%13,%14,%15}, %16", BATCH_SUMS_8(0), BATCH_SUMS_4(8))
     BATCH_WGMMA(32,  BATCH_NAMES_16, "{%16,%17,%18,%19}, %20", BATCH_SUMS_16(0))
+    BATCH_WGMMA(40,  BATCH_NAMES_20, "{%20,%21,%22,%23}, %24", BATCH_SUMS_16(0), BATCH_SUMS_4(16))
     BATCH_WGMMA(48,  BATCH_NAMES_24, "{%24,%25,%26,%27}, %28", BATCH_SUMS_16(0), BATCH_SUMS_8(16))
+    BATCH_WGMMA(56,  BATCH_NAMES_28, "{%28,%29,%30,%31}, %32", BATCH_SUMS_16(0), BATCH_SUMS_8(16), BATCH_SUMS_4(24))
     BATCH_WGMMA(64,  BATCH_NAMES_32, "{%32,%33,%34,%35}, %36", BATCH_SUMS_32(0))
     BATCH_WGMMA(96,  BATCH_NAMES_48, "{%48,%49,%50,%51}, %52", BATCH_SUMS_32(0), BATCH_SUMS_16(32))
     BATCH_WGMMA(128, BATCH_NAMES_64, "{%64,%65,%66,%67}, %68", BATCH_SUMS_64(0))

@@ -55,9 +55,10 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
     batch_weight_ring<shape, decoder> weights{ args, shared, warp, at };
     batch_input_ring<shape, decoder>  input{ args, shared, warp, at };
 
-    weights.start();
-    ggml_cuda_pdl_sync();
-    input.start();
+    weights.start([&] {
+        ggml_cuda_pdl_sync();
+        input.start();
+    });
 
     while (at.left > 0) {
         const int  tile   = at.tile;

@@ -12,14 +12,17 @@
 
 // A thread's sums as the operands of an instruction, and their names.
 // clang-format off
-#define BATCH_SUMS_8(i)  "+f"(sums[i]),     "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                         "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define BATCH_SUMS_4(i)  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define BATCH_SUMS_8(i)  BATCH_SUMS_4(i), BATCH_SUMS_4(i + 4)
 #define BATCH_SUMS_16(i) BATCH_SUMS_8(i), BATCH_SUMS_8(i + 8)
 #define BATCH_SUMS_32(i) BATCH_SUMS_16(i), BATCH_SUMS_16(i + 16)
 #define BATCH_SUMS_64(i) BATCH_SUMS_32(i), BATCH_SUMS_32(i + 32)
-#define BATCH_NAMES_16   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define BATCH_NAMES_24   BATCH_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define BATCH_NAMES_32   BATCH_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define BATCH_NAMES_12   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11"
+#define BATCH_NAMES_16   BATCH_NAMES_12 ",%12,%13,%14,%15"
+#define BATCH_NAMES_20   BATCH_NAMES_16 ",%16,%17,%18,%19"
+#define BATCH_NAMES_24   BATCH_NAMES_20 ",%20,%21,%22,%23"
+#define BATCH_NAMES_28   BATCH_NAMES_24 ",%24,%25,%26,%27"
+#define BATCH_NAMES_32   BATCH_NAMES_28 ",%28,%29,%30,%31"
 #define BATCH_NAMES_48   BATCH_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define BATCH_NAMES_64   BATCH_NAMES_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 // clang-format on

@@ -23,8 +23,10 @@ struct batch_shape {
     // With few places the launches are short, and a join must fit beside the product for the two to overlap.
     static constexpr int registers = !hopper || places > 48 ? 128 : places > 16 ? 96 : 80;
 
-    // There a deep ring would also delay that join's loads.
-    static constexpr int most_weight_slots = places > 64 ? 4 : places > 48 ? 3 : 2;
+    // That join needs a little shared memory, and its loads queue behind the weights that are asked for before it ends.
+    static constexpr int shared_bytes       = 1024 * (!hopper ? 99 : places > 48 ? 227 : 223);
+    static constexpr int early_weight_slots = places > 64 ? 4 : places > 48 ? 3 : 2;
+    static constexpr int most_weight_slots  = hopper ? 4 : early_weight_slots;
 
     static constexpr int slab_bytes  = 2 * BATCH_SLAB_COLUMNS * places;
     static constexpr int unit_slabs  = BATCH_COLUMNS / BATCH_SLAB_COLUMNS;
@@ -39,10 +41,11 @@ struct batch_shape {
         static constexpr int pitch      = 16 * (pieces | 1);
         static constexpr int slot_bytes = 16 * pitch;
 
-        static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128 - decoder::table_bytes;
+        static constexpr int room         = shared_bytes - 128 - decoder::table_bytes;
         static constexpr int input_wanted = (unit_chunks == 4 ? 5 : 4) * chunk_bytes;
         static constexpr int weight_slots =
             std::clamp((room - input_wanted) / (warps * slot_bytes), 2, most_weight_slots);
+        static constexpr int early_slots = std::min(weight_slots, early_weight_slots);
         static constexpr int input_slots =
             std::min(unit_chunks > 1 ? 6 : 4, (room - weight_slots * warps * slot_bytes) / chunk_bytes);
 
@@ -102,23 +105,26 @@ struct batch_cursor {
     }
 };
 
-// Bulk copies are cut to a power of two, so that none crosses a multiple of BATCH_INPUT_ALIGN.
-static constexpr __device__ int batch_bulk_piece(const int bytes) {
-    return bytes & -bytes;
-}
-
-// For a whole warp. Each piece arrives at the barrier.
+// For a whole warp, which arrives at the barrier once. The copy is cut at each multiple of BATCH_INPUT_ALIGN.
 template <int bytes>
 static __device__ __forceinline__ void batch_copy_bulk(const uint32_t to, const char * from, const uint32_t barrier) {
-    constexpr int piece = batch_bulk_piece(bytes);
-    static_assert(BATCH_INPUT_ALIGN % piece == 0);
+    constexpr bool whole  = BATCH_INPUT_ALIGN % bytes == 0;
+    constexpr int  pieces = whole ? 1 : (bytes - 1) / BATCH_INPUT_ALIGN + 2;
+
+    asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF;"
+                 "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1; }"
+                 :
+                 : "r"(barrier), "n"(bytes)
+                 : "memory");
+
+    int done = 0;
+    int cut  = whole ? bytes : BATCH_INPUT_ALIGN - uintptr_t(from) % BATCH_INPUT_ALIGN;
 #pragma unroll
-    for (int i = 0; i < bytes; i += piece) {
+    for (int i = 0; i < pieces && done < bytes; ++i, done = cut, cut += BATCH_INPUT_ALIGN) {
         asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF;"
-                     "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
                      "@one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3]; }"
                      :
-                     : "r"(to + i), "l"(from + i), "n"(piece), "r"(barrier)
+                     : "r"(to + done), "l"(from + done), "r"(min(cut, bytes) - done), "r"(barrier)
                      : "memory");
     }
 }
@@ -186,11 +192,16 @@ struct batch_weight_ring {
         slot = slot + 1 < layout::weight_slots ? slot + 1 : 0;
     }
 
-    __device__ void start() {
+    // Fills the ring, and waits for the kernels ahead meanwhile.
+    template <typename function>
+    __device__ void start(const function & wait_for_kernels) {
         enter_tile();
 #pragma unroll 1
-        for (int i = 0; i < layout::weight_slots; ++i) {
+        for (int i = 1; i <= layout::weight_slots; ++i) {
             refill();
+            if (i == layout::early_slots) {
+                wait_for_kernels();
+            }
         }
     }
 
@@ -226,9 +237,7 @@ struct batch_input_ring {
 
     __device__ static void make_barriers(const uint32_t shared) {
         if (threadIdx.x < layout::input_slots) {
-            batch_barrier_init(full(shared, threadIdx.x),
-                               shape::bulk ? shape::chunk_bytes / batch_bulk_piece(shape::chunk_bytes) :
-                                             shape::threads);
+            batch_barrier_init(full(shared, threadIdx.x), shape::bulk ? 1 : shape::threads);
             batch_barrier_init(vacant(shared, threadIdx.x), shape::warps);
             if constexpr (shape::bulk) {
                 asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
