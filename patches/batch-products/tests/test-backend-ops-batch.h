@@ -42,6 +42,12 @@ struct test_batch_products : public test_batch {
             }
             return ggml_sqr(ctx, results.back());
         }
+        if (pattern == "in a row") {
+            // all but the last share a launch for their parts
+            check(bias(ctx, product(ctx, type, x, 1028)));
+            ggml_tensor * first = expand(product(ctx, type, x, nrows));
+            return ggml_add(ctx, first, product(ctx, type, x, nrows));
+        }
         if (pattern == "router") {
             check(bias(ctx, product(ctx, GGML_TYPE_F32, x, 33)));
             return product(ctx, GGML_TYPE_F32, x, 6);
@@ -368,7 +374,7 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
         const int64_t odd = ggml_blck_size(type) == 32 ? 832 : 768;
 
         // one for each size of a group, and one for several groups
-        for (const int64_t n_tokens : { 5, 13, 31, 43, 61, 83, 251 }) {
+        for (const int64_t n_tokens : { 5, 13, 19, 31, 37, 43, 53, 61, 83, 251 }) {
             cases.emplace_back(new test_batch_products("qkv", type, odd, 300, n_tokens));
         }
         cases.emplace_back(new test_batch_products("layers", type, odd, odd - 512, 11));
@@ -396,7 +402,7 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
         if (getenv("GGML_CUDA_BATCH") && atoi(getenv("GGML_CUDA_BATCH")) == 1) {
             cases.emplace_back(new test_batch_experts("skipping", GGML_TYPE_Q4_0, 320, 192, n_tokens, 9, 3));
         }
-        for (const char * pattern : { "strided", "changed input", "shared norm", "halves", "router" }) {
+        for (const char * pattern : { "strided", "changed input", "shared norm", "halves", "in a row", "router" }) {
             cases.emplace_back(new test_batch_products(pattern, GGML_TYPE_Q4_K, 1280, 268, n_tokens));
         }
 

@@ -204,6 +204,13 @@ struct batch_join_args {
     uint3           group_places;
 };
 
+// A product's sums that only have to be made whole.
+struct batch_finish {
+    batch_operand x;
+    float *       dst;  // [vector][width]
+    int           width;
+};
+
 struct batch_route_args {
     const int32_t * ids;
     size_t          token_stride;
@@ -240,10 +247,14 @@ const std::vector<batch_kernel> & batch_portable_kernels(ggml_type type);
 // Whether this build has the Hopper kernels for the current device.
 bool batch_hopper_available();
 
+// So many vectors fill a card, and a join does not cut them into pieces.
+constexpr int BATCH_JOIN_MANY = 256;
+
 // The pieces into which a join cuts each vector.
 int batch_join_pieces(int width, int vectors);
 
 void batch_launch_join(ggml_backend_cuda_context & ctx, const batch_join_args & args, int vectors);
+void batch_launch_finishes(ggml_backend_cuda_context & ctx, const std::vector<batch_finish> & finishes, int vectors);
 void batch_launch_floats(ggml_backend_cuda_context & ctx, const batch_floats_args & args);
 void batch_launch_route(ggml_backend_cuda_context & ctx, const batch_route_args & args);
 

@@ -121,6 +121,7 @@ int batch_chain::run_floats(const int i) {
 void batch_chain::launch_floats(const ggml_tensor * product, const ggml_tensor * bias, float * dst) {
     const ggml_tensor * weights = product->src[0];
 
+    settle();
     batch_launch_floats(ctx, { (const float *) weights->data, (const float *) product->src[1]->data,
                                batch_addend_of(bias).values, dst, int(weights->ne[0]), int(weights->ne[1]),
                                int(ggml_nrows(product)) });
@@ -188,6 +189,7 @@ int batch_chain::run_heads_of(const batch_sum & sum) {
     if (!heads.x || !may_write(heads.result, sum)) {
         return 0;
     }
+    settle();
     batch_launch_heads(ctx, heads, read(sum, 0).args.x);
     waiting.erase(sum.product);
     return heads.next;
@@ -218,7 +220,11 @@ int batch_chain::run_tail(const batch_tail & tail) {
 
     const batch_norm norm = j.routes.groups ? batch_norm{} : match.norm(tail.next);
     if (norm.x != tail.result) {
-        write(j, tail.result);
+        if (tail.result == tail.sum.result) {
+            write_soon(j, tail.sum);
+        } else {
+            write(j, tail.result);
+        }
         return tail.next;
     }
     j.args.dst = (float *) tail.result->data;
@@ -250,8 +256,43 @@ void batch_chain::write(join & j, const ggml_tensor * result) {
     args.in_place = args.dst == args.x.values && !args.x.addend.values && !args.x.norm.squares && !args.up.values &&
                     !args.weights && !args.gates && !args.addends[0].values;
     if (!args.in_place || args.x.spill || args.x.experts) {
+        settle();
         batch_launch_join(ctx, args, ggml_nrows(result));
     }
+}
+
+static bool batch_sums_overlap(const batch_sum & written, const batch_sum & other) {
+    const auto in_the_way = [&](const ggml_tensor * t) { return t && batch_overlap(written.result, t); };
+    return in_the_way(other.product) || in_the_way(other.addend) || in_the_way(other.result);
+}
+
+void batch_chain::write_soon(join & j, const batch_sum & sum) {
+    if (j.routes.groups || ggml_nrows(sum.result) >= BATCH_JOIN_MANY || getenv("T_APART")) {
+        return write(j, sum.result);
+    }
+    const auto clashes = [&](const std::pair<join, batch_sum> & other) {
+        return ggml_nrows(other.second.result) != ggml_nrows(sum.result) || batch_sums_overlap(sum, other.second) ||
+               batch_sums_overlap(other.second, sum);
+    };
+    if (unsettled.size() == BATCH_MAX_MATRICES || std::any_of(unsettled.begin(), unsettled.end(), clashes)) {
+        settle();
+    }
+    const batch_operand & x = j.args.x;
+    if (x.values != sum.result->data || x.spill || x.addend.values || x.norm.squares) {
+        unsettled.emplace_back(std::move(j), sum);
+    }
+}
+
+void batch_chain::settle() {
+    if (unsettled.empty()) {
+        return;
+    }
+    std::vector<batch_finish> finishes;
+    for (const auto & [j, sum] : unsettled) {
+        finishes.push_back({ j.args.x, (float *) sum.result->data, int(sum.result->ne[0]) });
+    }
+    batch_launch_finishes(ctx, finishes, ggml_nrows(unsettled[0].second.result));
+    unsettled.clear();
 }
 
 void batch_chain::route(join & j, const ggml_tensor * product) {
@@ -295,6 +336,8 @@ batch_chain::input batch_chain::input_for(const join & j, const ggml_tensor * pr
 int batch_chain::feed(join & j, const std::vector<int> & readers, const int next, const batch_norm * norm) {
     const ggml_tensor * first  = nodes[readers[0]];
     const int           places = choice.kernel(first).places;
+
+    settle();
 
     // before the join, so that the products still overlap with it
     if (!spilled) {

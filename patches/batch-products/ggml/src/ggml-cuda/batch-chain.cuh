@@ -5,7 +5,7 @@
 // adds the parts and does what follows, up to the next input:
 //
 //   norm -> Q, K, V -> . . . attention . . . -> O -> add, norm -> gate, up, GLU -> down -> add, norm -> Q, K, V
-//   join    product    3 joins            join  product  join     product        product    join       product
+//   join    product    join               join  product  join     product        product    join       product
 
 #include "batch-choice.cuh"
 #include "batch-match.h"
@@ -22,6 +22,12 @@ class batch_chain {
 
     // Returns the next node that is still to be computed, which is i if it is not for the chain.
     int run(int i);
+
+    // Whether a node is a product that has been launched before its time.
+    bool awaits(const ggml_tensor * node) const { return waiting.count(node) > 0; }
+
+    // Products that need nothing but their parts added share a launch. This makes it, and must come before any other.
+    void settle();
 
     bool multiplied = false;
 
@@ -57,6 +63,7 @@ class batch_chain {
     bool may_write(const ggml_tensor * result, const batch_sum & sum) const;
     join read(const batch_sum & sum, int column) const;
     void write(join & j, const ggml_tensor * result);
+    void write_soon(join & j, const batch_sum & sum);
     void route(join & j, const ggml_tensor * product);
     void launch_floats(const ggml_tensor * product, const ggml_tensor * bias, float * dst);
 
@@ -87,6 +94,9 @@ class batch_chain {
 
     // For each product that has been launched, the join that would read its sums.
     std::unordered_map<const ggml_tensor *, join> waiting;
+
+    // The joins that settle is to launch.
+    std::vector<std::pair<join, batch_sum>> unsettled;
 };
 
 #endif  // GGML_CUDA_USE_BATCH_PRODUCTS

@@ -3,6 +3,7 @@
 #include "batch-attention.cuh"
 #include "batch-chain.cuh"
 #include "batch-delta-net.cuh"
+#include "step-run.cuh"
 
 #include <algorithm>
 #include <atomic>
@@ -53,10 +54,10 @@ void ggml_cuda_batch_products_report(const ggml_cuda_fast_path_report report) {
 class ggml_cuda_batch_products::runner {
   public:
     runner(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, const batch_choice & choice,
-           const node_test & elsewhere) :
-        ctx(ctx), nodes(cgraph->nodes),
+           const ggml_cuda_steps & steps) :
+        ctx(ctx), steps(steps), nodes(cgraph->nodes),
         match{ cgraph,
-               [&choice, elsewhere](const ggml_tensor * node) { return choice.takes(node) && !elsewhere(node); } },
+               [&choice, &steps](const ggml_tensor * node) { return choice.takes(node) && !steps.replaces(node); } },
         scratch(ctx), chain(ctx, match, scratch), attention(ctx, scratch) {}
 
     // Returns the next node that is still to be computed.
@@ -78,6 +79,9 @@ class ggml_cuda_batch_products::runner {
         }
 
         const int next = chain.run(i);
+        if (!product_follows(next)) {
+            chain.settle();
+        }
         if (chain.multiplied) {
             batch_products_news.note(nullptr);
         } else if (batch_choice::has_many_tokens(nodes[i]) && nodes[i]->src[0]->op == GGML_OP_NONE) {
@@ -88,6 +92,7 @@ class ggml_cuda_batch_products::runner {
 
   private:
     ggml_backend_cuda_context & ctx;
+    const ggml_cuda_steps &     steps;
     ggml_tensor * const * const nodes;
 
     batch_matcher match;
@@ -97,6 +102,16 @@ class ggml_cuda_batch_products::runner {
     batch_attention                         attention;
     std::optional<batch_delta_net>          net;     // between its convolution and its recurrence
     std::unordered_set<const ggml_tensor *> passed;  // later nodes that need not be computed
+
+    // Whether the next thing that anybody does, from this node on, is to go on with a product of the chain's.
+    bool product_follows(int i) const {
+        for (; i < match.cgraph->n_nodes && !steps.acts_before(i); ++i) {
+            if (batch_computes(nodes[i]) && !steps.passes_over(i)) {
+                return chain.awaits(nodes[i]) && passed.count(nodes[i]) == 0;
+            }
+        }
+        return false;
+    }
 
     // Begins a delta net, unless the node belongs to none.
     int run_convolution(const int i) {
@@ -121,7 +136,7 @@ class ggml_cuda_batch_products::runner {
 };
 
 ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph,
-                                                   const bool enabled, const node_test & elsewhere) {
+                                                   const bool enabled, const ggml_cuda_steps & steps) {
     const batch_choice & choice = batch_choice::of(ctx.device);
 
     const auto has_many_tokens = [&](const ggml_tensor * node) {
@@ -132,7 +147,7 @@ ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context & c
         batch_products_news.note(choice.obstacle ? choice.obstacle :
                                                    "GGML_CUDA_DISABLE_FUSION or GGML_CUDA_GRAPH_OPT is set");
     } else if (std::any_of(cgraph->nodes, cgraph->nodes + cgraph->n_nodes, has_many_tokens)) {
-        impl = std::make_unique<runner>(ctx, cgraph, choice, elsewhere);
+        impl = std::make_unique<runner>(ctx, cgraph, choice, steps);
     }
 }
 
@@ -152,7 +167,7 @@ class ggml_cuda_batch_products::runner {
 };
 
 ggml_cuda_batch_products::ggml_cuda_batch_products(ggml_backend_cuda_context &, const ggml_cgraph *, bool,
-                                                   const node_test &) {
+                                                   const ggml_cuda_steps &) {
     batch_products_news.note("they need a build with CUDA 12.4 or later");
 }
 

@@ -2,19 +2,18 @@
 
 #include "common.cuh"
 
-#include <functional>
 #include <memory>
+
+class ggml_cuda_steps;
 
 // Computes the quantized products of a graph that have many tokens, the nodes between them, and a prompt's attention
 // and delta net, among the nodes that the back end still computes. It is enabled if all run on one stream and may be
 // fused.
 class ggml_cuda_batch_products {
   public:
-    using node_test = std::function<bool(const ggml_tensor *)>;
-
-    // A product that is done elsewhere reads its input as any other node does.
+    // A product that one of the steps does reads its input as any other node does.
     ggml_cuda_batch_products(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, bool enabled,
-                             const node_test & elsewhere);
+                             const ggml_cuda_steps & steps);
     ~ggml_cuda_batch_products();
 
     // Computes some of the nodes from i on and before end, and returns how many. With 0, node i is the back end's.

@@ -9,9 +9,6 @@
 constexpr int BATCH_JOIN_THREADS = 256;
 constexpr int BATCH_JOIN_COLUMNS = 4 * BATCH_JOIN_THREADS;
 
-// So many vectors fill a card, and are not cut into pieces.
-constexpr int BATCH_JOIN_MANY = 256;
-
 #ifdef AMPERE_MMA_AVAILABLE
 
 static __device__ __forceinline__ float batch_sigmoid(const float x) {
@@ -96,9 +93,13 @@ constexpr int BATCH_JOIN_SMALL_BLOCKS = 5;
 constexpr int BATCH_JOIN_SMALL_BLOCKS = 4;  // Turing has no room for more, and would warn
 #endif  // AMPERE_MMA_AVAILABLE
 
+struct batch_join_knobs : batch_join_args {
+    bool prefetch;
+};
+
 template <int n, bool gated>
 static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? BATCH_JOIN_SMALL_BLOCKS : 4)
-    batch_join(const GGML_CUDA_GRID_CONSTANT batch_join_args args) {
+    batch_join(const GGML_CUDA_GRID_CONSTANT batch_join_knobs args) {
 #ifdef AMPERE_MMA_AVAILABLE
     __shared__ float of_warp[BATCH_JOIN_THREADS / WARP_SIZE];
 
@@ -109,6 +110,11 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? BATCH_JOIN
     batch_reader reader(args.x, vector);
 
     ggml_cuda_pdl_lc();
+
+    // Later the gain would have to queue behind the next product's weights.
+    if (!gated && args.gain && start < args.width && args.prefetch) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(args.gain + start));
+    }
     ggml_cuda_pdl_sync();
     if (args.in_place && args.x.experts && args.x.experts[vector] >= 0) {
         return;
@@ -205,13 +211,65 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? BATCH_JOIN
 #endif  // AMPERE_MMA_AVAILABLE
 }
 
+struct batch_finishes_args {
+    batch_finish finishes[BATCH_MAX_MATRICES];
+    int          first_pieces[BATCH_MAX_MATRICES];
+};
+
+// The plainest join, for several products at once.
+static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, BATCH_JOIN_SMALL_BLOCKS)
+    batch_finish_products(const GGML_CUDA_GRID_CONSTANT batch_finishes_args args) {
+#ifdef AMPERE_MMA_AVAILABLE
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < BATCH_MAX_MATRICES; ++i) {
+        index += int(blockIdx.y) >= args.first_pieces[i];
+    }
+    const batch_finish & finish = args.finishes[index];
+
+    const int columns[1] = { int(blockIdx.y - args.first_pieces[index]) * BATCH_JOIN_COLUMNS + 4 * int(threadIdx.x) };
+
+    batch_reader reader(finish.x, blockIdx.x);
+
+    ggml_cuda_pdl_lc();
+    ggml_cuda_pdl_sync();
+    if (columns[0] < finish.width) {
+        float4 x[1];
+        reader.read(x, columns, true);
+        *(float4 *) (finish.dst + size_t(blockIdx.x) * finish.width + columns[0]) = x[0];
+    }
+#else
+    GGML_UNUSED(args);
+    NO_DEVICE_CODE;
+#endif  // AMPERE_MMA_AVAILABLE
+}
+
+void batch_launch_finishes(ggml_backend_cuda_context & ctx, const std::vector<batch_finish> & finishes,
+                           const int vectors) {
+    GGML_ASSERT(finishes.size() <= BATCH_MAX_MATRICES && vectors < BATCH_JOIN_MANY);
+
+    batch_finishes_args args   = {};
+    int                 pieces = 0;
+    for (size_t i = 0; i < BATCH_MAX_MATRICES; ++i) {
+        args.first_pieces[i] = pieces;
+        if (i < finishes.size()) {
+            args.finishes[i] = finishes[i];
+            pieces += batch_join_pieces(finishes[i].width, vectors);
+        }
+    }
+    ggml_cuda_launch_early<batch_finish_products>(ctx, dim3(vectors, pieces), BATCH_JOIN_THREADS, 0, true, args);
+}
+
 int batch_join_pieces(const int width, const int vectors) {
     return vectors >= BATCH_JOIN_MANY ? 1 : (width + BATCH_JOIN_COLUMNS - 1) / BATCH_JOIN_COLUMNS;
 }
 
 template <int n, bool gated>
 static void batch_launch_join_as(ggml_backend_cuda_context & ctx, const batch_join_args & args, const dim3 blocks) {
-    ggml_cuda_launch_early<batch_join<n, gated>>(ctx, blocks, BATCH_JOIN_THREADS, 0, true, args);
+    batch_join_knobs knobs;  // EXPERIMENT
+    static_cast<batch_join_args &>(knobs) = args;
+    knobs.prefetch                        = !getenv("T_GAIN") || atoi(getenv("T_GAIN"));
+    ggml_cuda_launch_early<batch_join<n, gated>>(ctx, blocks, BATCH_JOIN_THREADS, 0, true, knobs);
 }
 
 void batch_launch_join(ggml_backend_cuda_context & ctx, const batch_join_args & args, const int vectors) {

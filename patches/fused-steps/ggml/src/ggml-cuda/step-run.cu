@@ -90,6 +90,10 @@ bool ggml_cuda_steps::replaces(const ggml_tensor * node) const {
     return plan && plan->replaced(plan->graph.index(node));
 }
 
+bool ggml_cuda_steps::acts_before(const int i) const {
+    return plan && !plan->before(i).empty();
+}
+
 bool ggml_cuda_steps::run_before(const int i) {
     if (!plan) {
         return false;

@@ -17,6 +17,9 @@ public:
     // Whether a step does the work of this node of the graph.
     bool replaces(const ggml_tensor * node) const;
 
+    // Whether anything is due before node i.
+    bool acts_before(int i) const;
+
     // Launches what is due before node i. Returns whether the node is done with.
     bool run_before(int i);
 
