@@ -61,6 +61,13 @@ def test_the_router_and_the_experts_take_several_tokens(launches, shrunk, name):
         assert "router products products" in step and not re.search("ARGSORT|MUL_MAT_ID", step)
 
 
+def test_latent_attention_takes_many_streams_but_no_long_draft(launches, shrunk):
+    streams, draft = launches(shrunk("glm47-flash"), "f16", "1@0123456", "5@0")
+    assert "latent" in streams and "FLASH_ATTN_EXT" not in streams
+    assert "latent" not in draft and "FLASH_ATTN_EXT" in draft
+    assert "stale" not in streams + draft
+
+
 def test_a_verification_is_fused_like_one_token(launches, shrunk):
     _, step = launches(shrunk("qwen35-9b"), "f16", 3, 4, SNAPSHOTS="3")
     assert "products delta-net products products products products qkv attention products " in step
