@@ -114,6 +114,8 @@ static void add_step_latent_cases(std::vector<std::unique_ptr<test_case>> & case
         cases.emplace_back(new test_step_latent("shown", Q8, Q8, 512, 16, length, 2));
     }
     cases.emplace_back(new test_step_latent("plain", Q8, Q8, 512, 128, 700));
+    cases.emplace_back(new test_step_latent("yarn rows", Q8, GGML_TYPE_Q6_K, 512, 20, 700, 13));
+    cases.emplace_back(new test_step_latent("neox factor", Q8, Q8, 256, 16, 300, 5, 3));
 
     for (ggml_type type :
          { GGML_TYPE_MXFP4, GGML_TYPE_Q5_K, GGML_TYPE_IQ4_XS, GGML_TYPE_Q2_K, GGML_TYPE_IQ2_XS, GGML_TYPE_IQ3_S }) {
@@ -122,4 +124,5 @@ static void add_step_latent_cases(std::vector<std::unique_ptr<test_case>> & case
     }
     cases.emplace_back(new test_step_heads("heads", Q8, 64, 520, 4));
     cases.emplace_back(new test_step_heads("heads", Q8, 320, 72, 2));
+    cases.emplace_back(new test_step_heads("heads", Q8, 192, 72, 19));
 }

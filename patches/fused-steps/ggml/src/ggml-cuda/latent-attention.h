@@ -6,7 +6,7 @@
 
 #include "fattn-decode.h"
 
-constexpr int LATENT_MAX_TOKENS = 4;
+constexpr int LATENT_MAX_TOKENS = 4;    // of a sequence, since each reads the cache for itself
 constexpr int LATENT_MAX_RANK   = 512;  // and a multiple of 64
 constexpr int LATENT_ROTATED    = 64;
 
@@ -72,7 +72,7 @@ struct latent_attention_args {
 };
 
 // Looks only at the type and the sizes.
-bool ggml_cuda_head_products_supported(const head_products & products);
+bool ggml_cuda_head_products_supported(int device, const head_products & products);
 
 // The token is optional. With overlap, the weights, the gain and the positions are read before earlier kernels have
 // ended.
