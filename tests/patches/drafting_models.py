@@ -4,6 +4,7 @@ In each, a token's own embedding outweighs what the layers add to it. So all tha
 matrix mostly agree on the next token, and yet every input can change their choice.
 """
 
+import shutil
 from dataclasses import replace
 
 import gguf
@@ -38,3 +39,25 @@ def write(path, name, layers, loudness, vocabulary=4096):
         if role in values:
             tensor.data[...] = gguf.quantize(values[role].astype(np.float32), tensor.tensor_type)
     return path
+
+
+def reverse_ids(source, path):
+    """The same model with its frequent tokens at the highest ids, where a multilingual one has most languages.
+
+    Bytes and control tokens stay in place. Returns the old id of each new one.
+    """
+    file = gguf.GGUFReader(shutil.copyfile(source, path), "r+")
+    kinds = file.fields["tokenizer.ggml.token_type"].contents()
+    moved = [index for index, kind in enumerate(kinds) if index >= 300 and kind == gguf.TokenType.NORMAL]
+    order = np.arange(len(kinds))
+    order[moved] = moved[::-1]
+
+    tokens = file.fields["tokenizer.ggml.tokens"]
+    spelt = [tokens.parts[at - 1].tobytes() + tokens.parts[at].tobytes() for at in tokens.data]
+    spelt = np.frombuffer(b"".join(spelt[old] for old in order), np.uint8)
+    start = tokens.offset + sum(part.nbytes for part in tokens.parts[: tokens.data[0] - 1])
+    file.data[start : start + len(spelt)] = spelt
+    for tensor in file.tensors:
+        if len(tensor.data) == len(order):
+            tensor.data[...] = tensor.data[order]
+    return order.tolist()

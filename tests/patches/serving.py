@@ -62,6 +62,11 @@ def operations_passed(build, operations, *args, env, prefix=()):
     return int(re.search(r"(\d+)/\1 tests passed", result.stdout)[1])
 
 
+def chat_prompt(question):
+    """In SmolLM2's template."""
+    return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+
+
 def fast_paths(log):
     return re.findall(r"fast path ([\w -]+): (.*)", log)
 

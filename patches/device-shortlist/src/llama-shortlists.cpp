@@ -108,6 +108,14 @@ bool llama_shortlists::swap(size_t i, size_t j) {
     return is_kept(i) && is_kept(j);
 }
 
+std::vector<float> llama_shortlists::row_of(const ggml_shortlist * list) const {
+    std::vector<float> row(aside.ne[0]);
+
+    ggml_backend_tensor_get(&aside, row.data(), (list - lists) * aside.nb[1], aside.nb[1]);
+
+    return row;
+}
+
 void llama_shortlists::fetch(float * host, size_t first, size_t n) {
     for (size_t i = first; i < first + n; ++i) {
         if (is_kept(i)) {

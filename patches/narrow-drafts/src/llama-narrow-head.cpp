@@ -5,16 +5,30 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <utility>
 
 static constexpr int64_t NARROWING = 8;
 
-// with fewer, over 3% of the drafted tokens differ from those of the whole matrix
+// with half as many, about 3% of the drafted tokens of code differ from those of the whole matrix
+static constexpr int64_t N_ROWS_MIN = 12288;
+
 static constexpr int64_t N_ROWS_PER_SEQ = 6144;
 
 // for each sequence and draft; more only displace better ones
 static constexpr int32_t N_ADMITTED = 250;
+
+// a token of the text itself may come again long after it was last likely
+static constexpr uint8_t N_LIVES_OF_TEXT = 8;
+
+// The debt grows while more than 1 place in 32 is a miss. The first few misses of a text are what fills the cache.
+static constexpr int32_t MISS_COST    = 32;
+static constexpr int32_t DEBT_ALLOWED = 3 * MISS_COST;
+static constexpr int32_t DEBT_MAX     = 5 * MISS_COST;
+
+// a refill keeps the device waiting, so it is rare once it has failed to stop the misses
+static constexpr int32_t N_BETWEEN_REFILLS = 32;
 
 // A change builds the draft's graphs anew, so it comes only after so many drafts in a row that would have gained by it.
 static constexpr int32_t N_BEFORE_WIDENING  = 4;
@@ -37,8 +51,8 @@ const char * llama_narrow_head::init(ggml_backend_t output_backend, const ggml_t
         return "the logits are more than a product on the GPU";
     }
 
-    const int64_t n_rows = whole->ne[1] / NARROWING / 256 * 256;
-    if (n_rows < N_ROWS_PER_SEQ) {
+    const int64_t n_rows = std::max(whole->ne[1] / NARROWING / 256 * 256, N_ROWS_MIN);
+    if (4 * n_rows > whole->ne[1]) {
         return "the vocabulary is small";
     }
     if (n_rows * whole->nb[1] > size_max) {
@@ -72,37 +86,117 @@ void llama_narrow_head::reset() {
 
     std::iota(ids_host, ids_host + n_rows, 0);
 
-    tokens.assign(whole->ne[1], ABSENT);
-    std::fill_n(tokens.begin(), n_rows, PRESENT);
+    lives.assign(whole->ne[1], 0);
+    std::fill_n(lives.begin(), n_rows, 1);
 
     stale.clear();
     was_reset = true;
     hand      = n_rows;
-    n_against = 0;
+    n_against = debt = n_to_wait = 0;
 }
 
-bool llama_narrow_head::admit(llama_token token) {
-    // the vocabularies of a target and its draft may differ at their ends
-    if (token < 0 || (size_t) token >= tokens.size()) {
-        return false;
-    }
-    if (tokens[token] != ABSENT) {
-        tokens[token] = RECENT;
+bool llama_narrow_head::has_room(int32_t n_seqs) const {
+    return n_seqs * N_ROWS_PER_SEQ <= matrix->ne[1];
+}
+
+bool llama_narrow_head::keeps_missing() const {
+    return debt > DEBT_ALLOWED;
+}
+
+bool llama_narrow_head::admit(llama_token token, uint8_t if_new, uint8_t if_present) {
+    if (!lacks(token)) {
+        if ((size_t) token < lives.size()) {
+            lives[token] = std::max(lives[token], if_present);
+        }
         return false;
     }
 
     const int64_t n_rows = matrix->ne[1];
 
     do {
-        hand = (hand > n_rows / 2 ? hand : n_rows) - 1;
-    } while (std::exchange(tokens[ids_host[hand]], PRESENT) == RECENT);
+        hand = (hand > n_rows / 8 ? hand : n_rows) - 1;
+    } while (--lives[ids_host[hand]] > 0);
 
-    tokens[std::exchange(ids_host[hand], token)] = ABSENT;
-    tokens[token]                                = PRESENT;
+    ids_host[hand] = token;
+    lives[token]   = if_new;
 
     stale.push_back(hand);
 
     return true;
+}
+
+void llama_narrow_head::admit_text(const llama_token * text, size_t n_tokens) {
+    for (size_t i = n_tokens, n_left = matrix->ne[1] / 2; i-- > 0 && n_left > 0;) {
+        n_left -= admit(text[i], N_LIVES_OF_TEXT, N_LIVES_OF_TEXT);
+    }
+}
+
+// Far down a row of logits are the frequent tokens of the text's language, whatever their ids. Of the likeliest
+// `n_share`, this spares those that have a row, and admits the first two fifths.
+void llama_narrow_head::refill(const std::vector<float> & logits, int32_t n_seqs) {
+    const size_t n_share = matrix->ne[1] / n_seqs;
+    const size_t n_vocab = std::min(logits.size(), lives.size());
+    const size_t stride  = n_vocab / 2048 | 1;
+
+    // a sample tells the logit at a rank well enough
+    std::vector<float> sample;
+    for (size_t id = 0; id < n_vocab; id += stride) {
+        sample.push_back(std::isnan(logits[id]) ? -INFINITY : logits[id]);
+    }
+
+    const auto logit_at = [&](size_t rank) {
+        const auto at = sample.begin() + std::min(rank / stride, sample.size() - 1);
+        std::nth_element(sample.begin(), at, sample.end(), std::greater<>());
+        return *at;
+    };
+
+    const float spared   = logit_at(n_share);
+    const float admitted = logit_at(n_share * 2 / 5);
+
+    std::vector<llama_token> newcomers;
+    for (size_t id = 0; id < n_vocab; ++id) {
+        if (logits[id] > spared && lives[id]) {
+            admit(id, 1, 2);
+        } else if (logits[id] > admitted) {
+            newcomers.push_back(id);
+        }
+    }
+    for (const llama_token id : newcomers) {
+        admit(id, 1, 2);
+    }
+
+    LLAMA_LOG_DEBUG("llama_narrow_head: refilled %zu rows\n", newcomers.size());
+}
+
+void llama_narrow_head::learn(const llama_shortlists & shortlists, int32_t n_seqs) {
+    if (!has_room(n_seqs)) {
+        return;
+    }
+
+    const auto [first, last] = shortlists.all();
+
+    const auto is_miss = [&](const ggml_shortlist & list) { return list.n > 0 && lacks(list.tokens[0].id); };
+
+    n_to_wait = keeps_missing() ? std::max(n_to_wait - 1, 0) : 0;
+
+    if (const ggml_shortlist * missed = std::find_if(first, last, is_miss); missed != last) {
+        debt += MISS_COST * std::count_if(missed, last, is_miss);
+
+        if (n_to_wait == 0) {
+            refill(shortlists.row_of(missed), n_seqs);
+            n_to_wait = N_BETWEEN_REFILLS;
+        }
+    }
+
+    debt = std::clamp<int32_t>(debt - (last - first), 0, DEBT_MAX);
+
+    // the likeliest of each list first
+    int32_t n_left = n_seqs * N_ADMITTED;
+    for (int32_t rank = 0; rank < GGML_SHORTLIST_MIN && n_left > 0; ++rank) {
+        for (const ggml_shortlist * list = first; list != last; ++list) {
+            n_left -= rank < list->n && admit(list->tokens[rank].id, 1, 2);
+        }
+    }
 }
 
 void llama_narrow_head::flush() {
@@ -138,7 +232,7 @@ void llama_narrow_head::flush() {
 
 bool llama_narrow_head::choose(bool has_candidates, int32_t n_seqs) {
     // the first draft of a request has no shortlists to go by
-    const bool is_better = (has_candidates || was_reset) && n_seqs * N_ROWS_PER_SEQ <= matrix->ne[1];
+    const bool is_better = (has_candidates || was_reset) && has_room(n_seqs) && (is_forced || !keeps_missing());
 
     n_against = is_better == in_use ? 0 : n_against + 1;
     if (n_against < (was_reset ? 1 : in_use ? N_BEFORE_WIDENING : N_BEFORE_NARROWING)) {
@@ -206,47 +300,44 @@ const char * llama_context::narrow_init(const llama_model & model_tgt) {
     return obstacle;
 }
 
-void llama_context::narrow_update(llama_context & tgt, int32_t n_seqs) {
+void llama_context::narrow_update(llama_context & tgt, const llama_token * last, int32_t n_seqs) {
     tgt.synchronize();
 
     if (narrow->is_fresh()) {
+        // not from the shortlists, which an earlier request may have paused
+        if (const float * row = tgt.n_outputs > 0 && tgt.sampling.samplers.empty() ? tgt.get_logits_ith(-1) : nullptr) {
+            narrow->refill({ row, row + tgt.model.vocab.n_tokens() }, n_seqs);
+        }
         tgt.shortlists.start_afresh();
     }
 
-    const auto [first, last] = tgt.shortlists.all();
+    narrow->learn(tgt.shortlists, n_seqs);
+    narrow->admit_text(last, n_seqs);
 
-    if (narrow->choose(first != last, n_seqs)) {
+    const auto [begin, end] = tgt.shortlists.all();
+
+    if (narrow->choose(begin != end, n_seqs)) {
         gf_res_prev_active = nullptr;
-    }
-
-    // the likeliest of each list first
-    int32_t n_left = narrow->in_use ? n_seqs * N_ADMITTED : 0;
-    for (int32_t rank = 0; rank < GGML_SHORTLIST_MIN && n_left > 0; ++rank) {
-        for (const ggml_shortlist * list = first; list != last; ++list) {
-            n_left -= rank < list->n && narrow->admit(list->tokens[rank].id);
-        }
     }
 
     narrow->flush();
 }
 
-const char * llama_narrow_init(llama_context * dft, const llama_context * tgt) {
-    return dft->narrow_init(tgt->get_model());
+const char * llama_narrow_init(llama_context * dft, const llama_context * tgt, bool is_forced) {
+    const char * obstacle = dft->narrow_init(tgt->get_model());
+    if (!obstacle) {
+        dft->narrow->is_forced = is_forced;
+    }
+    return obstacle;
 }
 
 void llama_narrow_admit(llama_context * dft, const llama_token * prompt, size_t n_tokens, bool afresh) {
-    llama_narrow_head & head = *dft->narrow;
-
     if (afresh) {
-        head.reset();
+        dft->narrow->reset();
     }
-
-    // the latest tokens first, and only until they take half of the cache
-    for (size_t i = n_tokens, n_left = head.n_cached() / 2; i-- > 0 && n_left > 0;) {
-        n_left -= head.admit(prompt[i]);
-    }
+    dft->narrow->admit_text(prompt, n_tokens);
 }
 
-void llama_narrow_update(llama_context * dft, llama_context * tgt, int32_t n_seqs) {
-    dft->narrow_update(*tgt, n_seqs);
+void llama_narrow_update(llama_context * dft, llama_context * tgt, const llama_token * last, int32_t n_seqs) {
+    dft->narrow_update(*tgt, last, n_seqs);
 }

@@ -6,28 +6,33 @@
 
 #include <vector>
 
+class llama_shortlists;
 class llm_graph_result;
 
 // staging API, like llama-ext.h
 
-// From now on this draft context may compute the logits of only an eighth of its tokens, and give the others -inf.
+// From now on this draft context may compute the logits of only some of its tokens, and give the others -inf.
 // That takes a copy of their rows of the output matrix. Returns why it cannot be done, or null.
-LLAMA_API const char * llama_narrow_init(llama_context * dft, const llama_context * tgt);
+// `is_forced` says that drafts are accepted whatever their tokens, as in a benchmark with random weights.
+LLAMA_API const char * llama_narrow_init(llama_context * dft, const llama_context * tgt, bool is_forced);
 
-// Makes the tokens of a prompt, or a sampled one, candidates. With `afresh`, all earlier candidates are forgotten
-// first.
+// Makes the tokens of a prompt candidates. With `afresh`, all earlier candidates are forgotten first.
 LLAMA_API void llama_narrow_admit(llama_context * dft, const llama_token * prompt, size_t n_tokens, bool afresh);
 
-// Call before drafting for `n_seqs` sequences. Makes the shortlists of the target's last batch candidates.
-LLAMA_API void llama_narrow_update(llama_context * dft, llama_context * tgt, int32_t n_seqs);
+// Call before drafting, with the last token of each sequence. Takes candidates from the target's last batch.
+LLAMA_API void llama_narrow_update(llama_context * dft, llama_context * tgt, const llama_token * last, int32_t n_seqs);
 
 // The rows of an output matrix that a draft is likely to pick.
 //
-// The first half are those of the lowest ids, which tokenizers give to frequent tokens. The others are a cache of the
-// tokens that were candidates lately. A hand goes round these, and replaces the first that was not since it last came.
+// They begin as those of the lowest ids, which tokenizers give to frequent tokens, and an eighth stay so. The others
+// are a cache of the tokens that were candidates lately. A hand goes round these, takes a life from each, and replaces
+// the first that has none to spare.
+//
+// A miss is a place at which the target's likeliest token has no row. Where misses persist, the whole matrix drafts.
 class llama_narrow_head {
   public:
-    bool in_use = false;
+    bool in_use    = false;
+    bool is_forced = false;
 
     // `logits` are those of a graph that has just been split
     const char * init(ggml_backend_t backend, const ggml_tensor * logits, size_t size_max);
@@ -36,8 +41,14 @@ class llama_narrow_head {
 
     bool is_fresh() const { return was_reset; }
 
-    // returns whether the token was new
-    bool admit(llama_token token);
+    // the latest first, and only until they take half of the rows
+    void admit_text(const llama_token * text, size_t n_tokens);
+
+    // Admits thousands of the likeliest tokens of a whole row of the target's logits.
+    void refill(const std::vector<float> & logits, int32_t n_seqs);
+
+    // Counts the misses of the target's last batch, and admits the tokens that were likely in it.
+    void learn(const llama_shortlists & shortlists, int32_t n_seqs);
 
     // queues the copies that bring the device up to date
     void flush();
@@ -45,14 +56,10 @@ class llama_narrow_head {
     // Sets `in_use` for the next draft, and returns whether that has changed.
     bool choose(bool has_candidates, int32_t n_seqs);
 
-    size_t n_cached() const { return matrix->ne[1] / 2; }
-
     // makes a new graph use these rows, if they are in use
     void amend(llm_graph_result & res) const;
 
   private:
-    enum presence : uint8_t { ABSENT, PRESENT, RECENT };
-
     ggml_backend_t      backend = nullptr;
     ggml_backend_copy_t copy    = nullptr;
 
@@ -66,10 +73,21 @@ class llama_narrow_head {
 
     llama_token * ids_host = nullptr;
 
-    std::vector<presence> tokens;
-    std::vector<int64_t>  stale;  // rows that the device has yet to copy
+    std::vector<uint8_t> lives;  // of each token; 0 if it has no row
+    std::vector<int64_t> stale;  // rows that the device has yet to copy
 
     bool    was_reset = false;  // and the device does not know yet
     int64_t hand      = 0;
     int32_t n_against = 0;  // drafts in a row for which `in_use` was the wrong choice
+    int32_t debt      = 0;  // rises with a miss, and falls with every place
+    int32_t n_to_wait = 0;  // drafts until the next refill, while misses persist
+
+    bool has_room(int32_t n_seqs) const;
+    bool keeps_missing() const;
+
+    // the vocabularies of a target and its draft may differ at their ends
+    bool lacks(llama_token token) const { return (size_t) token < lives.size() && !lives[token]; }
+
+    // Gives the token at least so many lives, depending on whether it has a row. Returns whether it was new.
+    bool admit(llama_token token, uint8_t if_new, uint8_t if_present);
 };

@@ -112,6 +112,7 @@ class server_chain {
             for (size_t i = 0; i < draft.size(); ++i) {
                 if (const llama_token id = llama_chain_token(chain, slot->id, pos0 + 1 + i); id != LLAMA_TOKEN_NULL) {
                     draft[i] = id;
+                    SRV_DBG("draft from %d has token %d\n", pos0, id);
                 }
             }
 

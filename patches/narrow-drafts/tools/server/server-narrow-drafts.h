@@ -16,22 +16,26 @@ class server_narrow_drafts {
     // `draft` may be null
     template <typename Batch>
     void init(llama_context * target, llama_context * draft, const server_chain<Slot, Batch> & chain,
-              bool has_shortlists) {
+              bool has_shortlists, bool is_forced) {
         ctx_tgt = target;
         ctx_dft = draft;
 
-        enabled =
-            ctx_dft && server_fast_paths::log("narrow-drafts", server_fast_paths::setting("LLAMA_NARROW_DRAFTS") == 0 ?
-                                                                   "LLAMA_NARROW_DRAFTS=0" :
-                                                               !chain.enabled() ? "it needs chain-drafts" :
-                                                               !has_shortlists  ? "it needs device-shortlist" :
-                                                                                  llama_narrow_init(ctx_dft, ctx_tgt));
+        const auto obstacle = [&] {
+            return server_fast_paths::setting("LLAMA_NARROW_DRAFTS") == 0 ? "LLAMA_NARROW_DRAFTS=0" :
+                   !chain.enabled()                                       ? "it needs chain-drafts" :
+                   !has_shortlists                                        ? "it needs device-shortlist" :
+                                     llama_narrow_init(ctx_dft, ctx_tgt, is_forced);
+        };
+
+        enabled = ctx_dft && server_fast_paths::log("narrow-drafts", obstacle());
     }
 
     void before_draft(const std::vector<Slot *> & drafting) const {
         if (!enabled) {
             return;
         }
+
+        std::vector<llama_token> last;
 
         for (const Slot * slot : drafting) {
             if (slot->stats.n_gen <= 1) {
@@ -42,10 +46,10 @@ class server_narrow_drafts {
 
                 llama_narrow_admit(ctx_dft, slot->spec_prompt.data(), slot->spec_prompt.size(), alone);
             }
-            llama_narrow_admit(ctx_dft, &slot->sampled, 1, false);
+            last.push_back(slot->sampled);
         }
 
-        llama_narrow_update(ctx_dft, ctx_tgt, drafting.size());
+        llama_narrow_update(ctx_dft, ctx_tgt, last.data(), last.size());
     }
 
   private:
