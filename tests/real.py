@@ -62,14 +62,14 @@ def from_conda_forge(name, package, program):
 
 
 @contextlib.contextmanager
-def serve(build, model, log_dir, *args, env=None, prefix=()):
+def serve(build, model, log_dir, *args, env=None, prefix=(), timeout=240):
     """Yields a client and the process. One thread unless `args` say otherwise: spinning threads crawl on a busy CI."""
     command = [*prefix, build.program("llama-server"), "-m", model, "--host", "127.0.0.1", "--port", "0"]
     command += ["--fit", "off", "-lv", "4", *([] if "-t" in args else ["-t", "1"]), *args]
     environment = {"PATH": os.environ["PATH"], **(env or {})}
     with (
         child.start(
-            [str(word) for word in command], environment, log_dir / "server.log", timeout=240
+            [str(word) for word in command], environment, log_dir / "server.log", timeout=timeout
         ) as process,
         _client.connect(process) as client,
     ):

@@ -110,9 +110,6 @@ def shrunk(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cuda_device(compile_harness):
+def cuda_device(harnesses):
     """The environment in which a server finds a CUDA0."""
-    if GPU_BUILDS:
-        return {}
-    library = compile_harness("lazy_device", "-shared", "-fPIC", "-Iggml/src", "-lggml-cpu")
-    return {"GGML_BACKEND_PATH": str(library), "LLAMA_SERVER_OVERLAP": "1"}
+    return {} if GPU_BUILDS else harnesses.lazy_device()

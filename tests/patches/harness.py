@@ -36,6 +36,11 @@ class Harnesses:
         subprocess.run([*command, *more_flags], cwd=self._source, check=True)
         return program
 
+    def lazy_device(self):
+        """The environment in which a CPU build finds a CUDA0."""
+        library = self.compile("lazy_device", "-shared", "-fPIC", "-Iggml/src", "-lggml-cpu")
+        return {"GGML_BACKEND_PATH": str(library), "LLAMA_SERVER_OVERLAP": "1"}
+
     def write_tiny_models(self, folder, architectures, jobs):
         """Returns a line for each model that cannot be made. `architectures` is a regular expression."""
         program = self.compile("tiny_models_harness", "-Itests", "-Ivendor")
