@@ -6,9 +6,11 @@ import time
 import httpx
 import pytest
 
+from forkctl.fork import Fork
+from forkctl.models import catalog
 from tests.patches import drafting_models
-from tests.patches.serving import DRAFTS, Talk, accepted, fast_paths, text_of
-from tests.real import serve
+from tests.patches.serving import DRAFTS, Talk, accepted, chat_prompt, fast_paths, text_of
+from tests.real import REAL_WEIGHTS, ROOT, serve
 
 pytestmark = pytest.mark.slow
 
@@ -38,10 +40,10 @@ def drafters(tmp_path_factory):
 
 @pytest.fixture
 def held(builds, drafters, cuda_device, tmp_path):
-    """Holds a conversation with the fork, and returns the answers with the server's debug log."""
+    """Holds a conversation with a drafter, or a model and its flags. Returns the answers and the debug log."""
 
     def hold(conversation, env, drafter, *args):
-        model, *flags = drafters[drafter]
+        model, *flags = drafters.get(drafter, drafter)
         flags += ["-c", 1024, "-lv", 5, "--device", "CUDA0", "-ngl", 99, "--slot-save-path", tmp_path, *args]
         with serve(builds[0], model, tmp_path, *flags, env=cuda_device | env) as (_, server):
             talk = Talk(server)
@@ -99,6 +101,31 @@ def test_the_answers_are_the_same_down_to_the_probabilities(compared, drafter, a
     assert [events[-1]["stop_type"] for events in answers["stopped"]] == ["word"] * 4
     assert re.fullmatch("[ a-m]+", text_of(answers["grammar"]))
     assert log.count(QUEUED) > 80
+
+
+@pytest.fixture
+def real_pair(real_model):
+    if not REAL_WEIGHTS.startswith("hf:"):
+        pytest.skip("TEST_REAL_WEIGHTS names no larger model to draft for")
+    target = catalog.obtain("hf:HuggingFaceTB/SmolLM2-360M-Instruct", Fork.load(ROOT)).path
+    return target, "--spec-type", "draft-simple", "--spec-draft-model", real_model
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "a draft model", "SmolLM2"])
+def test_greedy_text_is_that_without_drafts_until_two_tokens_all_but_tie(held, drafters, request, drafter):
+    ask = {"prompt": ASK["prompt"], "n_predict": 150, "temperature": 0}
+    if drafter == "SmolLM2":
+        ask |= {"prompt": chat_prompt("Explain why the sky is blue."), "n_predict": 60}
+    flags = drafters.get(drafter) or request.getfixturevalue("real_pair")
+
+    plain, _ = held(lambda talk: talk.all(**ask, n_probs=2), {}, flags[:1])
+    drafted, log = held(lambda talk: talk.all(**ask), {}, flags)
+    assert QUEUED in log and {0, 1, 2, 3} <= set(accepted(log))
+    for ours, theirs in zip(drafted, plain, strict=True):
+        if ours["tokens"] != theirs["tokens"]:
+            best, second = theirs["completion_probabilities"][0]["top_logprobs"]
+            assert ours["tokens"] == [second["id"]] and best["logprob"] - second["logprob"] < 0.3
+            break
 
 
 def test_more_slots_than_one_launch_picks_tokens_for(compared):
@@ -164,7 +191,8 @@ def test_a_restored_slot_goes_on_as_it_would_have(compared, drafter):
     assert restored == direct and direct[-1]["cache_n"] > 50
 
 
-def test_a_client_that_hangs_up_leaves_no_trace(held):
+@pytest.mark.parametrize("drafter", ["mtp", "a draft model"])
+def test_a_client_that_hangs_up_leaves_no_trace(held, drafter):
     def conversation(talk):
         before = talk.all(**ASK, cache_prompt=False)
         events = talk.events(**ASK | {"prompt": [900], "n_predict": 900})
@@ -175,7 +203,7 @@ def test_a_client_that_hangs_up_leaves_no_trace(held):
             time.sleep(0.01)
         return text_of(before), text_of(talk.all(**ASK, cache_prompt=False))
 
-    (before, after), _ = held(conversation, {}, "mtp", "-np", 1)
+    (before, after), _ = held(conversation, {}, drafter, "-np", 1)
     assert after == before
 
 
