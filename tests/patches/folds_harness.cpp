@@ -146,6 +146,12 @@ class session {
         printf("step %d of %zu:", n, sequences.size());
         GGML_ASSERT(llama_decode(ctx.get(), batch) == 0);
 
+        // while the step may still run
+        if (const int query = draw(16); query < 2) {
+            printf(" size%zu",
+                   query ? llama_state_get_size(ctx.get()) : llama_state_seq_get_size(ctx.get(), sequences[0]));
+        }
+
         const float * logits   = llama_get_logits(ctx.get());
         const size_t  n_logits = sequences.size() * (n <= 8 ? n : 1) * n_vocab;
         GGML_ASSERT(std::all_of(logits, logits + n_logits, [](float x) { return std::isfinite(x); }));
