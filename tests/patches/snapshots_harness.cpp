@@ -1,4 +1,5 @@
-// Verifies drafts of unequal lengths for several sequences of a recurrent model, and takes some of each back.
+// Verifies drafts of unequal lengths for several sequences of a recurrent model, takes some of each back, and copies
+// them.
 //
 //   snapshots_harness MODEL unified|apart ROUNDS
 //
@@ -44,8 +45,10 @@ int main(int, char ** argv) {
     llama_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
     ggml_backend_load_all();
 
+    const bool unified = strcmp(argv[2], "unified") == 0;
+
     const llama_model_ptr   model(llama_model_load_from_file(argv[1], llama_model_default_params()));
-    const llama_context_ptr shared = context_of(model.get(), N_SEQUENCES, strcmp(argv[2], "unified") == 0);
+    const llama_context_ptr shared = context_of(model.get(), N_SEQUENCES, unified);
 
     std::vector<llama_context_ptr> alone;
     for (int s = 0; s < N_SEQUENCES; ++s) {
@@ -67,6 +70,27 @@ int main(int, char ** argv) {
         }
         spare[s] = 0;
         return granted;
+    };
+
+    const auto copy = [&](int from, int to) {
+        std::vector<uint8_t> state(llama_state_seq_get_size(alone[from].get(), 0));
+        llama_state_seq_get_data(alone[from].get(), state.data(), state.size(), 0);
+        llama_state_seq_set_data(alone[to].get(), state.data(), state.size(), 0);
+
+        llama_memory_seq_rm(llama_get_memory(shared.get()), to, -1, -1);
+        llama_memory_seq_cp(llama_get_memory(shared.get()), from, to, -1, -1);
+        positions[to] = positions[from];
+        spare[to] = spare[from] = 0;
+    };
+
+    const auto keep_only = [&](int kept) {
+        llama_memory_seq_keep(llama_get_memory(shared.get()), kept);
+        for (int s = 0; s < N_SEQUENCES; ++s) {
+            if (s != kept) {
+                llama_memory_clear(llama_get_memory(alone[s].get()), false);
+                positions[s] = spare[s] = 0;
+            }
+        }
     };
 
     float worst   = 0.0f;
@@ -121,6 +145,13 @@ int main(int, char ** argv) {
 
                 lengths[s] > 0 ? refused += !granted : ++late[granted];
             }
+        }
+
+        // while those rollbacks are still pending
+        if (const int other = random() % (4 * N_SEQUENCES); other < N_SEQUENCES && other != members[0]) {
+            copy(members[0], other);
+        } else if (other == N_SEQUENCES && unified) {
+            keep_only(members[0]);
         }
     }
     printf("%g %d %d %d\n", worst, refused, late[0], late[1]);
