@@ -6,6 +6,7 @@
 // not where the reader looks. It begins with "kept" if the plan was at hand. The harness takes the place of the CPU
 // back end's ggml_graph_compute, so nothing is computed. 4@025 is 4 tokens for each of the sequences 0, 2 and 5.
 // SNAPSHOTS is the number of tokens that a recurrent state can be rolled back, and with FOLDS they may be folded.
+// With APART, each sequence has a cache of its own.
 
 #include "ggml-backend.h"
 #include "ggml-cpu.h"
@@ -184,7 +185,7 @@ int main(int argc, char ** argv) {
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     params.type_k          = params.type_v = strcmp(argv[2], "q8_0") == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16;
     params.n_rs_seq        = getenv("SNAPSHOTS") ? atoi(getenv("SNAPSHOTS")) : 0;
-    params.kv_unified      = true;
+    params.kv_unified      = !getenv("APART");
     params.n_seq_max       = std::any_of(argv + 3, argv + argc, [](const char * arg) { return strchr(arg, '@'); }) ? 10 : 1;
 
     llama_context * ctx   = llama_init_from_model(llama_model_load_from_file(argv[1], model_params), params);

@@ -62,7 +62,7 @@ def test_the_router_and_the_experts_take_several_tokens(launches, shrunk, name):
 
 
 def test_latent_attention_takes_many_streams_but_no_long_draft(launches, shrunk):
-    streams, draft = launches(shrunk("glm47-flash"), "f16", "1@0123456", "5@0")
+    streams, draft = launches(shrunk("glm47-flash"), "f16", "1@0123456", "5@0", APART="1")
     assert "latent" in streams and "FLASH_ATTN_EXT" not in streams
     assert "latent" not in draft and "FLASH_ATTN_EXT" in draft
     assert "stale" not in streams + draft
