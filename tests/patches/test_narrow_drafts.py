@@ -5,14 +5,14 @@ import re
 import pytest
 
 from tests.patches import drafting_models
-from tests.patches.serving import GPU_BUILDS, Talk, chat_prompt, fast_paths, text_of
+from tests.patches.serving import GPU_BUILDS, Talk, accepted, chat_prompt, fast_paths, text_of
 from tests.real import serve
 
 pytestmark = pytest.mark.slow
 
 OFF = {"LLAMA_NARROW_DRAFTS": "0"}
 MTP = ("--spec-type", "draft-mtp")
-ASK = {"prompt": [40_400, 40_500], "n_predict": 40, "temperature": 0, "cache_prompt": False, "id_slot": 0}
+ASK = {"prompt": [40_400, 40_501], "n_predict": 40, "temperature": 0, "cache_prompt": False, "id_slot": 0}
 QUESTIONS = (
     "Explain in detail why the Roman Empire fell.",
     "Write a Python class for an LRU cache, with tests.",
@@ -24,7 +24,7 @@ QUESTIONS = (
 def model(tmp_path_factory):
     """Its shortlists say nothing of later tokens, so a narrow draft is right only by chance or by repetition."""
     path = tmp_path_factory.mktemp("narrow") / "model.gguf"
-    return drafting_models.write(path, "qwen35-9b", 2, 40, vocabulary=98_304)
+    return drafting_models.write(path, "qwen35-9b", 2, 1000, vocabulary=98_304)
 
 
 @pytest.fixture
@@ -72,10 +72,18 @@ def test_the_rows_return_once_they_have_learnt_the_text(held, model):
     assert uses(log) == "101"
 
 
+def test_a_round_in_which_every_place_misses_counts_once(held, model):
+    """The prompt lacks only the first token to be drafted, so the rest of that round follows a wrong one."""
+    prompt = told(ASK["prompt"], held(lambda talk: talk.all(**ASK), OFF, model, *MTP)[0])
+    del prompt[1]
+    _, log = held(lambda talk: talk.all(**ASK | {"prompt": prompt}), {}, model, *MTP)
+    assert accepted(log)[0] == 0 and uses(log) == "1"
+
+
 def test_forced_acceptance_keeps_the_rows_and_pays_for_refilling_them(held, model):
     forced = ("--spec-draft-n-max", 3, "--spec-synth-len", 3)
     _, log = held(lambda talk: talk.all(**ASK | {"n_predict": 240}), {}, model, *MTP, *forced)
-    assert uses(log) == "1" and 4 <= log.count("llama_narrow_head: refilled") <= 6
+    assert uses(log) == "1" and 6 <= log.count("llama_narrow_head: refilled") <= 9
 
 
 @pytest.mark.parametrize(("sequences", "used"), [(1, "1"), (2, "1"), (3, "")])
@@ -90,7 +98,7 @@ def test_the_prompts_tokens_are_drafted_for_as_many_sequences_as_have_room(held,
     (prompts, whole), _ = held(conversation, OFF, model, *MTP)
     answers, log = held(lambda talk: talk.at_once(prompts, **request), {}, model, *MTP)
     assert uses(log) == used and list(map(text_of, answers)) == list(map(text_of, whole))
-    assert all(events[-1]["draft_n_accepted"] > 20 for events in answers)
+    assert all(events[-1]["draft_n_accepted"] > 15 for events in answers)
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,9 @@ bool llama_narrow_head::admit(llama_token token, uint8_t if_new, uint8_t if_pres
 }
 
 void llama_narrow_head::admit_text(const llama_token * text, size_t n_tokens) {
-    for (size_t i = n_tokens, n_left = matrix->ne[1] / 2; i-- > 0 && n_left > 0;) {
+    const size_t n_share = was_reset ? matrix->ne[1] : N_ROWS_PER_SEQ;
+
+    for (size_t i = n_tokens, n_left = n_share / 2; i-- > 0 && n_left > 0;) {
         n_left -= admit(text[i], N_LIVES_OF_TEXT, N_LIVES_OF_TEXT);
     }
 }
@@ -180,7 +182,8 @@ void llama_narrow_head::learn(const llama_shortlists & shortlists, int32_t n_seq
     n_to_wait = keeps_missing() ? std::max(n_to_wait - 1, 0) : 0;
 
     if (const ggml_shortlist * missed = std::find_if(first, last, is_miss); missed != last) {
-        debt += MISS_COST * std::count_if(missed, last, is_miss);
+        // The rows after a miss follow a wrong token, and often miss too, at no loss. So one in four counts at most.
+        debt += MISS_COST * std::min(std::count_if(missed, last, is_miss), (last - first + 3) / 4);
 
         if (n_to_wait == 0) {
             refill(shortlists.row_of(missed), n_seqs);

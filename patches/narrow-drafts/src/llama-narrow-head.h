@@ -41,7 +41,7 @@ class llama_narrow_head {
 
     bool is_fresh() const { return was_reset; }
 
-    // the latest first, and only until they take half of the rows
+    // the latest first, and only until they take half of the rows that their sequence can claim
     void admit_text(const llama_token * text, size_t n_tokens);
 
     // Admits thousands of the likeliest tokens of a whole row of the target's logits.
