@@ -131,6 +131,14 @@ def test_a_wasted_step_gives_back_the_cells_that_a_rejection_needs(lapped, shrun
     assert (log.count(USED) == log.count("step was foreseen = 1")) == (flash == "on")
 
 
+def test_a_batch_that_is_split_is_declined_before_it_evicts_anything(held, shrunk):
+    args = ("-np", 2, "-kvu", "-ub", 8, *LONG)
+    model = shrunk("gemma4-26b-a4b", small={"attention.sliding_window": 244})
+    answers, log = held(laps_of_a_window, FORCED, *args, model=model)
+    assert answers == held(laps_of_a_window, OFF, *args, model=model)[0]
+    assert "step after drafts prepared = 0" in log and USED not in log
+
+
 def test_two_windows_and_a_context_shift(held, shrunk):
     def conversation(talk):
         options = in_turn(5, slip=-200) | {"n_predict": 700, "n_discard": 30, "n_probs": 2}

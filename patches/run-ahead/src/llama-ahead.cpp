@@ -182,11 +182,16 @@ bool llama_context::prepare(const llama_batch_ext & batch, const ggml_guess_para
         return false;
     }
 
+    // Finding cells for several ubatches may evict some that are still in a window. The graph is that of the last.
+    if (res->get_logits()->ne[1] != n_tokens) {
+        return false;
+    }
+
     // if so, the running batch has drafts too
     const bool has_drafts = std::adjacent_find(batch.tokens.begin(), batch.tokens.end(),
             [](const auto & a, const auto & b) { return a.seq_ids == b.seq_ids; }) != batch.tokens.end();
 
-    const llama_memory_heads heads(memory.get(), /*keeps_cells =*/ has_drafts);
+    const llama_memory_heads heads(memory.get(), /*n_kept =*/ has_drafts ? n_tokens : 0);
 
     auto mctx = memory->init_batch(*balloc, cparams.n_ubatch, false);
     if (!mctx || mctx->get_status() != LLAMA_MEMORY_STATUS_SUCCESS) {

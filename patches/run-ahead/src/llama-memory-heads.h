@@ -9,17 +9,18 @@
 // Puts back where the caches search for free cells, at the end of a scope. Finding cells for a batch moves that place,
 // in the caches of other sequences too, and taking the batch out again does not always lead back.
 //
-// With `keeps_cells`, it also puts back the cells that the search evicts from a sliding window. A rejected draft may
-// bring them into view again, and their number decides where later tokens go, and thus how attention rounds.
+// For a batch of `n_kept` tokens, it also puts back the cells that it evicts from a sliding window. A rejected draft
+// may bring them into view again, and their number decides where later tokens go, and thus how attention rounds.
 class llama_memory_heads {
   public:
-    llama_memory_heads(llama_memory_i * mem, bool keeps_cells) {
+    llama_memory_heads(llama_memory_i * mem, uint32_t n_kept) {
         for (llama_kv_cache * kv : caches_of(mem)) {
             heads.emplace_back(kv, kv->v_heads);
 
-            for (uint32_t s = 0; keeps_cells && has_window(*kv) && s < kv->n_stream; ++s) {
-                std::vector<uint32_t> idxs = evictable(*kv, kv->v_cells[s]);
-                if (!idxs.empty()) {
+            for (uint32_t s = 0; n_kept > 0 && has_window(*kv) && s < kv->n_stream; ++s) {
+                if (!finds_empty(kv->v_cells[s], kv->v_heads[s], n_kept)) {
+                    std::vector<uint32_t> idxs = evictable(*kv, kv->v_cells[s]);
+
                     llama_kv_cells before = kv->v_cells[s].cp(idxs);
                     streams.push_back({ kv, s, std::move(idxs), std::move(before) });
                 }
@@ -125,6 +126,11 @@ class llama_memory_heads {
             }
         }
         return tensors;
+    }
+
+    // Whether a search for up to `n` cells starts at `head` and meets only empty ones, as with --swa-full.
+    static bool finds_empty(const llama_kv_cells & cells, uint32_t head, uint32_t n) {
+        return head <= cells.get_used() + 2 && head >= cells.used_max_p1() && head + n <= cells.size();
     }
 
     // A shared cell is never taken, but a sequence leaves it once a later cell of its own is.

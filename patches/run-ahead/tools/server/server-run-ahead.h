@@ -35,11 +35,15 @@ class server_run_ahead {
                                         params.sampling.backend_sampling ? "--backend-sampling is set" :
                                                                            llama_prepare_obstacle(ctx));
 
+        const char * of_drafts = paths::setting("LLAMA_SERVER_DRAFT_AHEAD") == 0 ? "LLAMA_SERVER_DRAFT_AHEAD=0" :
+                                 !prepares                                       ? "it needs prepare-ahead" :
+                                                                                   llama_prepare_draft_obstacle(ctx);
+
         mode = paths::setting("LLAMA_SERVER_RUN_AHEAD");
 
         const char * obstacle = mode == 0 ? "LLAMA_SERVER_RUN_AHEAD=0" :
                                 !prepares ? "it needs prepare-ahead" :
-                                            llama_guess_init(ctx, mode > 0, n_foreseen_max(params));
+                                            llama_guess_init(ctx, mode > 0, of_drafts ? 0 : n_foreseen_max(params));
         if (!obstacle && mode < 0 && !server_ahead_balance::can_pay(llama_guess_cost_us(ctx))) {
             obstacle = "copying the recurrent state would cost more than it saves";
         }
@@ -47,10 +51,7 @@ class server_run_ahead {
             mode = 0;
         }
 
-        prepares_drafts =
-            paths::log("draft-ahead", paths::setting("LLAMA_SERVER_DRAFT_AHEAD") == 0 ? "LLAMA_SERVER_DRAFT_AHEAD=0" :
-                                      !prepares                                       ? "it needs prepare-ahead" :
-                                                  llama_prepare_draft_obstacle(ctx));
+        prepares_drafts = paths::log("draft-ahead", of_drafts);
     }
 
     // Any task but the next step may change what that step is. Polling must not throw a step away.
@@ -125,10 +126,11 @@ class server_run_ahead {
     bool launched    = false;  // and the device was asked to start on them
 
     // the longest draft of one slot, or short ones of several
-    static int32_t n_foreseen_max(const common_params & params) {
-        const int32_t n_draft = common_speculative_n_max(&params.speculative);
+    int32_t n_foreseen_max(const common_params & params) const {
+        const int32_t n_draft  = common_speculative_n_max(&params.speculative);
+        const int32_t n_ubatch = llama_n_ubatch(ctx);
 
-        return n_draft > 0 ? std::min((1 + n_draft) * params.n_parallel, std::max(1 + n_draft, 64)) : 0;
+        return n_draft > 0 ? std::min({ (1 + n_draft) * params.n_parallel, std::max(1 + n_draft, 64), n_ubatch }) : 0;
     }
 
     bool launches(const server_ahead_balance & account) const { return mode > 0 || (mode < 0 && account.pays()); }
