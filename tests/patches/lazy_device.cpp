@@ -9,6 +9,7 @@
 #include "ggml-shortlist.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -203,9 +204,12 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
 
     iface.get_name = iface.get_description = [](ggml_backend_dev_t) { return "CUDA0"; };
 
-    iface.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) { *free = *total = (size_t) 1 << 34; };
-    iface.get_type   = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
-    iface.get_props  = [](ggml_backend_dev_t, ggml_backend_dev_props * props) {
+    iface.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) {
+        *total = (size_t) 1 << 34;
+        *free  = getenv("LAZY_DEVICE_FREE") ? atol(getenv("LAZY_DEVICE_FREE")) : *total;
+    };
+    iface.get_type  = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    iface.get_props = [](ggml_backend_dev_t, ggml_backend_dev_props * props) {
         props->name = props->description = "CUDA0";
         props->type                      = GGML_BACKEND_DEVICE_TYPE_GPU;
     };

@@ -6,7 +6,7 @@ import time
 import httpx
 import pytest
 
-from tests.patches.serving import DRAFTS, FORCED, LONG, Talk, fast_paths, in_turn, text_of
+from tests.patches.serving import DRAFTS, FORCED, GPU_BUILDS, LONG, Talk, fast_paths, in_turn, text_of
 from tests.real import serve
 
 pytestmark = pytest.mark.slow
@@ -145,6 +145,16 @@ def test_the_log_says_what_is_off_without_it(held):
     said = dict(fast_paths(held(lambda _: None, {"LLAMA_DEVICE_CHECKPOINTS": "0"})[1]))
     assert said["device-checkpoints"] == "off (LLAMA_DEVICE_CHECKPOINTS=0)"
     assert said["draft-ahead"] == "off (a recurrent state needs device-checkpoints)"
+
+
+@pytest.mark.skipif(bool(GPU_BUILDS), reason="needs a device whose free memory can be set")
+@pytest.mark.parametrize(
+    ("free", "said"), [(1 << 20, "off (too little of the GPU's memory is free)"), (2 << 20, "on")]
+)
+def test_checkpoints_take_at_most_a_quarter_of_what_is_free(held, free, said):
+    """A state takes 0.4 MiB."""
+    _, log = held(lambda _: None, {"LAZY_DEVICE_FREE": str(free)}, "--fit", "off")
+    assert dict(fast_paths(log))["device-checkpoints"] == said
 
 
 def test_no_memory_is_taken_where_snapshots_take_every_draft_back(held):

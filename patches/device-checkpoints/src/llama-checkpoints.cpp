@@ -8,8 +8,9 @@
 #include <algorithm>
 #include <cstring>
 
-// by default, the checkpoints take at most a fiftieth of what the weights do
+// by default, the checkpoints take at most a fiftieth of what the weights do, and a quarter of what a GPU has free
 static constexpr size_t WEIGHTS_PER_CHECKPOINT_BYTE = 50;
+static constexpr size_t FREE_PER_CHECKPOINT_BYTE    = 4;
 
 // Writes a state to a room, or reads it from there. The rows move only once run() is called.
 class llama_checkpoints::transfer : public llama_io_write_i, public llama_io_read_i {
@@ -119,18 +120,35 @@ const char * llama_checkpoints::init(llama_context & ctx, int32_t n) {
 
     const size_t n_wanted = n < 0 ? ctx.get_model().size() / WEIGHTS_PER_CHECKPOINT_BYTE / state_size : n;
 
-    std::vector<room> made(std::clamp<size_t>(n_wanted, 1, ctx.n_seq_max()));
+    size_t n_rooms = std::clamp<size_t>(n_wanted, 1, ctx.n_seq_max());
 
     for (device & dev : devices) {
-        if (dev.buft != ggml_backend_cpu_buffer_type()) {
-            dev.backend = backend_for(ctx.get_sched(), dev.buft);
-            dev.copy    = copy_function_of(dev.backend);
-            if (!dev.copy) {
-                devices.clear();
-                return "the backend has no kernel for it";
-            }
+        if (dev.buft == ggml_backend_cpu_buffer_type()) {
+            continue;
         }
 
+        dev.backend = backend_for(ctx.get_sched(), dev.buft);
+        dev.copy    = copy_function_of(dev.backend);
+        if (!dev.copy) {
+            return "the backend has no kernel for it";
+        }
+
+        // --fit has left only a margin, which the backend needs for its graphs and its pool
+        size_t free  = 0;
+        size_t total = 0;
+        ggml_backend_dev_memory(ggml_backend_get_device(dev.backend), &free, &total);
+        if (n < 0) {
+            n_rooms = std::min(n_rooms, free / FREE_PER_CHECKPOINT_BYTE / dev.size);
+        }
+    }
+
+    if (n_rooms == 0) {
+        return "too little of the GPU's memory is free";
+    }
+
+    std::vector<room> made(n_rooms);
+
+    for (device & dev : devices) {
         char * base = llama_allocate(dev.buf, dev.buft, made.size() * dev.size);
         if (!base) {
             devices.clear();

@@ -13,7 +13,7 @@ struct llama_memory_i;
 // staging API, like llama-ext.h
 
 // Makes room for the recurrent states of `n` sequences, where they lie. If `n` is negative, there is room for as many
-// as take little memory beside the weights, and for one at least. Returns why it cannot, or null.
+// as take little beside the weights and of what is free. Returns why it cannot, or null.
 LLAMA_API const char * llama_checkpoints_init(llama_context * ctx, int32_t n);
 
 // Keeps what LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY would save, without waiting for the device or discarding a prepared
