@@ -83,7 +83,7 @@ def test_a_round_in_which_every_place_misses_counts_once(held, model):
 def test_forced_acceptance_keeps_the_rows_and_pays_for_refilling_them(held, model):
     forced = ("--spec-draft-n-max", 3, "--spec-synth-len", 3)
     _, log = held(lambda talk: talk.all(**ASK | {"n_predict": 240}), {}, model, *MTP, *forced)
-    assert uses(log) == "1" and 6 <= log.count("llama_narrow_head: refilled") <= 9
+    assert uses(log) == "1" and 3 <= log.count("llama_narrow_head: refilled") <= 5
 
 
 @pytest.mark.parametrize(("sequences", "used"), [(1, "1"), (2, "1"), (3, "")])

@@ -108,12 +108,12 @@ bool llama_shortlists::swap(size_t i, size_t j) {
     return is_kept(i) && is_kept(j);
 }
 
-std::vector<float> llama_shortlists::row_of(const ggml_shortlist * list) const {
-    std::vector<float> row(aside.ne[0]);
+size_t llama_shortlists::peek(const ggml_shortlist * list, float * host, size_t n_max) const {
+    const size_t n = std::min<size_t>(aside.ne[0], n_max);
 
-    ggml_backend_tensor_get(&aside, row.data(), (list - lists) * aside.nb[1], aside.nb[1]);
+    ggml_backend_tensor_get(&aside, host, (list - lists) * aside.nb[1], n * sizeof(float));
 
-    return row;
+    return n;
 }
 
 void llama_shortlists::fetch(float * host, size_t first, size_t n) {

@@ -40,8 +40,8 @@ class llama_shortlists {
     // of all rows that were kept, whether or not they have been fetched since
     std::pair<const ggml_shortlist *, const ggml_shortlist *> all() const { return { lists, lists + n_kept }; }
 
-    // a copy of the whole row that one of these was taken from, which does not count as fetching it
-    std::vector<float> row_of(const ggml_shortlist * list) const;
+    // Copies up to `n_max` logits of the row that one of these is from, and returns how many. It counts as no fetch.
+    size_t peek(const ggml_shortlist * list, float * host, size_t n_max) const;
 
     // lets nothing that was kept or fetched so far bear on later batches
     void start_afresh() { n_kept = n_fetched = n_pause = 0; }

@@ -65,10 +65,16 @@ const char * llama_narrow_head::init(ggml_backend_t output_backend, const ggml_t
     ids    = ggml_set_name(ggml_new_tensor_1d(tensors.get(), GGML_TYPE_I32, n_rows), "narrow_head_ids");
 
     buf_device.reset(ggml_backend_alloc_ctx_tensors(tensors.get(), backend));
-    ids_host = (llama_token *) llama_allocate(buf_host, ggml_backend_dev_host_buffer_type(dev), ggml_nbytes(ids));
+    ids_host = (llama_token *) llama_allocate(buf_host, ggml_backend_dev_host_buffer_type(dev),
+                                              ggml_nbytes(ids) + whole->ne[1] * sizeof(float));
     if (!buf_device || !ids_host) {
         return "there is no memory for it";
     }
+
+    logits_host = (float *) (ids_host + n_rows);
+
+    likely.resize(whole->ne[1]);
+    copies.resize(n_rows);
 
     // no graph writes it
     ggml_backend_buffer_set_usage(buf_device.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
@@ -135,9 +141,9 @@ void llama_narrow_head::admit_text(const llama_token * text, size_t n_tokens) {
 
 // Far down a row of logits are the frequent tokens of the text's language, whatever their ids. Of the likeliest
 // `n_share`, this spares those that have a row, and admits the first two fifths.
-void llama_narrow_head::refill(const std::vector<float> & logits, int32_t n_seqs) {
+void llama_narrow_head::refill(const float * logits, size_t n_logits, int32_t n_seqs) {
     const size_t n_share = matrix->ne[1] / n_seqs;
-    const size_t n_vocab = std::min(logits.size(), lives.size());
+    const size_t n_vocab = std::min(n_logits, lives.size());
     const size_t stride  = n_vocab / 2048 | 1;
 
     // a sample tells the logit at a rank well enough
@@ -155,19 +161,27 @@ void llama_narrow_head::refill(const std::vector<float> & logits, int32_t n_seqs
     const float spared   = logit_at(n_share);
     const float admitted = logit_at(n_share * 2 / 5);
 
-    std::vector<llama_token> newcomers;
+    // without branches, which could not be predicted
+    size_t n_likely = 0;
     for (size_t id = 0; id < n_vocab; ++id) {
-        if (logits[id] > spared && lives[id]) {
-            admit(id, 1, 2);
-        } else if (logits[id] > admitted) {
-            newcomers.push_back(id);
-        }
-    }
-    for (const llama_token id : newcomers) {
-        admit(id, 1, 2);
+        likely[n_likely] = id;
+        n_likely += logits[id] > spared;
     }
 
-    LLAMA_LOG_DEBUG("llama_narrow_head: refilled %zu rows\n", newcomers.size());
+    size_t n_new = 0;
+    for (size_t i = 0; i < n_likely; ++i) {
+        const llama_token id = likely[i];
+
+        lives[id] += lives[id] == 1;
+        likely[n_new] = id;
+        n_new += (lives[id] == 0) & (logits[id] > admitted);
+    }
+
+    for (size_t i = 0; i < n_new; ++i) {
+        admit(likely[i], 1, 2);
+    }
+
+    LLAMA_LOG_DEBUG("llama_narrow_head: refilled %zu rows\n", n_new);
 }
 
 void llama_narrow_head::learn(const llama_shortlists & shortlists, int32_t n_seqs) {
@@ -179,14 +193,14 @@ void llama_narrow_head::learn(const llama_shortlists & shortlists, int32_t n_seq
 
     const auto is_miss = [&](const ggml_shortlist & list) { return list.n > 0 && lacks(list.tokens[0].id); };
 
-    n_to_wait = keeps_missing() ? std::max(n_to_wait - 1, 0) : 0;
+    n_to_wait = is_forced || keeps_missing() ? std::max(n_to_wait - 1, 0) : 0;
 
     if (const ggml_shortlist * missed = std::find_if(first, last, is_miss); missed != last) {
         // The rows after a miss follow a wrong token, and often miss too, at no loss. So one in four counts at most.
         debt += MISS_COST * std::min(std::count_if(missed, last, is_miss), (last - first + 3) / 4);
 
         if (n_to_wait == 0) {
-            refill(shortlists.row_of(missed), n_seqs);
+            refill(logits_host, shortlists.peek(missed, logits_host, lives.size()), n_seqs);
             n_to_wait = N_BETWEEN_REFILLS;
         }
     }
@@ -207,7 +221,7 @@ void llama_narrow_head::flush() {
 
     if (std::exchange(was_reset, false)) {
         // in parts, since each copy gets only so many threads
-        std::vector<ggml_copy> copies = { { ids->data, ids_host, ggml_nbytes(ids) } };
+        copies.assign(1, { ids->data, ids_host, ggml_nbytes(ids) });
         for (size_t at = 0; at < ggml_nbytes(matrix); at += 256 * row_size) {
             copies.push_back({ (char *) matrix->data + at, (const char *) whole->data + at, 256 * row_size });
         }
@@ -218,7 +232,7 @@ void llama_narrow_head::flush() {
         return;
     }
 
-    std::vector<ggml_copy> copies;
+    copies.clear();
     for (const int64_t row : stale) {
         copies.push_back({ (char *) matrix->data + row * row_size,
                            (const char *) whole->data + ids_host[row] * row_size, row_size });
@@ -309,7 +323,7 @@ void llama_context::narrow_update(llama_context & tgt, const llama_token * last,
     if (narrow->is_fresh()) {
         // not from the shortlists, which an earlier request may have paused
         if (const float * row = tgt.n_outputs > 0 && tgt.sampling.samplers.empty() ? tgt.get_logits_ith(-1) : nullptr) {
-            narrow->refill({ row, row + tgt.model.vocab.n_tokens() }, n_seqs);
+            narrow->refill(row, tgt.model.vocab.n_tokens(), n_seqs);
         }
         tgt.shortlists.start_afresh();
     }

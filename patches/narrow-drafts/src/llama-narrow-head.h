@@ -45,7 +45,7 @@ class llama_narrow_head {
     void admit_text(const llama_token * text, size_t n_tokens);
 
     // Admits thousands of the likeliest tokens of a whole row of the target's logits.
-    void refill(const std::vector<float> & logits, int32_t n_seqs);
+    void refill(const float * logits, size_t n_logits, int32_t n_seqs);
 
     // Counts the misses of the target's last batch, and admits the tokens that were likely in it.
     void learn(const llama_shortlists & shortlists, int32_t n_seqs);
@@ -71,16 +71,22 @@ class llama_narrow_head {
     ggml_tensor *       matrix = nullptr;
     ggml_tensor *       ids    = nullptr;  // of its rows
 
-    llama_token * ids_host = nullptr;
+    // in buf_host
+    llama_token * ids_host    = nullptr;
+    float *       logits_host = nullptr;
 
     std::vector<uint8_t> lives;  // of each token; 0 if it has no row
     std::vector<int64_t> stale;  // rows that the device has yet to copy
+
+    // scratch, which is kept because the device would wait for its page faults
+    std::vector<llama_token> likely;
+    std::vector<ggml_copy>   copies;
 
     bool    was_reset = false;  // and the device does not know yet
     int64_t hand      = 0;
     int32_t n_against = 0;  // drafts in a row for which `in_use` was the wrong choice
     int32_t debt      = 0;  // rises with a miss, and falls with every place
-    int32_t n_to_wait = 0;  // drafts until the next refill, while misses persist
+    int32_t n_to_wait = 0;  // drafts until the next refill, while misses persist or cost nothing
 
     bool has_room(int32_t n_seqs) const;
     bool keeps_missing() const;
