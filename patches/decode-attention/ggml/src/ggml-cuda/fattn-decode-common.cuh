@@ -51,13 +51,12 @@ struct fattn_decode_args {
     bool scanned;
     bool settled;
     bool hadamard;
+    bool prefetches;
 
     fattn_decode_format format_k;
     fattn_decode_format format_v;
 
     int64_t nb01, nb02, nb03, nb11, nb12, nb13, nb21, nb22, nb23;
-
-    int ahead;  // EXPERIMENT
 };
 
 static __device__ __forceinline__ float4 fattn_decode_gates(const float * gate, const int i) {

@@ -81,20 +81,15 @@ struct fattn_decode_tile_f16 {
         }
     }
 
-    // Asks L2 for a later tile, of which lanes c and 16 + c have the row of column c. Then even a few warps fill the bus.
-    __device__ __forceinline__ static void prefetch(const fattn_decode_cache & cache, const int row, const int step) {
+    // Asks L2 for a later tile, of which lanes c and 16 + c have the row of column c. Then fewer warps fill the bus.
+    __device__ __forceinline__ static void prefetch(const fattn_decode_cache & cache, const int row) {
         const bool   is_k  = threadIdx.x < FATTN_DECODE_TILE;
         const char * from  = is_k ? cache.K + row*cache.nb_k : cache.V + row*cache.nb_v;
-        const int    bytes = (is_k ? D : DV)*sizeof(half);
-#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
-        if (step == 1) {
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes));
-            return;
-        }
-#endif
-#pragma unroll 1
-        for (int i = 0; i < bytes; i += step) {
-            asm volatile("prefetch.global.L2 [%0];" :: "l"(from + i));
+#pragma unroll
+        for (int d = 0; d < D; d += 64) {
+            if (is_k || d < DV) {
+                asm volatile("prefetch.global.L2 [%0];" :: "l"(from + d*sizeof(half)));
+            }
         }
     }
 

@@ -19,6 +19,9 @@ static constexpr int FATTN_DECODE_HEADS    = 8; // Q heads per block
 static constexpr int FATTN_DECODE_NWARPS   = 4; // or half as many, if the tokens' blocks would not all run at once
 static constexpr int FATTN_DECODE_SM_WARPS = 8; // that an SM has registers for
 
+// Larger heads leave no room in L2 for a tile ahead, or in shared memory for narrow blocks.
+static constexpr int FATTN_DECODE_SMALL_HEAD = 256;
+
 // Beyond these, the tokens of a draft are better served by a kernel that reads the cache once for all of them:
 // fattn-draft.cu if it can, and else upstream's.
 static constexpr int FATTN_DECODE_DRAFT_TOKENS   = 4;    // of a sequence
@@ -304,9 +307,9 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
             // a masked column reads a visible row instead of its own, which may be padding or hold anything
             if (const uint32_t visible = __ballot_sync(0xFFFFFFFF, bias != -INFINITY)) {
                 tile.load(cache, __shfl_sync(0xFFFFFFFF, row, bias != -INFINITY ? lane : __ffs(visible) - 1));
-                if constexpr (!quantized) {
-                    if (a.ahead && float(next.bias) != -INFINITY) {
-                        tile.prefetch(cache, next.row, a.ahead);
+                if constexpr (!quantized && D <= FATTN_DECODE_SMALL_HEAD) {
+                    if (a.prefetches && float(next.bias) != -INFINITY) {
+                        tile.prefetch(cache, next.row);
                     }
                 }
                 return true;
@@ -415,11 +418,9 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
         }
         new_KQ[thread/TEAM] = soften(warp_reduce_sum<TEAM>(dot));
 
-#pragma unroll
-        for (int i0 = 0; i0 < 2*D/8; i0 += THREADS) {
-            if (const int i = i0 + thread; share.part + run + v_run == 0 && i < 2*D/8) {
-                ((uint4 *) (i < D/8 ? new_k : new_v))[i % (D/8)] = ((const uint4 *) vectors[HEADS + i/(D/8)])[i % (D/8)];
-            }
+        static_assert(2*D/8 <= THREADS);
+        if (share.part + run + v_run == 0 && thread < 2*D/8) {
+            ((uint4 *) (thread < D/8 ? new_k : new_v))[thread % (D/8)] = ((const uint4 *) vectors[HEADS + thread/(D/8)])[thread % (D/8)];
         }
     }
 
@@ -592,9 +593,11 @@ static void fattn_decode_launch_as(ggml_backend_cuda_context & ctx, const dim3 g
 
 template <int D>
 static void fattn_decode_launch(ggml_backend_cuda_context & ctx, const dim3 grid, const int n_warps, const fattn_decode_args & a) {
+    constexpr int NARROW = D <= FATTN_DECODE_SMALL_HEAD ? FATTN_DECODE_NWARPS/2 : FATTN_DECODE_NWARPS;
+
     const auto launch = !fattn_decode_is_f16(a)        ? fattn_decode_launch_as<D, true,  FATTN_DECODE_NWARPS> :
                         n_warps == FATTN_DECODE_NWARPS ? fattn_decode_launch_as<D, false, FATTN_DECODE_NWARPS> :
-                                                         fattn_decode_launch_as<D, false, FATTN_DECODE_NWARPS/2>;
+                                                         fattn_decode_launch_as<D, false, NARROW>;
     launch(ctx, grid, a);
 }
 
@@ -688,16 +691,19 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
         return;
     }
 
-    // A few blocks that had to wait for the others would take almost as long again.
-    const int  all_warps = FATTN_DECODE_SM_WARPS*ggml_cuda_card_of(ctx.device).nsm;
-    const bool crowded   = fattn_decode_is_f16(a) && (getenv("T_NARROW") ? atoi(getenv("T_NARROW")) : a.n_tokens*a.scan.n_groups*FATTN_DECODE_NWARPS > all_warps);
-    const int  n_warps   = crowded ? FATTN_DECODE_NWARPS/2 : FATTN_DECODE_NWARPS;
+    const ggml_cuda_card card = ggml_cuda_card_of(ctx.device);
 
-    a.ahead = getenv("T_AHEAD") ? atoi(getenv("T_AHEAD")) : a.n_tokens > 4 ? 128 : 0;
+    // Other cards have slower memory, which their warps keep busy anyway, and some have too small an L2.
+    a.prefetches = card.bulk;
+
+    // A few blocks that had to wait for the others would take almost as long again.
+    const int  all_warps = FATTN_DECODE_SM_WARPS*card.nsm;
+    const bool crowded   = a.n_tokens*a.scan.n_groups*FATTN_DECODE_NWARPS > all_warps;
+    const int  n_warps   = crowded && fattn_decode_is_f16(a) && D <= FATTN_DECODE_SMALL_HEAD ? FATTN_DECODE_NWARPS/2 : FATTN_DECODE_NWARPS;
 
     // Rounding up can give every token but one a block beyond its share.
     const int per_group = std::max(1, all_warps/n_warps / a.scan.n_groups);
-    const int rounds    = (std::min(a.gqa_ratio, FATTN_DECODE_HEADS)*DV + 511) / 512; // of fattn_decode_combine
+    const int rounds    = (std::min(a.gqa_ratio, FATTN_DECODE_HEADS)*DV/4 - 1) / (n_warps*WARP_SIZE) + 1; // of fattn_decode_combine
 
     a.n_slots      = std::max(per_group - (a.n_tokens - 1), (per_group + 1)/2);
     a.parts_factor = 8.0f/rounds;
