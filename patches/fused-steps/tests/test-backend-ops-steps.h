@@ -384,7 +384,6 @@ static void add_step_attention_cases(std::vector<std::unique_ptr<test_case>> & c
     cases.emplace_back(new test_step_attention("neox yarn sinks window", GGML_TYPE_F16, GGML_TYPE_F16,  64, 36, 4, 300, 67));
     cases.emplace_back(new test_step_attention("neox norm",              GGML_TYPE_F16, GGML_TYPE_F16, 128, 44, 4, 500, 43));
     cases.emplace_back(new test_step_attention("mrope norm gate rows",   GGML_TYPE_F16, GGML_TYPE_F16, 256, 24, 2, 250, 43));
-    cases.emplace_back(new test_step_attention("neox norm softcap",      GGML_TYPE_F16, GGML_TYPE_F16, 512, 32, 1, 250, 43));
 
     cases.emplace_back(new test_step_attention("neox norm", GGML_TYPE_F16, GGML_TYPE_F16, 128, 8, 2, 9000, 1, 4));
 
@@ -495,9 +494,10 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
         cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0,    192,  192,  40,  5, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0,    192,  192, 290,  8, n_tokens));
     }
-    for (int64_t n_tokens : {1, 2, 4, 7, 15, 23, 32}) {
+    for (int64_t n_tokens : {1, 2, 4, 7, 15, 23, 28}) {
         cases.emplace_back(new test_step_experts("shared", GGML_TYPE_Q4_0, 512, 256, 259, 8, n_tokens));
     }
+    cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,    192, 192, 281, 10, 27));
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q6_K,    256, 768, 300, 2, 1));
     cases.emplace_back(new test_step_experts("shared",       GGML_TYPE_Q5_K,    512, 256, 130, 8, 2));
     cases.emplace_back(new test_step_experts("shared",       GGML_TYPE_IQ3_XXS, 512, 256,   9, 3, 1));

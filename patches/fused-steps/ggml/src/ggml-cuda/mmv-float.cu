@@ -6,9 +6,19 @@
 static constexpr int MMV_FLOAT_THREADS  = 128;
 static constexpr int MMV_FLOAT_MAX_COLS = 8192;
 
+// Each row reads the whole input, so with many tokens there must be few.
+static constexpr int MMV_FLOAT_MAX_RESULTS = 8192;
+
 // Few enough rows for a block each.
 static bool mmv_float_is_small(const mmv_stream_args & args) {
-    return args.input.ntokens <= MMV_STREAM_MAX_APART && args.input.ncols % 4 == 0 && args.input.ncols <= MMV_FLOAT_MAX_COLS &&
+    int rows = 0;
+    for (int i = 0; i < args.n_jobs; ++i) {
+        rows += args.jobs[i].nrows;
+    }
+    const int  ntokens = args.input.ntokens;
+    const bool few     = ntokens <= MMV_STREAM_FEW_APART || (ntokens <= MMV_STREAM_MAX_APART && rows*ntokens <= MMV_FLOAT_MAX_RESULTS);
+
+    return few && args.input.ncols % 4 == 0 && args.input.ncols <= MMV_FLOAT_MAX_COLS &&
         std::all_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
             return job.kind == MMV_STREAM_PLAIN && job.nrows <= MMV_STREAM_MAX_EXPERTS;
         });

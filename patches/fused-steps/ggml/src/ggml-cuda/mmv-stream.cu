@@ -436,17 +436,12 @@ static bool mmv_stream_has_experts(const mmv_stream_job & job) {
     return job.kind == MMV_STREAM_EXPERTS_IN || job.kind == MMV_STREAM_EXPERTS_OUT;
 }
 
-// EXPERIMENT
-static int mmv_stream_knob(const char * name, const int otherwise) {
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
-}
-
 // The rows of the grid, or 0 if there are too many tokens.
 static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream_args & a) {
     const int  ntokens = a.input.ntokens;
     const bool few     = ntokens <= MMV_STREAM_MAX_TOKENS;
 
-    if (ntokens > mmv_stream_knob("T_MOST", card.bulk ? MMV_STREAM_MAX_APART : MMV_STREAM_MAX_APART/2)) {
+    if (ntokens > (card.bulk ? MMV_STREAM_MAX_APART : MMV_STREAM_FEW_APART)) {
         return 0;
     }
 
@@ -460,14 +455,15 @@ static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream
 
     if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
         // where many tokens would choose the same expert, it pays to sort them
-        return little && (few || 100*ntokens*a.routing.n_used <= mmv_stream_knob("T_SHARE", card.bulk ? 125 : 100)*a.routing.n_experts) ? ntokens : 0;
+        const double most_choices = (card.bulk ? 1.2 : 1.0)*a.routing.n_experts;
+        return little && (few || ntokens*a.routing.n_used <= most_choices) ? ntokens : 0;
     }
     return few ? 1 : little ? ntokens : 0;
 }
 
 // The tokens that a block multiplies. Only on the fastest memory does it pay not to round two up.
 static int mmv_stream_block_tokens(const mmv_stream_launch & a, const bool bulk) {
-    return a.n_apart == a.input.ntokens ? 1 : a.input.ntokens == 2 && bulk && mmv_stream_knob("T_TWO", 1) ? 2 : MMV_STREAM_MAX_TOKENS;
+    return a.n_apart == a.input.ntokens ? 1 : a.input.ntokens == 2 && bulk ? 2 : MMV_STREAM_MAX_TOKENS;
 }
 
 // Divides about n_blocks among the jobs by their bytes.
@@ -495,6 +491,21 @@ static void mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
         }
         a.block_ends[i] = end;
     }
+}
+
+// Whether some SMs would work long after the others. That happens if a block has much of an expert, and either starts
+// late or is one of only a few that share an SM.
+static bool mmv_stream_straggles(const ggml_cuda_card & card, const mmv_stream_launch & a) {
+    for (int i = 0; i < a.n_jobs && card.bulk && a.n_apart > MMV_STREAM_MAX_TOKENS; ++i) {
+        if (a.jobs[i].kind == MMV_STREAM_EXPERTS_IN) {
+            const int  parts = a.layouts[i].parts.z;
+            const bool late  = a.block_ends[MMV_STREAM_MAX_JOBS - 1]*a.n_apart > 2*card.nsm;
+            const bool few   = parts == 1 && a.routing.n_used*a.n_apart < 1.1*card.nsm;
+
+            return parts < std::min(3, a.jobs[i].nrows) && (late || few);
+        }
+    }
+    return false;
 }
 
 // Gives each job the stages that fit behind ring_offset. False if they are too few.
@@ -574,8 +585,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
     // One block for each SM, or more if the partial sums of one would crowd out its ring. Tokens that stay apart take
     // both places on an SM: they are short of warps, and an SM that got two of fewer blocks would hold up the rest.
     int sums = INT_MAX;
-    const auto has = [&](const mmv_stream_kind kind) { return std::any_of(a.jobs, a.jobs + a.n_jobs, [&](const mmv_stream_job & job) { return job.kind == kind; }); };
-    for (int waves = a.n_apart > 1 && card.bulk ? mmv_stream_knob(has(MMV_STREAM_EXPERTS_IN) ? "T_IN" : has(MMV_STREAM_EXPERTS_OUT) ? "T_OUT" : "T_PLAIN", 2) : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)); ++waves) {
+    for (int waves = a.n_apart > 1 && card.bulk ? 2 : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)) || mmv_stream_straggles(card, a); ++waves) {
         if (waves*card.nsm > 4096) {
             return false;
         }

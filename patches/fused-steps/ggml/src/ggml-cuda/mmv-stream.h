@@ -8,7 +8,8 @@
 struct ggml_backend_cuda_context;
 
 constexpr int MMV_STREAM_MAX_TOKENS  = 4;   // that one block multiplies together
-constexpr int MMV_STREAM_MAX_APART   = 32;  // tokens that each have blocks of their own, as for experts
+constexpr int MMV_STREAM_MAX_APART   = 28;  // tokens that each have blocks of their own, as for experts
+constexpr int MMV_STREAM_FEW_APART   = 16;  // the same on a card without bulk copies
 constexpr int MMV_STREAM_MAX_JOBS    = 4;
 constexpr int MMV_STREAM_MAX_USED    = 16;  // experts of a token
 constexpr int MMV_STREAM_MAX_EXPERTS = 512;
