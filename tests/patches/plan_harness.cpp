@@ -55,7 +55,8 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context &, const fattn_decode
 
 bool ggml_cuda_flash_attn_ext_decode_supported(int, ggml_type, ggml_type, int64_t, int64_t) { return true; }
 bool ggml_cuda_row_program_overlaps(int) { return true; }
-bool ggml_cuda_head_products_supported(int, const head_products & p) { return ggml_is_quantized(p.type); }
+bool ggml_cuda_head_products_supported(const head_products & p) { return ggml_is_quantized(p.type); }
+bool ggml_cuda_latent_attention_pays(int, const ggml_tensor * op) { return op->ne[3] <= 8; }
 
 void ggml_cuda_head_products   (ggml_backend_cuda_context &, const head_products &, const latent_token *, bool) { printf("heads "); }
 void ggml_cuda_latent_attention(ggml_backend_cuda_context &, const latent_attention_args &,               bool) { printf("latent heads "); }

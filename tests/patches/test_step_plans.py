@@ -61,11 +61,11 @@ def test_the_router_and_the_experts_take_several_tokens(launches, shrunk, name):
         assert "router products products" in step and not re.search("ARGSORT|MUL_MAT_ID", step)
 
 
-def test_latent_attention_takes_many_streams_but_no_long_draft(launches, shrunk):
-    streams, draft = launches(shrunk("glm47-flash"), "f16", "1@0123456", "5@0", APART="1")
-    assert "latent" in streams and "FLASH_ATTN_EXT" not in streams
-    assert "latent" not in draft and "FLASH_ATTN_EXT" in draft
-    assert "stale" not in streams + draft
+def test_latent_attention_takes_streams_while_that_pays_but_no_long_draft(launches, shrunk):
+    streams, *others = launches(shrunk("glm47-flash"), "f16", "1@0123456", "1@012345678", "5@0", APART="1")
+    assert "heads latent heads" in streams and not re.search("FLASH_ATTN_EXT|stale", streams)
+    assert len(others) == 2
+    assert all("FLASH_ATTN_EXT" in step and not re.search("latent|heads|stale", step) for step in others)
 
 
 def test_a_verification_is_fused_like_one_token(launches, shrunk):

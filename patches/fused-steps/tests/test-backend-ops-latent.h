@@ -115,6 +115,7 @@ static void add_step_latent_cases(std::vector<std::unique_ptr<test_case>> & case
     }
     cases.emplace_back(new test_step_latent("plain", Q8, Q8, 512, 128, 700));
     cases.emplace_back(new test_step_latent("yarn rows", Q8, GGML_TYPE_Q6_K, 512, 20, 700, 13));
+    cases.emplace_back(new test_step_latent("plain", GGML_TYPE_Q5_0, GGML_TYPE_Q4_K, 512, 20, 200, 67));
     cases.emplace_back(new test_step_latent("neox factor", Q8, Q8, 256, 16, 300, 5, 3));
 
     for (ggml_type type :
@@ -124,5 +125,4 @@ static void add_step_latent_cases(std::vector<std::unique_ptr<test_case>> & case
     }
     cases.emplace_back(new test_step_heads("heads", Q8, 64, 520, 4));
     cases.emplace_back(new test_step_heads("heads", Q8, 320, 72, 2));
-    cases.emplace_back(new test_step_heads("heads", Q8, 192, 72, 19));
 }

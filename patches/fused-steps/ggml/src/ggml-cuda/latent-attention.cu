@@ -316,6 +316,16 @@ __launch_bounds__(LATENT_WARPS * WARP_SIZE, 1) static __global__
 #endif  // AMPERE_MMA_AVAILABLE
 }
 
+// Each token unpacks the heads' matrices for itself, where upstream's kernels do so once for a sequence.
+bool ggml_cuda_latent_attention_pays(const int device, const ggml_tensor * op) {
+    constexpr int HEADS_FOR_EACH_SM = 12;
+
+    const ggml_tensor * Q = op->src[0];
+
+    return Q->ne[1] * Q->ne[3] <= LATENT_MAX_TOKENS ||
+           ggml_nrows(Q) * Q->ne[1] <= HEADS_FOR_EACH_SM * ggml_cuda_card_of(device).nsm;
+}
+
 void ggml_cuda_latent_attention(ggml_backend_cuda_context & ctx, const latent_attention_args & args,
                                 const bool overlap) {
     const ggml_tensor * Q    = args.op->src[0];
@@ -363,6 +373,10 @@ void ggml_cuda_latent_attention(ggml_backend_cuda_context & ctx, const latent_at
 }
 
 #else
+
+bool ggml_cuda_latent_attention_pays(int, const ggml_tensor *) {
+    return false;
+}
 
 void ggml_cuda_latent_attention(ggml_backend_cuda_context &, const latent_attention_args &, bool) {
     GGML_ABORT("not supported");

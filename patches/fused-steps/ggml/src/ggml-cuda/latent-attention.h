@@ -6,7 +6,7 @@
 
 #include "fattn-decode.h"
 
-constexpr int LATENT_MAX_TOKENS = 4;    // of a sequence, since each reads the cache for itself
+constexpr int LATENT_MAX_TOKENS = 4;    // of a sequence, or of a product without its attention
 constexpr int LATENT_MAX_RANK   = 512;  // and a multiple of 64
 constexpr int LATENT_ROTATED    = 64;
 
@@ -72,7 +72,7 @@ struct latent_attention_args {
 };
 
 // Looks only at the type and the sizes.
-bool ggml_cuda_head_products_supported(int device, const head_products & products);
+bool ggml_cuda_head_products_supported(const head_products & products);
 
 // The token is optional. With overlap, the weights, the gain and the positions are read before earlier kernels have
 // ended.
@@ -82,6 +82,9 @@ void ggml_cuda_head_products(ggml_backend_cuda_context & ctx, const head_product
 // The same with the sum of the parts for x.
 void ggml_cuda_head_products_of_parts(ggml_backend_cuda_context & ctx, const head_products & products,
                                       const latent_parts & parts);
+
+// Whether these launches beat upstream's for the tokens of this GGML_OP_FLASH_ATTN_EXT.
+bool ggml_cuda_latent_attention_pays(int device, const ggml_tensor * op);
 
 // The attention and the products after it. With overlap, the mask and the rows are read before earlier kernels have
 // ended.

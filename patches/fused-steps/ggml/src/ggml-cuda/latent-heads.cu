@@ -14,9 +14,6 @@
 
 static constexpr int HEADS_THREADS = 512;
 
-// Every token unpacks the matrices for itself. Beyond so many heads of all the tokens, upstream's products are faster.
-static constexpr int HEADS_FOR_EACH_SM = 3;
-
 struct heads_launch : head_products {
     latent_token token;
     latent_parts parts;
@@ -315,14 +312,10 @@ static bool heads_lay_out(const head_products & products, heads_launch & a) {
     return a.ncols % 64 == 0 && a.ncols <= LATENT_MAX_RANK && a.nrows % 8 == 0 && a.n_heads <= 1024;
 }
 
-bool ggml_cuda_head_products_supported(const int device, const head_products & products) {
+bool ggml_cuda_head_products_supported(const head_products & products) {
     heads_launch a = {};
 
-    const int most =
-        (getenv("T_LATENT") ? atoi(getenv("T_LATENT")) : HEADS_FOR_EACH_SM) * ggml_cuda_card_of(device).nsm;
-    const bool few = products.n_tokens <= LATENT_MAX_TOKENS || int64_t(products.n_tokens) * products.n_heads <= most;
-
-    return few && ggml_is_quantized(products.type) && heads_lay_out(products, a);
+    return ggml_is_quantized(products.type) && heads_lay_out(products, a);
 }
 
 template <bool of_parts>
@@ -357,7 +350,7 @@ void ggml_cuda_head_products_of_parts(ggml_backend_cuda_context & ctx, const hea
 
 #else
 
-bool ggml_cuda_head_products_supported(int, const head_products &) {
+bool ggml_cuda_head_products_supported(const head_products &) {
     return false;
 }
 

@@ -72,7 +72,7 @@ static bool latent_match_products(const step_graph & graph, const ggml_tensor * 
     products.n_heads  = w->ne[2];
     products.n_tokens = x->ne[1] * x->ne[3];
 
-    return ggml_cuda_head_products_supported(graph.device, products);
+    return ggml_cuda_head_products_supported(products);
 }
 
 // Whether the kernel can do this attention at the place of a later node.
@@ -93,7 +93,8 @@ static bool latent_attention_fits(const step_graph & graph, const ggml_tensor * 
                         (K->ne[3] == 1 || V->nb[3] == K->nb[3]);
 
     // what turns decode attention off turns this off too
-    return latent && Q->ne[1] <= LATENT_MAX_TOKENS && !alibi && !softcap && !sparse && !sinks &&
+    return latent && Q->ne[1] <= LATENT_MAX_TOKENS && ggml_cuda_latent_attention_pays(graph.device, op) && !alibi &&
+           !softcap && !sparse && !sinks &&
            ggml_cuda_flash_attn_ext_decode_supported(graph.device, K->type, V->type, 128, 128) && mask &&
            mask->ne[2] == 1 && graph.constant(mask) && (rows ? graph.constant(rows) : K->ne[3] == Q->ne[3]) &&
            Q->type == GGML_TYPE_F32 && graph.writes(Q) == 0 && graph.lasting(K) && graph.unchanged(K, op, last) &&
@@ -242,7 +243,8 @@ void step_match_latent(step_plan & plan, const ggml_tensor * node) {
         plan.read(step, step.args.out.w, product->src[0]);
         plan.write(step, step.args.out.dst, node);
         latent_match_token(plan, op, position);
-    } else if (products.n_heads > 1 && latent_match_strides(graph, product->src[1], 2, 1, products.x_strides)) {
+    } else if (products.n_heads > 1 && products.n_tokens <= LATENT_MAX_TOKENS &&
+               latent_match_strides(graph, product->src[1], 2, 1, products.x_strides)) {
         heads_step & step = plan.add<heads_step>(position);
 
         step.products = products;
