@@ -41,6 +41,9 @@ static const step STEPS[] = {
     { { 0, 2 }, { 2, 4 }, { 6, 1 }, { 5, 3 } },
     { { 0, 1 }, { 5, 1 } },
     { { 1, 1 }, { 6, 1 } },  // as many, but others
+    { { 4, 19 } },           // the products' odd sizes of group
+    { { 4, 37 } },
+    { { 4, 53 } },
 };
 
 static llama_context_ptr context_of(llama_model * model, ggml_type cache) {

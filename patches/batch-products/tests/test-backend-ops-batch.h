@@ -397,6 +397,11 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
     cases.emplace_back(new test_batch_products("merged", GGML_TYPE_Q8_0, 832, 17088, 21));
     cases.emplace_back(new test_batch_products("qkv", GGML_TYPE_Q4_K, 768, 11500, 301));
 
+    // round the rings with chunks whose copies are cut at varying places
+    for (const int64_t n_tokens : { 19, 37, 43, 53, 61 }) {
+        cases.emplace_back(new test_batch_products("beyond half", GGML_TYPE_Q4_0, 4672, 9004, n_tokens));
+    }
+
     for (const int64_t n_tokens : { 7, 29, 131 }) {
         // upstream's CUDA kernels cannot skip an expert
         if (getenv("GGML_CUDA_BATCH") && atoi(getenv("GGML_CUDA_BATCH")) == 1) {

@@ -267,7 +267,7 @@ static bool batch_sums_overlap(const batch_sum & written, const batch_sum & othe
 }
 
 void batch_chain::write_soon(join & j, const batch_sum & sum) {
-    if (j.routes.groups || ggml_nrows(sum.result) >= BATCH_JOIN_MANY || getenv("T_APART")) {
+    if (j.routes.groups || ggml_nrows(sum.result) >= BATCH_JOIN_MANY) {
         return write(j, sum.result);
     }
     const auto clashes = [&](const std::pair<join, batch_sum> & other) {

@@ -119,9 +119,8 @@ const batch_kernel & batch_choice::kernel(const ggml_tensor * node) const {
 
     // Tokens are spread evenly over the fewest groups. Most experts should fit in one, although some get more.
     // But the smallest groups are so much faster that some experts may well take two.
-    const double each = double(ggml_nrows(node)) / node->src[0]->ne[2];
-    const double spare =
-        100 * each <= (getenv("T_FULL") ? atoi(getenv("T_FULL")) : 80) * all[0].places ? 0 : 4 * sqrt(each);
+    const double each   = double(ggml_nrows(node)) / node->src[0]->ne[2];
+    const double spare  = each <= 0.75 * all[0].places ? 0 : 4 * sqrt(each);
     const double wanted = node->src[2] ? each + spare : each / ceil(each / all.back().places);
 
     return *std::find_if(all.begin(), all.end() - 1, [&](const batch_kernel & k) { return k.places >= wanted; });

@@ -93,13 +93,9 @@ constexpr int BATCH_JOIN_SMALL_BLOCKS = 5;
 constexpr int BATCH_JOIN_SMALL_BLOCKS = 4;  // Turing has no room for more, and would warn
 #endif  // AMPERE_MMA_AVAILABLE
 
-struct batch_join_knobs : batch_join_args {
-    bool prefetch;
-};
-
 template <int n, bool gated>
 static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? BATCH_JOIN_SMALL_BLOCKS : 4)
-    batch_join(const GGML_CUDA_GRID_CONSTANT batch_join_knobs args) {
+    batch_join(const GGML_CUDA_GRID_CONSTANT batch_join_args args) {
 #ifdef AMPERE_MMA_AVAILABLE
     __shared__ float of_warp[BATCH_JOIN_THREADS / WARP_SIZE];
 
@@ -112,7 +108,7 @@ static __global__ void __launch_bounds__(BATCH_JOIN_THREADS, n == 1 ? BATCH_JOIN
     ggml_cuda_pdl_lc();
 
     // Later the gain would have to queue behind the next product's weights.
-    if (!gated && args.gain && start < args.width && args.prefetch) {
+    if (!gated && args.gain && start < args.width) {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(args.gain + start));
     }
     ggml_cuda_pdl_sync();
@@ -266,10 +262,7 @@ int batch_join_pieces(const int width, const int vectors) {
 
 template <int n, bool gated>
 static void batch_launch_join_as(ggml_backend_cuda_context & ctx, const batch_join_args & args, const dim3 blocks) {
-    batch_join_knobs knobs;  // EXPERIMENT
-    static_cast<batch_join_args &>(knobs) = args;
-    knobs.prefetch                        = !getenv("T_GAIN") || atoi(getenv("T_GAIN"));
-    ggml_cuda_launch_early<batch_join<n, gated>>(ctx, blocks, BATCH_JOIN_THREADS, 0, true, knobs);
+    ggml_cuda_launch_early<batch_join<n, gated>>(ctx, blocks, BATCH_JOIN_THREADS, 0, true, args);
 }
 
 void batch_launch_join(ggml_backend_cuda_context & ctx, const batch_join_args & args, const int vectors) {

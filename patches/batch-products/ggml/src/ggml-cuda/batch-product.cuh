@@ -55,10 +55,9 @@ static __device__ __forceinline__ void batch_work(const batch_product_args & arg
     batch_weight_ring<shape, decoder> weights{ args, shared, warp, at };
     batch_input_ring<shape, decoder>  input{ args, shared, warp, at };
 
-    weights.start([&] {
-        ggml_cuda_pdl_sync();
-        input.start();
-    });
+    weights.start();
+    ggml_cuda_pdl_sync();
+    input.start();
 
     while (at.left > 0) {
         const int  tile   = at.tile;
@@ -119,8 +118,10 @@ static void batch_launch_product(ggml_backend_cuda_context & ctx, const batch_pr
                                                        shape::template rings<batch_decoder<type>>::bytes, true, args);
 }
 
-template <ggml_type type, typename shape>
+template <ggml_type type, int places, bool hopper>
 static constexpr batch_kernel batch_describe() {
+    using shape = batch_shape<places, hopper, batch_decoder<type>::bytes>;
+
     return { shape::places, shape::tile_rows, batch_decoder<type>::align, batch_launch_product<type, shape> };
 }
 
@@ -130,7 +131,7 @@ static const std::vector<batch_kernel> & batch_kernels(const ggml_type type) {
 
 #define BATCH_CASE(T)                                                                                                  \
     if (type == T) {                                                                                                   \
-        static const std::vector<batch_kernel> kernels = { batch_describe<T, batch_shape<places, hopper>>()... };      \
+        static const std::vector<batch_kernel> kernels = { batch_describe<T, places, hopper>()... };                   \
         return kernels;                                                                                                \
     }
     BATCH_TYPES(BATCH_CASE)

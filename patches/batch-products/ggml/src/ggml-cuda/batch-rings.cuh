@@ -10,8 +10,9 @@
 #include "batch-ptx.cuh"
 #include "batch-table-types.cuh"
 
-// How a kernel is laid out. The portable ones fit the 99 KiB that every card from Ampere on has.
-template <int places_, bool hopper>
+// How a kernel is laid out, if a row has so many bytes in a unit. The portable ones fit the 99 KiB that every card from
+// Ampere on has.
+template <int places_, bool hopper, int unit_bytes>
 struct batch_shape {
     static constexpr int  places    = places_;
     static constexpr int  warps     = hopper ? 16 : 8;
@@ -21,16 +22,17 @@ struct batch_shape {
     static constexpr bool wgmma     = hopper && places > 16;
 
     // With few places the launches are short, and a join must fit beside the product for the two to overlap.
-    static constexpr int registers = !hopper || places > 48 ? 128 : places > 16 ? 96 : 80;
+    static constexpr int registers = !hopper || places > 40 ? 128 : places > 16 ? 96 : 80;
 
-    // That join needs a little shared memory, and its loads queue behind the weights that are asked for before it ends.
-    static constexpr int shared_bytes       = 1024 * (!hopper ? 99 : places > 48 ? 227 : 223);
-    static constexpr int early_weight_slots = places > 64 ? 4 : places > 48 ? 3 : 2;
-    static constexpr int most_weight_slots  = hopper ? 4 : early_weight_slots;
+    // A deeper ring would delay that join's loads, and gains only in a prompt.
+    static constexpr int most_weight_slots = places > 64 ? 4 : !hopper && places > 48 ? 3 : 2;
+
+    // The tensor cores drain after each chunk, so it is a whole unit for as many places as the weights leave room for.
+    static constexpr int most_whole = !hopper ? 16 : unit_bytes > BATCH_COLUMNS ? 32 : 64;
 
     static constexpr int slab_bytes  = 2 * BATCH_SLAB_COLUMNS * places;
     static constexpr int unit_slabs  = BATCH_COLUMNS / BATCH_SLAB_COLUMNS;
-    static constexpr int chunk_slabs = places <= (hopper ? 32 : 16) ? 4 : places <= (hopper ? 64 : 32) ? 2 : 1;
+    static constexpr int chunk_slabs = places <= most_whole ? 4 : places <= (hopper ? 64 : 32) ? 2 : 1;
     static constexpr int chunk_bytes = chunk_slabs * slab_bytes;
     static constexpr int unit_chunks = unit_slabs / chunk_slabs;
 
@@ -41,11 +43,10 @@ struct batch_shape {
         static constexpr int pitch      = 16 * (pieces | 1);
         static constexpr int slot_bytes = 16 * pitch;
 
-        static constexpr int room         = shared_bytes - 128 - decoder::table_bytes;
+        static constexpr int room         = 1024 * (hopper ? 227 : 99) - 128 - decoder::table_bytes;
         static constexpr int input_wanted = (unit_chunks == 4 ? 5 : 4) * chunk_bytes;
         static constexpr int weight_slots =
             std::clamp((room - input_wanted) / (warps * slot_bytes), 2, most_weight_slots);
-        static constexpr int early_slots = std::min(weight_slots, early_weight_slots);
         static constexpr int input_slots =
             std::min(unit_chunks > 1 ? 6 : 4, (room - weight_slots * warps * slot_bytes) / chunk_bytes);
 
@@ -192,16 +193,11 @@ struct batch_weight_ring {
         slot = slot + 1 < layout::weight_slots ? slot + 1 : 0;
     }
 
-    // Fills the ring, and waits for the kernels ahead meanwhile.
-    template <typename function>
-    __device__ void start(const function & wait_for_kernels) {
+    __device__ void start() {
         enter_tile();
 #pragma unroll 1
-        for (int i = 1; i <= layout::weight_slots; ++i) {
+        for (int i = 0; i < layout::weight_slots; ++i) {
             refill();
-            if (i == layout::early_slots) {
-                wait_for_kernels();
-            }
         }
     }
 
