@@ -65,7 +65,9 @@ def test_latent_attention_takes_streams_while_that_pays_but_no_long_draft(launch
     streams, *others = launches(shrunk("glm47-flash"), "f16", "1@0123456", "1@012345678", "5@0", APART="1")
     assert "heads latent heads" in streams and not re.search("FLASH_ATTN_EXT|stale", streams)
     assert len(others) == 2
-    assert all("ROPE CONCAT SET_ROWS" in step and not re.search("latent|heads|stale", step) for step in others)
+    assert all(
+        "ROPE CONCAT SET_ROWS" in step and not re.search("latent|heads|stale", step) for step in others
+    )
 
 
 def test_a_verification_is_fused_like_one_token(launches, shrunk):
