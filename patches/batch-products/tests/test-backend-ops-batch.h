@@ -401,6 +401,10 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
     for (const int64_t n_tokens : { 19, 37, 43, 53, 61 }) {
         cases.emplace_back(new test_batch_products("beyond half", GGML_TYPE_Q4_0, 4672, 9004, n_tokens));
     }
+    // here the input's ring has only three slots
+    for (const int64_t n_tokens : { 53, 61 }) {
+        cases.emplace_back(new test_batch_products("beyond half", GGML_TYPE_Q6_K, 4608, 9004, n_tokens));
+    }
 
     for (const int64_t n_tokens : { 7, 29, 131 }) {
         // upstream's CUDA kernels cannot skip an expert

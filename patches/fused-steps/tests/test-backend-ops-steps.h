@@ -384,6 +384,8 @@ static void add_step_attention_cases(std::vector<std::unique_ptr<test_case>> & c
     cases.emplace_back(new test_step_attention("neox yarn sinks window", GGML_TYPE_F16, GGML_TYPE_F16,  64, 36, 4, 300, 67));
     cases.emplace_back(new test_step_attention("neox norm",              GGML_TYPE_F16, GGML_TYPE_F16, 128, 44, 4, 500, 43));
     cases.emplace_back(new test_step_attention("mrope norm gate rows",   GGML_TYPE_F16, GGML_TYPE_F16, 256, 24, 2, 250, 43));
+    // and with heads for which they stay wide
+    cases.emplace_back(new test_step_attention("neox norm softcap",      GGML_TYPE_F16, GGML_TYPE_F16, 512, 32, 1, 250, 43));
 
     cases.emplace_back(new test_step_attention("neox norm", GGML_TYPE_F16, GGML_TYPE_F16, 128, 8, 2, 9000, 1, 4));
 
