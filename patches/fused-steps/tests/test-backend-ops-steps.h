@@ -421,6 +421,11 @@ struct test_step_experts : public test_step {
 
         const bool sigmoid = pattern == "sigmoid" || pattern == "sigmoid-bias"; // the second as in GLM
 
+        // A graph whose first product has many tokens is taken for a prompt. It would get no steps, and a router in TF32.
+        if (n_tokens > 4) {
+            check(product(ctx, GGML_TYPE_F32, uniform(ctx, GGML_TYPE_F32, {64, 1}), 32));
+        }
+
         ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, n_tokens}));
         ggml_tensor * logits = product(ctx, GGML_TYPE_F32, x, n_experts);
         ggml_tensor * scores = biases ? bias(ctx, logits) : sigmoid ? ggml_sigmoid(ctx, logits) :
