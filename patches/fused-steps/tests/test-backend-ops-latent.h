@@ -99,6 +99,8 @@ struct test_step_heads : public test_step_sized {
     std::string op_desc(ggml_tensor *) override { return "STEP_LATENT"; }
 
     ggml_tensor * build_step(ggml_context * ctx) override {
+        begin_as_step(ctx, 3 * n_tokens);
+
         return ggml_mul_mat(ctx, matrix(ctx, type, { ncols, nrows, 3 }),
                             uniform(ctx, GGML_TYPE_F32, { ncols, n_tokens, 3 }));
     }

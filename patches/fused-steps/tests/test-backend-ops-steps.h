@@ -112,6 +112,13 @@ struct test_step : public test_case {
         return ggml_mul_mat(ctx, matrix(ctx, type, {x->ne[0], nrows}), x);
     }
 
+    // A graph whose first product has many vectors is taken for a prompt, and would be left to other kernels.
+    void begin_as_step(ggml_context * ctx, int64_t n_vectors) {
+        if (n_vectors > 4) {
+            check(product(ctx, GGML_TYPE_F32, uniform(ctx, GGML_TYPE_F32, {64, 1}), 32));
+        }
+    }
+
     static ggml_tensor * glu(ggml_context * ctx, ggml_glu_op op, ggml_tensor * gate, ggml_tensor * up) {
         return op == GGML_GLU_OP_SWIGLU_OAI ? ggml_swiglu_oai(ctx, gate, up, 1.702f, 7.0f) : ggml_glu_split(ctx, gate, up, op);
     }
@@ -140,6 +147,8 @@ struct test_step_products : public test_step_sized {
     std::string op_desc(ggml_tensor *) override { return "STEP_PRODUCTS"; }
 
     ggml_tensor * build_step(ggml_context * ctx) override {
+        begin_as_step(ctx, n_tokens);
+
         ggml_tensor * x = uniform(ctx, GGML_TYPE_F32, {ncols, n_tokens}, -3.0f, 3.0f);
 
         if (pattern == "residual") {
@@ -421,10 +430,7 @@ struct test_step_experts : public test_step {
 
         const bool sigmoid = pattern == "sigmoid" || pattern == "sigmoid-bias"; // the second as in GLM
 
-        // A graph whose first product has many tokens is taken for a prompt. It would get no steps, and a router in TF32.
-        if (n_tokens > 4) {
-            check(product(ctx, GGML_TYPE_F32, uniform(ctx, GGML_TYPE_F32, {64, 1}), 32));
-        }
+        begin_as_step(ctx, n_tokens);
 
         ggml_tensor * x      = norm(ctx, uniform(ctx, GGML_TYPE_F32, {n_embd, n_tokens}));
         ggml_tensor * logits = product(ctx, GGML_TYPE_F32, x, n_experts);
