@@ -1,7 +1,7 @@
 format: 1
 description: The fork against stock's best flags with up to 32 streams, each of which sends 256 tokens and gets 200.
 model: [synth:qwen3-8b, synth:qwen36-27b, synth:qwen36-35b-a3b, synth:gpt-oss-20b]
-concurrency: [1, 2, 8, 32]
+concurrency: [1, 2, 4, 8, 16, 32]
 depth: 256
 generate: 200
 prompt: 0
