@@ -28,7 +28,7 @@ variables:              # what the patches read; docs/fork.md explains each
   GGML_CUDA_FA_DRAFT: {kind: switch, default: 1}
   GGML_CUDA_STREAM: {kind: switch, default: 1, values: [0]}
   GGML_CUDA_DELTA_NET: {kind: switch, default: 1}
-  GGML_CUDA_FOLD_SNAPSHOTS: {kind: switch, default: 1}
+  GGML_CUDA_FOLD_SNAPSHOTS: {kind: switch, default: 1, values: [0]}
   GGML_CUDA_STREAM_PORTABLE: {kind: switch, default: 0}
   GGML_CUDA_STREAM_SMS: {kind: count}
   GGML_CUDA_STREAM_KIB: {kind: count}
