@@ -75,8 +75,10 @@ def test_the_last_word_of_the_log_on_each_path_counts():
         ("a draft model works between the steps", "--spec-type none"),
         ("not all layers are on one GPU", "one GPU"),
         ("no product so far had a type, a shape", "Q4_K_M"),
-        ("a recurrent state cannot take two drafts back", "No flag"),
-        ("a sliding window could evict what a rejected draft", "No flag"),
+        ("a recurrent state needs device-checkpoints", "that on first"),
+        ("it needs fused-delta-net, and each state on one GPU", "one GPU"),
+        ("too little of the GPU's memory is free", "smaller -c"),
+        ("a checkpoint holds more than a recurrent state", "No flag"),
         ("the GPU reads its inputs in host memory", "No flag"),
     ],
 )
