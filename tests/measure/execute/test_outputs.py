@@ -11,8 +11,8 @@ def checked(folder):
     return started, sorted(output.cell for output in folder.read().outputs.values())
 
 
-def test_cells_that_differ_only_in_their_load_share_a_check(faulty_run):
-    folder = faulty_run(env={"MS": [1, 2]}, concurrency=[1, 2], check_output="yes")
+def test_cells_that_differ_only_in_their_length_share_a_check(faulty_run):
+    folder = faulty_run(env={"MS": [1, 2]}, generate=[8, 16], check_output="yes")
     assert checked(folder) == (["c1", "c2"], ["c1", "c2", "c3", "c4"])
 
 

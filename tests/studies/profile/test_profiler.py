@@ -27,7 +27,7 @@ def profiled(faulty_run, monkeypatch):
                 lines = ["n 0 earlier", "n 1 reading", "n 2 decoding"]
                 lines += [f"k {start * 10**6} {end * 10**6} {name}" for start, end, name in kernels]
                 file.write_text("\n".join([*lines, f"end {dropped if job.settings.generate == 2 else 0}"]))
-                asked.append((job.settings.depth, job.settings.concurrency))
+                asked.append((job.settings.depth, job.settings.turns))
                 yield file, sample.with_metrics(times)
 
         asked, folder = [], faulty_run(**keys)
@@ -40,7 +40,7 @@ def profiled(faulty_run, monkeypatch):
 
 
 def test_the_prompt_is_traced_without_what_comes_before_and_after(profiled):
-    summary, asked = profiled(prompt=200, concurrency=2)
+    summary, asked = profiled(prompt=200, turns=2)
     assert asked == [(0, 2), (0, 2), (200, 1)]
     prompt = json.loads(pages.render(summary, "json"))["cells"][0]["profile"]["prompt"]
     assert [(kernel["name"], kernel["ms_per_token"]) for kernel in prompt["kernels"]] == [("reading", 0.25)]
