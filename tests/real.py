@@ -37,9 +37,13 @@ def tiny_model():
 
 @pytest.fixture(scope="session")
 def real_model():
-    if catalog.locate(REAL_WEIGHTS).header is None and not importlib.util.find_spec("transformers"):
+    return real_weights(REAL_WEIGHTS)
+
+
+def real_weights(name):
+    if catalog.locate(name).header is None and not importlib.util.find_spec("transformers"):
         pytest.skip("real weights need the `convert` extra")
-    return catalog.obtain(REAL_WEIGHTS, Fork.load(ROOT)).path
+    return catalog.obtain(name, Fork.load(ROOT)).path
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,9 @@ import time
 import httpx
 import pytest
 
-from forkctl.fork import Fork
-from forkctl.models import catalog
 from tests.patches import drafting_models
 from tests.patches.serving import DRAFTS, Talk, accepted, chat_prompt, fast_paths, text_of
-from tests.real import REAL_WEIGHTS, ROOT, serve
+from tests.real import REAL_WEIGHTS, real_weights, serve
 
 pytestmark = pytest.mark.slow
 
@@ -107,7 +105,7 @@ def test_the_answers_are_the_same_down_to_the_probabilities(compared, drafter, a
 def real_pair(real_model):
     if not REAL_WEIGHTS.startswith("hf:"):
         pytest.skip("TEST_REAL_WEIGHTS names no larger model to draft for")
-    target = catalog.obtain("hf:HuggingFaceTB/SmolLM2-360M-Instruct", Fork.load(ROOT)).path
+    target = real_weights("hf:HuggingFaceTB/SmolLM2-360M-Instruct")
     return target, "--spec-type", "draft-simple", "--spec-draft-model", real_model
 
 
