@@ -11,7 +11,7 @@ struct test_step_cache {
     std::vector<int32_t>     pos; // for four axes, one after the other
     std::vector<int64_t>     cells;
 
-    test_step_cache(int64_t length, int64_t n_seqs, int64_t n_queries, int64_t n_kv, bool window, bool shared) {
+    test_step_cache(int64_t length, int64_t n_seqs, int64_t n_queries, int64_t n_kv, bool window, bool shared, bool alike = false) {
         const int64_t n_tokens = n_seqs*n_queries;
 
         mask.assign(n_kv*n_tokens, ggml_fp32_to_fp16(-INFINITY));
@@ -19,7 +19,7 @@ struct test_step_cache {
         pos.resize(4*n_tokens);
         cells.resize(n_tokens);
 
-        for (int64_t s = 0, before = length; s < n_seqs; ++s, before /= 3) {
+        for (int64_t s = 0, before = length; s < n_seqs; ++s, before = alike ? before - 7 : before/3) {
             for (int64_t q = 0; q < n_queries; ++q) {
                 const int64_t token = s*n_queries + q;
                 for (int64_t col = window ? before/2 : 0; col <= before + q; ++col) {
@@ -244,7 +244,7 @@ struct test_step_attention : public test_step {
     const int64_t     head;
     const int64_t     n_head;
     const int64_t     n_head_kv;
-    const int64_t     length; // of the first sequence, and each further one has a third of the one before
+    const int64_t     length; // of the first sequence, and each further one has a third of the one before, or nearly as many if alike
     const int64_t     n_seqs;
     const int64_t     n_queries;
 
@@ -266,7 +266,7 @@ struct test_step_attention : public test_step {
         const int64_t n_tokens = n_seqs*n_queries;
         const int64_t n_kv     = GGML_PAD(length + n_queries, 256) + 256;
 
-        const test_step_cache places(length, n_seqs, n_queries, n_kv, has("window"), has("rows"));
+        const test_step_cache places(length, n_seqs, n_queries, n_kv, has("window"), has("rows"), has("alike"));
 
         ggml_tensor * t_mask  = exact(ctx, GGML_TYPE_F16, {n_kv, n_queries, 1, n_seqs}, places.mask);
         ggml_tensor * t_rows  = exact(ctx, GGML_TYPE_I32, {n_kv, n_seqs}, places.rows);
@@ -316,6 +316,8 @@ struct test_step_attention : public test_step {
                 cache->nb[1], ggml_row_size(type, head), (has("rows") ? n_seqs : 1)*n_kv*cache->nb[1], 0);
         };
 
+        const std::vector<int32_t> new_rows(places.cells.begin(), places.cells.end());
+
         // two layers share the mask
         ggml_tensor * out = nullptr;
         for (int layer = 0; layer < 2; ++layer) {
@@ -337,7 +339,7 @@ struct test_step_attention : public test_step {
 
             out = has("rows") ? ggml_flash_attn_ext_rows(ctx, q, k, v, t_mask, t_rows, scale, 0.0f, softcap) :
                                 ggml_flash_attn_ext     (ctx, q, k, v, t_mask,         scale, 0.0f, softcap);
-            ggml_flash_attn_ext_add_sinks(out, has("sinks") ? uniform(ctx, GGML_TYPE_F32, {n_head}, 0.0f, 5.0f) : nullptr);
+            ggml_flash_attn_ext_add_sinks(out, has("sinks") ? uniform(ctx, GGML_TYPE_F32, {n_head}, 0.0f, has("alike") ? 10.0f : 5.0f) : nullptr);
             ggml_prec_set_acc(out, GGML_PREC_F32);
             ggml_fattn_set_long_tail(out, true);
 
@@ -348,6 +350,14 @@ struct test_step_attention : public test_step {
             }
             if (layer == 0) {
                 check(out);
+            }
+            if (has("first")) { // by itself, since the results of short sequences are far larger
+                check(ggml_cont(ctx, ggml_view_1d(ctx, out, head*n_head, 0)));
+            }
+            if (has("alike")) { // the new rows, which would be lost in so large a cache
+                for (ggml_tensor * view : {k, v}) {
+                    check(ggml_get_rows(ctx, view->view_src, exact(ctx, GGML_TYPE_I32, {n_tokens}, new_rows)));
+                }
             }
         }
         return out;
@@ -395,6 +405,15 @@ static void add_step_attention_cases(std::vector<std::unique_ptr<test_case>> & c
     cases.emplace_back(new test_step_attention("mrope norm gate rows",   GGML_TYPE_F16, GGML_TYPE_F16, 256, 24, 2, 250, 43));
     // and with heads for which they stay wide
     cases.emplace_back(new test_step_attention("neox norm softcap",      GGML_TYPE_F16, GGML_TYPE_F16, 512, 32, 1, 250, 43));
+
+    // a few more sequences than half the blocks that run at once, so a block takes parts of two
+    cases.emplace_back(new test_step_attention("alike neox norm",            GGML_TYPE_F16,  GGML_TYPE_F16,  128, 64, 1, 1500, 19));
+    cases.emplace_back(new test_step_attention("alike neox norm rows",       GGML_TYPE_F16,  GGML_TYPE_F16,  128, 61, 1, 1500, 37));
+    cases.emplace_back(new test_step_attention("alike neox sinks window",    GGML_TYPE_F16,  GGML_TYPE_F16,   64, 64, 1, 2900, 27));
+    cases.emplace_back(new test_step_attention("alike mrope norm gate rows", GGML_TYPE_F16,  GGML_TYPE_F16,  256, 32, 1, 1300, 19));
+    cases.emplace_back(new test_step_attention("alike neox hadamard",        GGML_TYPE_Q8_0, GGML_TYPE_Q8_0, 128, 64, 1, 1500, 27));
+    // and one takes several short ones whole
+    cases.emplace_back(new test_step_attention("first neox norm",            GGML_TYPE_F16,  GGML_TYPE_F16,  128, 128, 1, 9000, 13));
 
     cases.emplace_back(new test_step_attention("neox norm", GGML_TYPE_F16, GGML_TYPE_F16, 128, 8, 2, 9000, 1, 4));
 
@@ -511,6 +530,7 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
         cases.emplace_back(new test_step_experts("shared", GGML_TYPE_Q4_0, 512, 256, 259, 8, n_tokens));
     }
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,    192, 192, 281, 10, 27));
+    cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,   2560,  64, 211, 4, 19));
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q6_K,    256, 768, 300, 2, 1));
     cases.emplace_back(new test_step_experts("shared",       GGML_TYPE_Q5_K,    512, 256, 130, 8, 2));
     cases.emplace_back(new test_step_experts("shared",       GGML_TYPE_IQ3_XXS, 512, 256,   9, 3, 1));

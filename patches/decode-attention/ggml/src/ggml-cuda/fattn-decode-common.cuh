@@ -34,7 +34,7 @@ struct fattn_decode_args {
     const float * sinks;
     const float * gate;
     float *       dst;
-    float *       parts;       // for each block, the unnormalized results of its heads
+    float *       parts;       // for each share, the unnormalized results of its heads
     float2 *      parts_meta;  // and their maxima and sums
 
     float scale;
@@ -44,8 +44,11 @@ struct fattn_decode_args {
     int  n_tokens;
     int  n_head;
     int  gqa_ratio;
-    int  n_slots;   // blocks for a group, to be divided by length
-    int  v_offset;  // bytes of a run of V
+    int  n_slots;     // blocks for a group, to be divided by length
+    int  n_places;    // blocks that run at once
+    int  n_resident;  // of them, for each group
+    int  token_cost;  // in tiles
+    int  v_offset;    // bytes of a run of V
     int  gate_head_stride;
     int  gate_token_stride;
     bool scanned;

@@ -6,7 +6,7 @@
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
 #include "early-launch.cuh"
-#include "fattn-decode-common.cuh"
+#include "fattn-decode-share.cuh"
 #include "fattn-draft.cuh"
 #include "fattn-qkv.cuh"
 
@@ -15,9 +15,8 @@
 // Of the blocks that share a token and its heads, the last to finish combines their parts, in a fixed order.
 // The tokens are numbered consecutively, sequence by sequence. Those of one sequence each read its cache for themselves.
 
-static constexpr int FATTN_DECODE_HEADS    = 8; // Q heads per block
-static constexpr int FATTN_DECODE_NWARPS   = 4; // or half as many, if the tokens' blocks would not all run at once
-static constexpr int FATTN_DECODE_SM_WARPS = 8; // that an SM has registers for
+static constexpr int FATTN_DECODE_HEADS  = 8; // Q heads per block
+static constexpr int FATTN_DECODE_NWARPS = 4; // or half as many, if the tokens' blocks would not all run at once
 
 // Larger heads leave no room in L2 for a tile ahead, or in shared memory for narrow blocks.
 static constexpr int FATTN_DECODE_SMALL_HEAD = 256;
@@ -33,6 +32,11 @@ static constexpr int FATTN_DECODE_DRAFT_HEADS = 256;
 
 // Heads of 256 in F16 make this kernel read K twice. Beyond this length, that costs more than two more launches.
 static constexpr int FATTN_DECODE_SINGLE_COLUMNS = 16384;
+
+// The warps that an SM has registers for.
+static constexpr int fattn_decode_sm_warps(const int D, const bool quantized) {
+    return D <= (quantized ? 128 : 64) ? 12 : 8;
+}
 
 // grid: tokens
 static __global__ void flash_attn_decode_scan(const fattn_decode_scan_args a) {
@@ -80,44 +84,6 @@ static __global__ void flash_attn_decode_scan(const fattn_decode_scan_args a) {
 }
 
 #ifdef AMPERE_MMA_AVAILABLE
-struct fattn_decode_share {
-    int token; // negative for a block with no work
-    int part;
-    int n_parts;
-    int tile_begin;
-    int tile_end;
-};
-
-// Every warp works out the share of the block for itself.
-static __device__ __forceinline__ fattn_decode_share fattn_decode_find_share(const fattn_decode_args & a, const int n_warps) {
-    const int lane = threadIdx.x;
-
-    const auto tiles_of = [&](const int s) { return s < a.n_tokens ? __ldcg(a.scan.tiles + s) : make_int2(0, 0); };
-
-    int2 tiles = tiles_of(lane);
-    int  total = tiles.y - tiles.x;
-    for (int s = lane + WARP_SIZE; s < a.n_tokens; s += WARP_SIZE) {
-        total += tiles_of(s).y - tiles_of(s).x;
-    }
-    total = __reduce_add_sync(0xFFFFFFFF, total);
-
-    const int per_part = max(n_warps, (total + a.n_slots - 1) / a.n_slots);
-
-    int slot = blockIdx.y;
-    for (int s0 = 0; s0 < a.n_tokens; s0 += WARP_SIZE, tiles = tiles_of(s0 + lane)) {
-        const int length  = tiles.y - tiles.x;
-        const int n_parts = s0 + lane >= a.n_tokens ? 0 : max(1, min((length + per_part - 1) / per_part, int(sqrtf(a.parts_factor*length))));
-        const int end     = warp_prefix_inclusive_sum(n_parts);
-
-        if (const uint32_t later = __ballot_sync(0xFFFFFFFF, slot < end)) {
-            const auto pick = [&](const int value) { return __shfl_sync(0xFFFFFFFF, value, __ffs(later) - 1); };
-            return {pick(s0 + lane), pick(slot - end + n_parts), pick(n_parts), pick(tiles.x), pick(tiles.y)};
-        }
-        slot -= __shfl_sync(0xFFFFFFFF, end, WARP_SIZE - 1);
-    }
-    return {-1, 0, 0, 0, 0};
-}
-
 // The last block of a token and group adds up the parts. They start at parts and meta, a row of the grid apart.
 // BATCH loads are in flight.
 template <int DV, int BATCH, int NWARPS>
@@ -174,11 +140,9 @@ union fattn_decode_shared {
     float4 VKQ[NWARPS][FATTN_DECODE_HEADS][DV/4 + 1];
 };
 
-// grid: groups, which are K/V heads times runs of their Q heads times runs of DV dimensions of V; slots
-template <int D, int DV, bool quantized, int NWARPS>
-__launch_bounds__(NWARPS*WARP_SIZE, FATTN_DECODE_SM_WARPS/NWARPS)
-static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn_decode_args a) {
 #ifdef AMPERE_MMA_AVAILABLE
+template <int D, int DV, bool quantized, int NWARPS>
+static __device__ __forceinline__ void fattn_decode_attend(const fattn_decode_args & a, const fattn_decode_share & share) {
     constexpr int TILE    = FATTN_DECODE_TILE;
     constexpr int HEADS   = FATTN_DECODE_HEADS;
     constexpr int THREADS = NWARPS*WARP_SIZE;
@@ -195,17 +159,6 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
     __shared__ float  new_KQ[HEADS];
     __shared__ float  new_bias;
     __shared__ bool   is_last;
-
-    // the launches that follow may rely on the scan
-    if (!a.scanned) {
-        ggml_cuda_pdl_sync();
-    }
-    ggml_cuda_pdl_lc();
-
-    const fattn_decode_share share = fattn_decode_find_share(a, NWARPS);
-    if (share.token < 0) {
-        return;
-    }
 
     const int lane   = threadIdx.x;
     const int warp   = threadIdx.y;
@@ -240,9 +193,9 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
         const bool inside = tile < share.tile_end && col < a.scan.n_kv;
         return {inside ? __ldcg(mask + col) : half(-INFINITY), inside && rows ? __ldcg(rows + col) : col};
     };
-    const int tile_step = share.n_parts*NWARPS;
+    const int tile_step = share.tile_step;
 
-    int    tile_next = share.tile_begin + share.part*NWARPS + warp;
+    int    tile_next = share.tile_begin + warp;
     column next      = column_of(tile_next);
     column after     = column_of(tile_next + tile_step);
 
@@ -318,8 +271,8 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
         return false;
     };
 
-    const int block = blockIdx.y*gridDim.x + blockIdx.x;
-    float *   dst   = a.dst + (int64_t(share.token)*a.n_head + head0)*D + v_run*DV;
+    const int slot = share.slot*gridDim.x + blockIdx.x;
+    float *   dst  = a.dst + (int64_t(share.token)*a.n_head + head0)*D + v_run*DV;
 
     const bool    hadamard = quantized && a.hadamard;
     const float * gate     = a.gate ? a.gate + share.token*a.gate_token_stride + head0*a.gate_head_stride + v_run*DV : nullptr;
@@ -522,8 +475,8 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
         }
 
         if (share.n_parts > 1) {
-            ((float4 *) a.parts)[block*HEADS*(DV/4) + item] = sum;
-            a.parts_meta[block*HEADS + head]                = make_float2(top, total);
+            ((float4 *) a.parts)[slot*HEADS*(DV/4) + item] = sum;
+            a.parts_meta[slot*HEADS + head]                = make_float2(top, total);
         } else {
             ((float4 *) (dst + head*D))[i] = fattn_decode_finish(sum, total, hadamard, fattn_decode_gates(gate, head*a.gate_head_stride + 4*i));
         }
@@ -544,12 +497,38 @@ static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn
     __syncthreads();
 
     if (is_last) {
-        const int first = (block - share.part*gridDim.x)*HEADS;
+        const int first = (slot - share.part*gridDim.x)*HEADS;
         if (share.n_parts <= 8) {
             fattn_decode_combine<DV,  8, NWARPS>(a.parts + first*DV, a.parts_meta + first, share.n_parts, n_heads, dst, D, hadamard, gate, a.gate_head_stride);
         } else {
             fattn_decode_combine<DV, 16, NWARPS>(a.parts + first*DV, a.parts_meta + first, share.n_parts, n_heads, dst, D, hadamard, gate, a.gate_head_stride);
         }
+    }
+}
+#endif // AMPERE_MMA_AVAILABLE
+
+// grid: groups, which are K/V heads times runs of their Q heads times runs of DV dimensions of V; their blocks
+// The loop over shares costs registers and time, so it is only for several tokens.
+template <int D, int DV, bool quantized, int NWARPS, bool several>
+__launch_bounds__(NWARPS*WARP_SIZE, fattn_decode_sm_warps(D, quantized)/NWARPS)
+static __global__ void flash_attn_ext_decode(const GGML_CUDA_GRID_CONSTANT fattn_decode_args a) {
+#ifdef AMPERE_MMA_AVAILABLE
+    // the launches that follow may rely on the scan
+    if (!a.scanned) {
+        ggml_cuda_pdl_sync();
+    }
+    ggml_cuda_pdl_lc();
+
+#pragma unroll 1
+    for (int from = 0; ; __syncthreads()) {
+        const fattn_decode_share share = fattn_decode_find_share<several>(a, NWARPS, from);
+        if (share.token >= 0) {
+            fattn_decode_attend<D, DV, quantized, NWARPS>(a, share);
+        }
+        if (!several || !share.more) {
+            break;
+        }
+        from = share.token + 1;
     }
 #else
     GGML_UNUSED(a);
@@ -582,22 +561,25 @@ static bool fattn_decode_is_f16(const fattn_decode_args & a) {
     return a.format_k.type == GGML_TYPE_F16 && a.format_v.type == GGML_TYPE_F16;
 }
 
-template <int D, bool quantized, int NWARPS>
+template <int D, bool quantized, int NWARPS, bool several>
 static void fattn_decode_launch_as(ggml_backend_cuda_context & ctx, const dim3 grid, const fattn_decode_args & a) {
     constexpr int DV = fattn_decode_dv(D, quantized);
 
     const size_t tiles = quantized ? NWARPS*FATTN_DECODE_TILE*(a.format_k.pitch + a.format_v.pitch) : 0;
-    ggml_cuda_launch_early<flash_attn_ext_decode<D, DV, quantized, NWARPS>>(
+    ggml_cuda_launch_early<flash_attn_ext_decode<D, DV, quantized, NWARPS, several>>(
         ctx, grid, dim3(WARP_SIZE, NWARPS), std::max(tiles, sizeof(fattn_decode_shared<D, DV, NWARPS>)), true, a);
 }
 
 template <int D>
 static void fattn_decode_launch(ggml_backend_cuda_context & ctx, const dim3 grid, const int n_warps, const fattn_decode_args & a) {
-    constexpr int NARROW = D <= FATTN_DECODE_SMALL_HEAD ? FATTN_DECODE_NWARPS/2 : FATTN_DECODE_NWARPS;
+    constexpr int WIDE   = FATTN_DECODE_NWARPS;
+    constexpr int NARROW = D <= FATTN_DECODE_SMALL_HEAD ? WIDE/2 : WIDE;
 
-    const auto launch = !fattn_decode_is_f16(a)        ? fattn_decode_launch_as<D, true,  FATTN_DECODE_NWARPS> :
-                        n_warps == FATTN_DECODE_NWARPS ? fattn_decode_launch_as<D, false, FATTN_DECODE_NWARPS> :
-                                                         fattn_decode_launch_as<D, false, NARROW>;
+    const bool several = a.n_tokens > 1;
+
+    const auto launch = !fattn_decode_is_f16(a) ? (several ? fattn_decode_launch_as<D, true,  WIDE, true> : fattn_decode_launch_as<D, true,  WIDE, false>) :
+                        n_warps == WIDE         ? (several ? fattn_decode_launch_as<D, false, WIDE, true> : fattn_decode_launch_as<D, false, WIDE, false>) :
+                                                  fattn_decode_launch_as<D, false, NARROW, true>;
     launch(ctx, grid, a);
 }
 
@@ -697,7 +679,7 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     a.prefetches = card.bulk;
 
     // A few blocks that had to wait for the others would take almost as long again.
-    const int  all_warps = FATTN_DECODE_SM_WARPS*card.nsm;
+    const int  all_warps = fattn_decode_sm_warps(D, !fattn_decode_is_f16(a))*card.nsm;
     const bool crowded   = a.n_tokens*a.scan.n_groups*FATTN_DECODE_NWARPS > all_warps;
     const int  n_warps   = crowded && fattn_decode_is_f16(a) && D <= FATTN_DECODE_SMALL_HEAD ? FATTN_DECODE_NWARPS/2 : FATTN_DECODE_NWARPS;
 
@@ -706,12 +688,17 @@ void ggml_cuda_fattn_decode_step(ggml_backend_cuda_context & ctx, const fattn_de
     const int rounds    = (std::min(a.gqa_ratio, FATTN_DECODE_HEADS)*DV/4 - 1) / (n_warps*WARP_SIZE) + 1; // of fattn_decode_combine
 
     a.n_slots      = std::max(per_group - (a.n_tokens - 1), (per_group + 1)/2);
+    a.n_resident   = per_group;
+    a.n_places     = all_warps/n_warps;
+    a.token_cost   = FATTN_DECODE_TOKEN_COST*n_warps;
     a.parts_factor = 8.0f/rounds;
 
     const dim3 grid(a.scan.n_groups, a.n_slots + a.n_tokens - 1);
 
-    ggml_cuda_pool_alloc<float>  parts     (ctx.pool(), size_t(grid.x)*grid.y*FATTN_DECODE_HEADS*DV);
-    ggml_cuda_pool_alloc<float2> parts_meta(ctx.pool(), size_t(grid.x)*grid.y*FATTN_DECODE_HEADS);
+    const size_t n_parts = size_t(grid.x)*(per_group + a.n_tokens - 1)*FATTN_DECODE_HEADS;
+
+    ggml_cuda_pool_alloc<float>  parts     (ctx.pool(), n_parts*DV);
+    ggml_cuda_pool_alloc<float2> parts_meta(ctx.pool(), n_parts);
     a.parts      = parts.ptr;
     a.parts_meta = parts_meta.ptr;
 
