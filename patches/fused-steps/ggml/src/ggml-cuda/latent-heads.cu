@@ -199,7 +199,7 @@ __launch_bounds__(HEADS_THREADS, 2) static __global__
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(rows + i), "l"(from + i) : "memory");
     }
     if (a.table_size > 0) {
-        mmv_stream_copy_table(a.type, a.table_size);
+        mmv_stream_copy_table(a.type);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();

@@ -62,6 +62,14 @@ static __device__ __forceinline__ void mmv_stream_get(mmv_stream_x & x, const ui
             q[4] = __byte_perm(first, q[4], 0x7362);
         }
     }
+    if (unit::order != mmv_stream_defaults<false>::order) {
+#pragma unroll
+        for (int j = 0; j < 16; j += 2) {
+            const int first = x.q[j];
+            x.q[j + 0] = __byte_perm(first, x.q[j + 1], unit::order & 0xFFFF);
+            x.q[j + 1] = __byte_perm(first, x.q[j + 1], unit::order >> 16);
+        }
+    }
     if (unit::minima) {
         int sums[2] = {};
 #pragma unroll

@@ -7,12 +7,12 @@
 //
 // In the IQ types, a group of 4 or 8 weights is an entry of a table. The threads of a warp ask for entries at random,
 // which shared memory serves far faster than L1 does. So a block copies its type's table to the start of its own.
+// Unpacking takes these types longer than reading does, so an entry is one word, and signs cost few instructions.
 
 extern __shared__ __align__(128) char mmv_stream_shared[];
 
-template <typename T>
-static __device__ __forceinline__ T mmv_stream_entry(const uint32_t index) {
-    return ((const T *) mmv_stream_shared)[index];
+static __device__ __forceinline__ uint32_t mmv_stream_entry(const uint32_t index) {
+    return ((const uint32_t *) mmv_stream_shared)[index];
 }
 
 static __device__ __forceinline__ uint32_t mmv_stream_u16(const char * p) {
@@ -24,30 +24,49 @@ static __device__ __forceinline__ uint32_t mmv_stream_byte(const uint32_t * word
     return __byte_perm(words[i / 4], 0, 0x4440 + i % 4);
 }
 
-// Negates byte i if bit i of the signs is set. No magnitude is 0, so nothing carries into the next byte.
-static __device__ __forceinline__ int mmv_stream_signed(const uint32_t magnitudes, const uint32_t signs) {
-    const uint32_t ones = ((signs & 0xF) * 0x00204081) & 0x01010101;
-    return (magnitudes ^ (ones * 0xFF)) + ones;
+// Eight weights, each the byte of `values` that a nibble selects.
+static __device__ __forceinline__ void mmv_stream_select_group(int * q, const uint64_t values, const uint32_t nibbles) {
+    q[0] = mmv_stream_pick(values, nibbles);
+    q[1] = mmv_stream_pick(values, nibbles >> 16);
 }
 
-static __device__ __forceinline__ void mmv_stream_signed_group(int * q, const uint2 magnitudes, const uint32_t signs) {
-    q[0] = mmv_stream_signed(magnitudes.x, signs);
-    q[1] = mmv_stream_signed(magnitudes.y, signs >> 4);
-}
+// An entry of IQ1 has a nibble for each weight of -1, 0 or 1. They are shifted up or down by an eighth.
+struct mmv_stream_iq1 : mmv_stream_defaults<false> {
+    static constexpr uint32_t order      = 0x73625140;
+    static constexpr int      table_size = sizeof(iq1s_grid_gpu);
+
+    static __device__ uint32_t table(const int i) { return iq1s_grid_gpu[i]; }
+
+    // in eighths
+    static __device__ __forceinline__ void group(int * q, const uint32_t index, const bool down) {
+        mmv_stream_select_group(q, down ? 0x07FFF7 : 0x0901F9, mmv_stream_entry(index));
+    }
+};
+
+// The magnitudes of IQ2 are 0x08, 0x19 and 0x2B, so their high nibbles tell them apart. An entry keeps those, and a
+// sign adds 4. One product spreads the signs over the nibbles, and the weights take the order in which they land.
+template <uint32_t weight_order>
+struct mmv_stream_iq2 : mmv_stream_defaults<false> {
+    static constexpr uint32_t order  = weight_order;
+    static constexpr uint64_t values = 0x00D5E7F8002B1908;
+
+    static __device__ __forceinline__ uint32_t entry_of(const uint64_t magnitudes) {
+        uint32_t entry = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            entry |= (magnitudes >> (8 * ((order >> (4 * i)) & 7) + 4) & 3) << (4 * i);
+        }
+        return entry;
+    }
+};
 
 // Seven signs are stored, and the eighth makes the number of negative weights even.
-static __device__ __forceinline__ uint32_t mmv_stream_eight_signs(const uint32_t bits) {
-    return (bits & 0x7F) | (__popc(bits & 0x7F) << 7);
-}
-
-// Eight weights of -1, 0 or 1, all shifted up or down by an eighth. The bytes are in eighths.
-static __device__ __forceinline__ void mmv_stream_ternary_group(int * q, const uint32_t index, const bool down) {
-    const uint32_t entry  = mmv_stream_entry<uint32_t>(index);  // nibbles of the weight plus 1
-    const uint32_t offset = down ? 0x77777777 : 0x79797979;     // 128 - 8, and the shift
-
-    q[0] = ((entry & 0x0F0F0F0F) * 8 + offset) ^ 0x80808080;
-    q[1] = (((entry >> 4) & 0x0F0F0F0F) * 8 + offset) ^ 0x80808080;
-}
+struct mmv_stream_iq2_even : mmv_stream_iq2<0x75140362> {
+    static __device__ __forceinline__ void group(int * q, const uint32_t index, const uint32_t signs) {
+        const uint32_t spread = signs * 0x00204081 + (__popc(signs) << 30);
+        mmv_stream_select_group(q, values, mmv_stream_entry(index) | (spread & 0x44444444));
+    }
+};
 
 // The scales of a unit, from fields of `bits` bits that each stand for an odd number.
 template <int n, int bits = 4>
@@ -121,11 +140,7 @@ struct mmv_stream_unit<GGML_TYPE_Q3_K> : mmv_stream_defaults<false> {
 };
 
 template <>
-struct mmv_stream_unit<GGML_TYPE_IQ1_S> : mmv_stream_defaults<false> {
-    static constexpr int table_size = sizeof(iq1s_grid_gpu);
-
-    static __device__ const void * table() { return iq1s_grid_gpu; }
-
+struct mmv_stream_unit<GGML_TYPE_IQ1_S> : mmv_stream_iq1 {
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t indices[2];
         mmv_stream_load_b2(indices, p + 2 + 8 * part);
@@ -135,9 +150,8 @@ struct mmv_stream_unit<GGML_TYPE_IQ1_S> : mmv_stream_defaults<false> {
                 mmv_stream_u16(p + 34 + 4 * part + 2 * h);  // 4 x 3 bits of indices, the scale, the shift
 #pragma unroll
             for (int g = 0; g < 4; ++g) {
-                mmv_stream_ternary_group(w.q + 8 * h + 2 * g,
-                                         mmv_stream_byte(indices, 4 * h + g) | ((fields >> (3 * g)) & 7) << 8,
-                                         fields >> 15);
+                group(w.q + 8 * h + 2 * g, mmv_stream_byte(indices, 4 * h + g) | ((fields >> (3 * g)) & 7) << 8,
+                      fields >> 15);
             }
             w.s[h] = mmv_stream_half(mmv_stream_u16(p)) / 8 * (2 * ((fields >> 12) & 7) + 1);
         }
@@ -145,11 +159,8 @@ struct mmv_stream_unit<GGML_TYPE_IQ1_S> : mmv_stream_defaults<false> {
 };
 
 template <>
-struct mmv_stream_unit<GGML_TYPE_IQ1_M> : mmv_stream_defaults<false> {
+struct mmv_stream_unit<GGML_TYPE_IQ1_M> : mmv_stream_iq1 {
     static constexpr bool four_scales = true;
-    static constexpr int  table_size  = sizeof(iq1s_grid_gpu);
-
-    static __device__ const void * table() { return iq1s_grid_gpu; }
 
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t indices[2], nibbles[1], fields[2];
@@ -159,7 +170,7 @@ struct mmv_stream_unit<GGML_TYPE_IQ1_M> : mmv_stream_defaults<false> {
 #pragma unroll
         for (int g = 0; g < 8; ++g) {
             const uint32_t nibble = nibbles[0] >> (4 * g);
-            mmv_stream_ternary_group(w.q + 2 * g, mmv_stream_byte(indices, g) | (nibble & 7) << 8, nibble & 8);
+            group(w.q + 2 * g, mmv_stream_byte(indices, g) | (nibble & 7) << 8, nibble & 8);
         }
 
         // the block's factor is spread over the top nibbles of the four parts' scales
@@ -170,10 +181,10 @@ struct mmv_stream_unit<GGML_TYPE_IQ1_M> : mmv_stream_defaults<false> {
 };
 
 template <>
-struct mmv_stream_unit<GGML_TYPE_IQ2_XXS> : mmv_stream_defaults<false> {
-    static constexpr int table_size = sizeof(iq2xxs_grid);
+struct mmv_stream_unit<GGML_TYPE_IQ2_XXS> : mmv_stream_iq2_even {
+    static constexpr int table_size = sizeof(iq2xxs_grid) / 2;
 
-    static __device__ const void * table() { return iq2xxs_grid; }
+    static __device__ uint32_t table(const int i) { return entry_of(iq2xxs_grid[i]); }
 
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t raw[4];  // for each half a word of indices, and one of 4 x 7 signs and the scale
@@ -181,19 +192,18 @@ struct mmv_stream_unit<GGML_TYPE_IQ2_XXS> : mmv_stream_defaults<false> {
 #pragma unroll
         for (int g = 0; g < 8; ++g) {
             const uint32_t * half = raw + 2 * (g / 4);
-            mmv_stream_signed_group(w.q + 2 * g, mmv_stream_entry<uint2>(mmv_stream_byte(half, g % 4)),
-                                    mmv_stream_eight_signs(half[1] >> (7 * (g % 4))));
+            group(w.q + 2 * g, mmv_stream_byte(half, g % 4), (half[1] >> (7 * (g % 4))) & 0x7F);
         }
         mmv_stream_odd_scales<2>(w, mmv_stream_half(mmv_stream_u16(p)) / 8, (raw[1] >> 28) | (raw[3] >> 28) << 4);
     }
 };
 
 template <>
-struct mmv_stream_unit<GGML_TYPE_IQ2_XS> : mmv_stream_defaults<false> {
+struct mmv_stream_unit<GGML_TYPE_IQ2_XS> : mmv_stream_iq2_even {
     static constexpr bool four_scales = true;
-    static constexpr int  table_size  = sizeof(iq2xs_grid);
+    static constexpr int  table_size  = sizeof(iq2xs_grid) / 2;
 
-    static __device__ const void * table() { return iq2xs_grid; }
+    static __device__ uint32_t table(const int i) { return entry_of(iq2xs_grid[i]); }
 
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t raw[4];  // for each group 9 bits of an index and 7 signs
@@ -201,19 +211,19 @@ struct mmv_stream_unit<GGML_TYPE_IQ2_XS> : mmv_stream_defaults<false> {
 #pragma unroll
         for (int g = 0; g < 8; ++g) {
             const uint32_t code = raw[g / 2] >> (16 * (g % 2));
-            mmv_stream_signed_group(w.q + 2 * g, mmv_stream_entry<uint2>(code & 0x1FF),
-                                    mmv_stream_eight_signs(code >> 9));
+            group(w.q + 2 * g, code & 0x1FF, (code >> 9) & 0x7F);
         }
         mmv_stream_odd_scales<4>(w, mmv_stream_half(mmv_stream_u16(p)) / 8, mmv_stream_u16(p + 66 + 2 * part));
     }
 };
 
 template <>
-struct mmv_stream_unit<GGML_TYPE_IQ2_S> : mmv_stream_defaults<false> {
+struct mmv_stream_unit<GGML_TYPE_IQ2_S> : mmv_stream_iq2<0x40516273> {
     static constexpr bool four_scales = true;
-    static constexpr int  table_size  = sizeof(iq2s_grid);
+    static constexpr int  table_size  = sizeof(iq2s_grid) / 2;
 
-    static __device__ const void * table() { return iq2s_grid; }
+    // with all eight signs, the nibbles land one bit higher
+    static __device__ uint32_t table(const int i) { return entry_of(iq2s_grid[i]) << 1; }
 
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t indices[2], signs[2];
@@ -223,8 +233,9 @@ struct mmv_stream_unit<GGML_TYPE_IQ2_S> : mmv_stream_defaults<false> {
         const uint32_t high = mmv_stream_u16(p + 66 + 2 * part);
 #pragma unroll
         for (int g = 0; g < 8; ++g) {
-            const uint32_t index = mmv_stream_byte(indices, g) | ((high >> (2 * g)) & 3) << 8;
-            mmv_stream_signed_group(w.q + 2 * g, mmv_stream_entry<uint2>(index), signs[g / 4] >> (8 * (g % 4)));
+            const uint32_t index  = mmv_stream_byte(indices, g) | ((high >> (2 * g)) & 3) << 8;
+            const uint32_t spread = mmv_stream_byte(signs, g) * 0x08040201;
+            mmv_stream_select_group(w.q + 2 * g, values, (mmv_stream_entry(index) | (spread & 0x88888888)) >> 1);
         }
         mmv_stream_odd_scales<4>(w, mmv_stream_half(mmv_stream_u16(p)) / 8, mmv_stream_u16(p + 74 + 2 * part));
     }
@@ -234,7 +245,7 @@ template <>
 struct mmv_stream_unit<GGML_TYPE_IQ3_XXS> : mmv_stream_defaults<false> {
     static constexpr int table_size = sizeof(iq3xxs_grid);
 
-    static __device__ const void * table() { return iq3xxs_grid; }
+    static __device__ uint32_t table(const int i) { return iq3xxs_grid[i]; }
 
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t indices[4], fields[2];  // for each half 4 x 7 signs and the scale
@@ -242,9 +253,16 @@ struct mmv_stream_unit<GGML_TYPE_IQ3_XXS> : mmv_stream_defaults<false> {
         mmv_stream_load_b2(fields, p + 66 + 8 * part);
 #pragma unroll
         for (int g = 0; g < 8; ++g) {
-            const uint2 magnitudes = { mmv_stream_entry<uint32_t>(mmv_stream_byte(indices, 2 * g)),
-                                       mmv_stream_entry<uint32_t>(mmv_stream_byte(indices, 2 * g + 1)) };
-            mmv_stream_signed_group(w.q + 2 * g, magnitudes, mmv_stream_eight_signs(fields[g / 4] >> (7 * (g % 4))));
+            // the signs land on the top bits of the bytes, and the eighth makes the number of negative weights even
+            const uint32_t signs     = (fields[g / 4] >> (7 * (g % 4))) & 0x7F;
+            const uint32_t spread[2] = { signs * 0x10204080, signs * 0x00020408 + (__popc(signs) << 31) };
+#pragma unroll
+            for (int h = 0; h < 2; ++h) {
+                // no magnitude is 0, so each byte borrows from the next
+                const uint32_t magnitudes = mmv_stream_entry(mmv_stream_byte(indices, 2 * g + h));
+                const uint32_t negative   = mmv_stream_pick(spread[h], 0xBA98);
+                w.q[2 * g + h]            = (magnitudes & ~negative) | ((0x01010100 - magnitudes) & negative);
+            }
         }
         mmv_stream_odd_scales<2>(w, mmv_stream_half(mmv_stream_u16(p)) / 4, (fields[0] >> 28) | (fields[1] >> 28) << 4);
     }
@@ -254,7 +272,7 @@ template <>
 struct mmv_stream_unit<GGML_TYPE_IQ3_S> : mmv_stream_defaults<false> {
     static constexpr int table_size = sizeof(iq3s_grid);
 
-    static __device__ const void * table() { return iq3s_grid; }
+    static __device__ uint32_t table(const int i) { return iq3s_grid[i]; }
 
     static __device__ __forceinline__ void load(mmv_stream_w & w, const char * p, const int part) {
         uint32_t indices[4], signs[2];
@@ -264,8 +282,13 @@ struct mmv_stream_unit<GGML_TYPE_IQ3_S> : mmv_stream_defaults<false> {
         const uint32_t high = mmv_stream_u16(p + 66 + 2 * part);
 #pragma unroll
         for (int j = 0; j < 16; ++j) {
-            const uint32_t index = mmv_stream_byte(indices, j) | ((high >> j) & 1) << 8;
-            w.q[j]               = mmv_stream_signed(mmv_stream_entry<uint32_t>(index), signs[j / 8] >> (4 * (j % 8)));
+            // a byte of the index, a byte with its ninth bit, and twice the sign of that, which is 0
+            const uint64_t ninth_bits = (((high >> (j & ~3)) & 0xF) * 0x00204081) & 0x01010101;
+            const uint32_t index      = mmv_stream_pick(ninth_bits << 32 | indices[j / 4], 0xCC40 + 0x11 * (j % 4));
+
+            // four signs land on the top bits of the bytes, backwards; an odd number keeps its lowest bit when negated
+            const uint32_t spread = mmv_stream_byte(signs, j / 2) * (j % 2 ? 0x08040201 : 0x80402010);
+            w.q[j]                = mmv_stream_entry(index) ^ (mmv_stream_pick(spread, 0x89AB) & 0xFEFEFEFE);
         }
         mmv_stream_odd_scales<2>(w, mmv_stream_half(mmv_stream_u16(p)), uint8_t(p[106 + part]));
     }
@@ -303,15 +326,20 @@ struct mmv_stream_unit<GGML_TYPE_NVFP4> : mmv_stream_defaults<false> {
 #define MMV_STREAM_SMALL_TYPES(X) X(GGML_TYPE_Q2_K) X(GGML_TYPE_Q3_K) X(GGML_TYPE_NVFP4) MMV_STREAM_TABLE_TYPES(X)
 // clang-format on
 
-// The whole block copies the table of a type. It is a constant, so this may come before the wait.
-static __device__ __forceinline__ void mmv_stream_copy_table(const ggml_type type, const int size) {
-    const void * table = nullptr;
-#define MMV_STREAM_CASE(name) table = type == name ? mmv_stream_unit<name>::table() : table;
+template <typename unit>
+static __device__ __forceinline__ void mmv_stream_copy_table_of() {
+#pragma unroll 2
+    for (int i = threadIdx.x; i < unit::table_size / 4; i += blockDim.x) {
+        ((uint32_t *) mmv_stream_shared)[i] = unit::table(i);
+    }
+}
+
+// The whole block copies the table of a type, if it has one. It is a constant, so this may come before the wait.
+static __device__ __forceinline__ void mmv_stream_copy_table(const ggml_type type) {
+#define MMV_STREAM_CASE(name)                                                                                          \
+    if (type == name) {                                                                                                \
+        mmv_stream_copy_table_of<mmv_stream_unit<name>>();                                                             \
+    }
     MMV_STREAM_TABLE_TYPES(MMV_STREAM_CASE)
 #undef MMV_STREAM_CASE
-
-#pragma unroll 4
-    for (int i = threadIdx.x; i < size / 4; i += blockDim.x) {
-        ((uint32_t *) mmv_stream_shared)[i] = ((const uint32_t *) table)[i];
-    }
 }

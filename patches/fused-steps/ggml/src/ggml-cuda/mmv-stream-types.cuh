@@ -57,6 +57,8 @@ struct mmv_stream_defaults {
     static constexpr bool quarter_minima = false;
     static constexpr int  table_size     = 0;     // bytes
 
+    static constexpr uint32_t order = 0x76543210; // nibble i says which of 8 adjacent weights comes as byte i
+
     // a bit for each quarter whose nibbles stay at the top of their bytes, unsigned
     static constexpr int raised = 0;
 };
@@ -124,19 +126,21 @@ template <> struct mmv_stream_unit<GGML_TYPE_Q8_0> : mmv_stream_defaults<false> 
     }
 };
 
-// The 8 nibbles of a word index 16 magnitudes, of which 8 are added to an offset and 8 subtracted. A selector with its
-// top bit set makes prmt repeat the sign of a byte, so each half of the table gives 0 for the nibbles of the other.
+// Each of the low four nibbles selects a byte of the table. With its top bit set, it repeats that byte's sign.
+static __device__ __forceinline__ uint32_t mmv_stream_pick(const uint64_t table, const uint32_t selectors) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(uint32_t(table)), "r"(uint32_t(table >> 32)), "r"(selectors));
+    return bytes;
+}
+
+// The 8 nibbles of a word index 16 magnitudes, of which 8 are added to an offset and 8 subtracted. No magnitude has a
+// sign, so each half of the table gives 0 for the nibbles of the other.
 static __device__ __forceinline__ void mmv_stream_look_up(
         int * q, const uint32_t nibbles, const uint64_t low, const uint64_t high, const int sign_of_low, const uint32_t offset) {
-    const auto pick = [](const uint64_t table, const uint32_t selectors) {
-        uint32_t bytes;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(uint32_t(table)), "r"(uint32_t(table >> 32)), "r"(selectors));
-        return bytes;
-    };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
         const uint32_t selectors = nibbles >> (16*i);
-        q[4*i] = offset + sign_of_low*(pick(low, selectors) - pick(high, selectors ^ 0x8888));
+        q[4*i] = offset + sign_of_low*(mmv_stream_pick(low, selectors) - mmv_stream_pick(high, selectors ^ 0x8888));
     }
 }
 

@@ -196,7 +196,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     fill(0, n_early);
 
     if (general && layout.table_size > 0) {
-        mmv_stream_copy_table(job.type, layout.table_size);
+        mmv_stream_copy_table(job.type);
     }
 
     // A thread beyond the end of the row repeats the first unit, times zero.
