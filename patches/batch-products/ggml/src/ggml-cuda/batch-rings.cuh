@@ -256,10 +256,11 @@ struct batch_input_ring {
         if constexpr (shape::bulk) {
             batch_copy_bulk<shape::chunk_bytes>(to, from, full(shared, into));
         } else {
-            static_assert(shape::bulk || shape::chunk_bytes % (16 * shape::threads) == 0);
 #pragma unroll
             for (int i = 0; i < shape::chunk_bytes; i += 16 * shape::threads) {
-                batch_copy_16(to + i + 16 * threadIdx.x, from + i + 16 * threadIdx.x);
+                if (i + 16 * shape::threads <= shape::chunk_bytes || i + 16 * threadIdx.x < shape::chunk_bytes) {
+                    batch_copy_16(to + i + 16 * threadIdx.x, from + i + 16 * threadIdx.x);
+                }
             }
             asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full(shared, into)) : "memory");
         }
