@@ -63,6 +63,10 @@ static gguf_context_ptr metadata_of(const recipe & r) {
     if (r.experts && r.arch != LLM_ARCH_BEAM && gguf_find_key(meta.get(), key(LLM_KV_EXPERT_GROUP_COUNT).c_str()) < 0) {
         gguf_set_val_u32(meta.get(), key(LLM_KV_EXPERT_COUNT).c_str(), 4);
     }
+    // as in the released Mamba-1 models; CUDA has no scan for the fixture's size
+    if (r.arch == LLM_ARCH_MAMBA || r.arch == LLM_ARCH_JAMBA) {
+        gguf_set_val_u32(meta.get(), key(LLM_KV_SSM_STATE_SIZE).c_str(), 16);
+    }
     if (r.plain && r.arch != LLM_ARCH_DBRX) {
         gguf_remove_key(meta.get(), key(LLM_KV_ATTENTION_CLAMP_KQV).c_str());
     }
