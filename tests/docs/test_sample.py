@@ -19,10 +19,14 @@ def test_its_report_is_todays(forkctl):
 
 
 def test_only_a_cell_that_never_drafted_is_said_to_have_drafted_nothing(forkctl, tmp_path):
-    assert [cell["caveats"] for cell in cells(forkctl, SAMPLE)] == [[]] * 4
-
     copy = shutil.copytree(SAMPLE, tmp_path / "run")
-    for file in (copy / "measurements").glob("*-c4.json"):
-        if json.loads(file.read_text())["sample"].get("speculative"):
-            file.unlink()
-    assert [cell["caveats"] for cell in cells(forkctl, copy)] == [[], [], [], [NO_DRAFTS]]
+
+    def caveats_without_drafts_in(rounds):
+        for file in (copy / "measurements").glob(f"{rounds}-c4.json"):
+            measurement = json.loads(file.read_text())
+            measurement["sample"] |= {"speculative": False, "caveats": [NO_DRAFTS]}
+            file.write_text(json.dumps(measurement))
+        return [cell["caveats"] for cell in cells(forkctl, copy)]
+
+    assert caveats_without_drafts_in("0000") == [[]] * 4
+    assert caveats_without_drafts_in("*") == [[], [], [], [NO_DRAFTS]]
