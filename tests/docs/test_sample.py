@@ -19,6 +19,8 @@ def test_its_report_is_todays(forkctl):
 
 
 def test_only_a_cell_that_never_drafted_is_said_to_have_drafted_nothing(forkctl, tmp_path):
+    assert [cell["caveats"] for cell in cells(forkctl, SAMPLE)] == [[]] * 4
+
     copy = shutil.copytree(SAMPLE, tmp_path / "run")
 
     def caveats_without_drafts_in(rounds):
