@@ -35,8 +35,17 @@
 
 ggml_backend_buffer_type_t ggml_backend_cuda_buffer_type(int) { return nullptr; }
 
-bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) { return args.jobs[0].nrows <= MMV_STREAM_MAX_EXPERTS; }
-bool ggml_cuda_mmv_stream_supported(int, const mmv_stream_args & args) { return ggml_is_quantized(args.jobs[0].type); }
+bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) {
+    return std::all_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
+        return !ggml_is_quantized(job.type) && job.kind == MMV_STREAM_PLAIN && job.nrows <= MMV_STREAM_MAX_EXPERTS;
+    });
+}
+
+bool ggml_cuda_mmv_stream_supported(int, const mmv_stream_args & args) {
+    return std::all_of(args.jobs, args.jobs + args.n_jobs, [&](const mmv_stream_job & job) {
+        return job.type != GGML_TYPE_F32 && ggml_is_quantized(job.type) == ggml_is_quantized(args.jobs[0].type);
+    });
+}
 
 // A draft of two tokens stands for one that is left to upstream's attention.
 bool ggml_cuda_flash_attn_ext_decode_applies(int, const ggml_tensor * op) { return op->src[0]->ne[1] <= 4 && op->src[0]->ne[1] != 2; }

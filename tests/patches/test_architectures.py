@@ -1,4 +1,4 @@
-"""Every architecture that upstream's own test knows, as a tiny quantised model, against the CPU.
+"""Every architecture that upstream's own test knows, as tiny models of several types, against the CPU.
 
 `make gpu-test` runs the models on the GPU. Without one, their plans are checked. TEST_ARCHITECTURES is a regular
 expression that narrows the choice.
@@ -76,9 +76,9 @@ def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, names, placement, e
 
 
 @on_gpu
-@pytest.mark.parametrize("card", CARDS)
-def test_also_as_the_cards_that_users_have(decoded, card):
-    assert faults(decoded, "*.q8", "gpu", CARDS[card], {}) == {}
+@pytest.mark.parametrize(("card", "types"), [*((card, "q8") for card in CARDS), ("RTX 3050", "bf16")])
+def test_also_as_the_cards_that_users_have(decoded, card, types):
+    assert faults(decoded, f"*.{types}", "gpu", CARDS[card], {}) == {}
 
 
 @on_gpu

@@ -1,10 +1,11 @@
-// Writes a tiny quantised model of every architecture that upstream's test-llama-archs knows, so a new pin brings its
+// Writes a tiny model of every architecture that upstream's test-llama-archs knows, so a new pin brings its
 // own. Upstream's are in F32 with gains near 0, and would never reach a fused step.
 //
 //   tiny_models_harness FOLDER ARCHITECTURES JOBS
 //
-// ARCHITECTURES is a regular expression. Each gets NAME.q8.gguf, with a plain softmax router and only the biases that
-// it needs, and NAME.q4.gguf, with every bias. A line "NAME: WHY" is printed for a model that cannot be made.
+// ARCHITECTURES is a regular expression. Each gets NAME.q8.gguf and NAME.bf16.gguf, with a plain softmax router and
+// only the biases that it needs, and NAME.q4.gguf, with every bias. A line "NAME: WHY" is printed for a model that
+// cannot be made.
 
 // clang-format off
 #define main upstream_main
@@ -23,13 +24,12 @@
 const std::vector<std::pair<std::string, ggml_tensor *>> & llama_internal_get_tensor_map(const llama_model * model);
 
 struct recipe {
-    llm_arch arch;
-    bool     experts;
-    bool     plain;
+    llm_arch    arch;
+    bool        experts;
+    std::string types;
+    bool        plain = types != "q4";
 
-    std::string name() const {
-        return std::string(llama_arch_name(arch)) + (experts ? "+experts" : "") + (plain ? ".q8" : ".q4");
-    }
+    std::string name() const { return std::string(llama_arch_name(arch)) + (experts ? "+experts." : ".") + types; }
 };
 
 static std::string errors;
@@ -95,7 +95,7 @@ static ggml_type type_of(const recipe & r, const ggml_tensor * t) {
         return t->type;
     }
     if (r.plain) {
-        return GGML_TYPE_Q8_0;
+        return r.types == "q8" ? GGML_TYPE_Q8_0 : GGML_TYPE_BF16;
     }
     return t->ne[0] % 256 != 0                     ? GGML_TYPE_Q4_0 :
            matches(t->name, "attn_v|down|^output") ? GGML_TYPE_Q6_K :
@@ -112,7 +112,7 @@ static void fill(const recipe & r, const ggml_tensor * from, ggml_tensor * to) {
     const bool is_gain = matches(from->name, "norm.*\\.weight");
     const bool is_small =
         matches(llama_arch_name(r.arch), "^gemma") && matches(from->name, "q_norm");  // KQ is not scaled
-    const float factor = ggml_is_quantized(to->type) ? 10.0f / sqrtf(from->ne[0]) : is_small ? 0.1f : 1.0f;
+    const float factor = to->type != from->type ? 10.0f / sqrtf(from->ne[0]) : is_small ? 0.1f : 1.0f;
 
     std::vector<float> values((float *) from->data, (float *) from->data + ggml_nelements(from));
     for (float & value : values) {
@@ -206,8 +206,12 @@ int main(int, char ** argv) {
         if (!decodes_alone(arch) || !std::regex_match(llama_arch_name(arch), std::regex(argv[2]))) {
             continue;
         }
-        for (const recipe r :
-             { recipe{ arch, false, true }, { arch, false, false }, { arch, true, true }, { arch, true, false } }) {
+        for (const recipe r : { recipe{ arch, false, "q8" },
+                                { arch, false, "q4" },
+                                { arch, false, "bf16" },
+                                { arch, true, "q8" },
+                                { arch, true, "q4" },
+                                { arch, true, "bf16" } }) {
             if (r.experts ? !moe_implemented(arch) : moe_mandatory(arch)) {
                 continue;
             }

@@ -368,26 +368,37 @@ static void add_batch_prompt_cases(std::vector<std::unique_ptr<test_case>> & cas
 }
 
 static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases) {
-    for (const ggml_type type :
-         { GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q2_K, GGML_TYPE_Q3_K, GGML_TYPE_Q4_K,
-           GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4 }) {
-        const int64_t odd = ggml_blck_size(type) == 32 ? 832 : 768;
+    for (const ggml_type type : { GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_Q8_0, GGML_TYPE_Q2_K, GGML_TYPE_Q3_K,
+                                  GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_IQ4_NL, GGML_TYPE_IQ4_XS,
+                                  GGML_TYPE_MXFP4, GGML_TYPE_NVFP4, GGML_TYPE_F16, GGML_TYPE_BF16 }) {
+        const int64_t odd = ggml_blck_size(type) < 256 ? 832 : 768;
 
         // one for each size of a group, and one for several groups
         for (const int64_t n_tokens : { 5, 13, 19, 31, 37, 43, 53, 61, 83, 251 }) {
             cases.emplace_back(new test_batch_products("qkv", type, odd, 300, n_tokens));
         }
         cases.emplace_back(new test_batch_products("layers", type, odd, odd - 512, 11));
-        cases.emplace_back(new test_batch_products("beyond half", type, odd, 68, 19));
         cases.emplace_back(new test_batch_experts("plain", type, odd, odd - 512, 23, 7, 3));
+
+        // the CPU itself would overflow
+        if (type != GGML_TYPE_F16) {
+            cases.emplace_back(new test_batch_products("beyond half", type, odd, 68, 19));
+        }
     }
 
-    // These are slow to quantize. Other cards leave them to upstream, whose kernels for IQ1 overflow beyond half.
+    // These have tiles of their own size, and come here from two tokens on.
+    for (const ggml_type type : { GGML_TYPE_F16, GGML_TYPE_BF16 }) {
+        for (const int64_t n_tokens : { 2, 21, 125 }) {
+            cases.emplace_back(new test_batch_products("layers", type, 1344, 8640, n_tokens));
+        }
+        cases.emplace_back(new test_batch_experts("biased", type, 320, 320, 393, 5, 4));
+    }
+
+    // These are slow to quantize.
     for (const ggml_type type : { GGML_TYPE_IQ1_S, GGML_TYPE_IQ1_M, GGML_TYPE_IQ2_XXS, GGML_TYPE_IQ2_XS,
                                   GGML_TYPE_IQ2_S, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S }) {
-        const char * pattern = type == GGML_TYPE_IQ1_S || type == GGML_TYPE_IQ1_M ? "changed input" : "beyond half";
         for (const int64_t n_tokens : { 7, 43, 251 }) {
-            cases.emplace_back(new test_batch_products(pattern, type, 768, 68, n_tokens));
+            cases.emplace_back(new test_batch_products("beyond half", type, 768, 68, n_tokens));
         }
         cases.emplace_back(new test_batch_experts("plain", type, 256, 256, 23, 2, 2));
     }

@@ -218,9 +218,16 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
     for (const char * pattern : {"unary", "scaled", "scaled glu", "gated"}) {
         for (int64_t n_tokens : {1, 3, 7}) {
             cases.emplace_back(new test_step_products(pattern, GGML_TYPE_NVFP4, 1088, 131, n_tokens));
-            cases.emplace_back(new test_step_products(pattern, GGML_TYPE_BF16,  1096, 131, n_tokens));
+            cases.emplace_back(new test_step_products(pattern, GGML_TYPE_BF16,  1088, 131, n_tokens));
         }
-        cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1096, 4801, 1));
+        cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1088, 4801, 1));
+    }
+    // rows that need twice the registers, and more rows than one block on a multiprocessor has room for
+    for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16}) {
+        cases.emplace_back(new test_step_products("residual", type, 17472, 1321, 1));
+        cases.emplace_back(new test_step_products("halves",   type,  8256,  701, 1));
+        cases.emplace_back(new test_step_products("residual", type,  1088, 79001, 1));
+        cases.emplace_back(new test_step_products("qkv",      type,   576,  1301, 3));
     }
     for (int64_t n_tokens : {1, 2, 4}) {
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q8_0, 17408, 1321, n_tokens));
@@ -523,11 +530,15 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
         cases.emplace_back(new test_step_experts("rescaled",     GGML_TYPE_Q4_0,    192,  320,  11,  3, n_tokens));
         cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_Q5_0,    448, 1856,  13,  6, n_tokens));
         cases.emplace_back(new test_step_experts("scales",       GGML_TYPE_NVFP4,   320,  192,  19,  4, n_tokens));
+        cases.emplace_back(new test_step_experts("biases",       GGML_TYPE_BF16,    960, 2880,   7,  4, n_tokens));
+        cases.emplace_back(new test_step_experts("halves",       GGML_TYPE_F16,     576,  704,  21,  8, n_tokens));
+        cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_BF16,    448, 1856,  13,  6, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0,    192,  192,  40,  5, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0,    192,  192, 290,  8, n_tokens));
     }
     for (int64_t n_tokens : {1, 2, 4, 7, 15, 23, 28}) {
         cases.emplace_back(new test_step_experts("shared", GGML_TYPE_Q4_0, 512, 256, 259, 8, n_tokens));
+        cases.emplace_back(new test_step_experts("shared", GGML_TYPE_BF16, 320, 192, 131, 5, n_tokens));
     }
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,    192, 192, 281, 10, 27));
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,   2560,  64, 211, 4, 19));

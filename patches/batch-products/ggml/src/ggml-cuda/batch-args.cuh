@@ -28,13 +28,6 @@ constexpr int BATCH_MAX_WARPS    = 16;
 constexpr int BATCH_MAX_EXPERTS  = 512;
 constexpr int BATCH_MAX_ROUTED   = 65535;  // vectors
 
-// Those with a decoder in batch-types.cuh.
-// clang-format off
-#define BATCH_TYPES(X) \
-    X(GGML_TYPE_Q4_0) X(GGML_TYPE_Q5_0) X(GGML_TYPE_Q8_0) X(GGML_TYPE_Q2_K) X(GGML_TYPE_Q3_K) X(GGML_TYPE_Q4_K) \
-    X(GGML_TYPE_Q5_K) X(GGML_TYPE_Q6_K) X(GGML_TYPE_IQ4_NL) X(GGML_TYPE_IQ4_XS) X(GGML_TYPE_MXFP4)
-// clang-format on
-
 // The vectors sorted by expert, with each expert's padded to whole groups. All null for a dense product, in which a
 // vector's place is its index.
 struct batch_routes {

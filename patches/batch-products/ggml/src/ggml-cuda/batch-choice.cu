@@ -1,6 +1,7 @@
 #include "batch-choice.cuh"
 
 #include "batch-match.h"
+#include "mmv-stream.h"
 
 #include <algorithm>
 #include <cmath>
@@ -32,6 +33,10 @@ static int64_t batch_tokens(const ggml_tensor * node) {
     return node->op == GGML_OP_MUL_MAT_ID ? node->ne[2] : ggml_nrows(node);
 }
 
+static bool batch_has_halves(const ggml_tensor * node) {
+    return node->src[0]->type == GGML_TYPE_F16 || node->src[0]->type == GGML_TYPE_BF16;
+}
+
 batch_choice::batch_choice(const int device) {
     const int            cc      = ggml_cuda_info().devices[device].cc;
     const ggml_cuda_card card    = ggml_cuda_card_of(device);
@@ -46,9 +51,9 @@ batch_choice::batch_choice(const int device) {
     } else if (!setting && !batch_has_fast_16_bit_products(cc)) {
         obstacle = "upstream's are expected to be as fast on this GPU; GGML_CUDA_BATCH=1 tries these";
     } else {
-        hopper        = card.bulk && card.shared >= 227 * 1024 && batch_hopper_available();
-        workers       = !hopper && ggml_cuda_info().devices[device].smpbo >= 200 * 1024 ? 2 * card.nsm : card.nsm;
-        fewest_tokens = hopper || setting ? BATCH_FEWEST_TOKENS : BATCH_FEWEST_PORTABLE_TOKENS;
+        hopper  = card.bulk && card.shared >= 227 * 1024 && batch_hopper_available();
+        workers = !hopper && ggml_cuda_info().devices[device].smpbo >= 200 * 1024 ? 2 * card.nsm : card.nsm;
+        forced  = setting;
     }
 }
 
@@ -65,19 +70,33 @@ const std::vector<batch_kernel> & batch_choice::kernels(const ggml_type type) co
 }
 
 bool batch_choice::has_many_tokens(const ggml_tensor * node) {
-    return (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID) && batch_tokens(node) >= BATCH_FEWEST_TOKENS;
+    return (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID) &&
+           batch_tokens(node) > mmv_stream_max_tokens(node->src[0]->type);
+}
+
+// Upstream gives large dense batches of F16, BF16 and IQ1_M to cuBLAS, whose wider tiles then make up for its launches.
+bool batch_choice::wins(const ggml_tensor * node) const {
+    const int64_t tokens = batch_tokens(node);
+    const bool    routed = node->src[2];
+
+    if (batch_has_halves(node)) {
+        return routed || tokens <= (hopper ? 96 : 16);
+    }
+    return hopper || (tokens >= BATCH_FEWEST_PORTABLE_TOKENS &&
+                      (routed || node->src[0]->type != GGML_TYPE_IQ1_M || tokens <= 256));
 }
 
 bool batch_choice::takes(const ggml_tensor * node) const {
-    if (obstacle || !has_many_tokens(node) || batch_tokens(node) < fewest_tokens ||
-        kernels(node->src[0]->type).empty()) {
+    if (obstacle || !has_many_tokens(node) || kernels(node->src[0]->type).empty() || !(forced || wins(node))) {
         return false;
     }
     const ggml_tensor * weights = node->src[0];
     const ggml_tensor * x       = node->src[1];
     const ggml_tensor * ids     = node->src[2];
 
-    const bool plain = ggml_get_op_params_i32(node, 1) == GGML_HINT_NONE && ggml_prec_get_src(node, 1) != GGML_PREC_F32;
+    // a view of floats is a cache, which would lose precision
+    const bool plain = (ggml_is_quantized(weights->type) || weights->op == GGML_OP_NONE) &&
+                       ggml_get_op_params_i32(node, 1) == GGML_HINT_NONE && ggml_prec_get_src(node, 1) != GGML_PREC_F32;
 
     const bool rows_fit = weights->ne[0] % BATCH_SLAB_COLUMNS == 0 && weights->ne[3] == 1 &&
                           weights->nb[0] == ggml_type_size(weights->type) &&
@@ -93,7 +112,7 @@ bool batch_choice::takes(const ggml_tensor * node) const {
 }
 
 bool batch_choice::takes_floats(const ggml_tensor * node) const {
-    return !obstacle && batch_is_float_product(node) && batch_tokens(node) >= fewest_tokens &&
+    return !obstacle && batch_is_float_product(node) && has_many_tokens(node) && (forced || wins(node)) &&
            ggml_nelements(node) <= BATCH_MOST_FLOAT_RESULTS && node->src[0]->ne[0] >= 1024;
 }
 

@@ -39,7 +39,10 @@ class batch_choice {
 
     const std::vector<batch_kernel> & kernels(ggml_type type) const;
 
-    int fewest_tokens = 0;
+    // Whether they are expected to be faster than upstream's for so many tokens.
+    bool wins(const ggml_tensor * node) const;
+
+    bool forced = false;
 };
 
 #endif  // GGML_CUDA_USE_BATCH_PRODUCTS

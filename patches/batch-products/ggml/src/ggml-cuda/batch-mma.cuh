@@ -21,13 +21,23 @@ constexpr float BATCH_SCALE_FACTOR  = 0x1p93f;
 constexpr float BATCH_OFFSET_FACTOR = 0x1p-40f;
 constexpr float BATCH_SUM_FACTOR    = 0x1p40f;
 
+// The scale has the offset in its high half.
+static __device__ __forceinline__ uint32_t batch_apply_scale(const uint32_t codes, const uint32_t scale) {
+    uint32_t pair;
+    asm("{ .reg .b16 s, o; .reg .b32 ss, oo; mov.b32 { s, o }, %2; mov.b32 ss, { s, s }; mov.b32 oo, { o, o };"
+        "fma.rn.bf16x2 %0, %1, ss, oo; }"
+        : "=r"(pair)
+        : "r"(codes), "r"(scale));
+    return pair;
+}
+
 // One row of a unit. Each of its four threads works out a quarter of the scales, and the others borrow them.
-template <typename decoder>
+template <typename decoder, bool scaled = (decoder::runs > 0)>
 struct batch_weights {
     static constexpr int own = decoder::runs / 4;
 
     typename decoder::row row;
-    uint32_t              scales[own];  // with the offset in the high half
+    uint32_t              scales[own];
 
     // Beyond the end of a row lie other bytes, which get a scale of 0.
     __device__ batch_weights(const char * shared, const int start, const int table_at, const int columns_left) :
@@ -38,15 +48,6 @@ struct batch_weights {
             scales[i]      = batch_pack(s.x * BATCH_SCALE_FACTOR, s.y * BATCH_OFFSET_FACTOR);
             scales[i]      = !decoder::ragged || BATCH_SLAB_COLUMNS * row.quarter < columns_left ? scales[i] : 0;
         }
-    }
-
-    __device__ static uint32_t apply(const uint32_t codes, const uint32_t scale) {
-        uint32_t pair;
-        asm("{ .reg .b16 s, o; .reg .b32 ss, oo; mov.b32 { s, o }, %2; mov.b32 ss, { s, s }; mov.b32 oo, { o, o };"
-            "fma.rn.bf16x2 %0, %1, ss, oo; }"
-            : "=r"(pair)
-            : "r"(codes), "r"(scale));
-        return pair;
     }
 
     // Fills this row's half of the registers of an even step and the next.
@@ -60,8 +61,30 @@ struct batch_weights {
             }
             const uint2 codes = decoder::codes(row, step);
 
-            to[i][half]     = apply(codes.x, scale);
-            to[i][half + 2] = apply(codes.y, scale);
+            to[i][half]     = batch_apply_scale(codes.x, scale);
+            to[i][half + 2] = batch_apply_scale(codes.y, scale);
+        }
+    }
+};
+
+// Here the bytes beyond the end of a row could be NaN, which no scale would clear.
+template <typename decoder>
+struct batch_weights<decoder, false> {
+    typename decoder::row row;
+    const int             columns_left;
+
+    __device__ batch_weights(const char * shared, const int start, const int table_at, const int columns_left) :
+        row{ shared, start, int(threadIdx.x % 4), table_at, {} }, columns_left(columns_left) {}
+
+    __device__ void decode(uint32_t (&to)[2][4], const int half, const int first_step) const {
+        const uint32_t scale = batch_pack(BATCH_OFFSET_FACTOR, 0.0f);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            const int   step  = first_step + i;
+            const uint2 codes = step / 4 * BATCH_SLAB_COLUMNS < columns_left ? decoder::codes(row, step) : uint2{};
+
+            to[i][half]     = batch_apply_scale(codes.x, scale);
+            to[i][half + 2] = batch_apply_scale(codes.y, scale);
         }
     }
 };

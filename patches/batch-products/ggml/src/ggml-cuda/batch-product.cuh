@@ -125,6 +125,16 @@ static constexpr batch_kernel batch_describe() {
     return { shape::places, shape::tile_rows, batch_decoder<type>::align, batch_launch_product<type, shape> };
 }
 
+// Those with a decoder.
+// clang-format off
+#define BATCH_TYPES(X) \
+    X(GGML_TYPE_Q4_0) X(GGML_TYPE_Q5_0) X(GGML_TYPE_Q8_0) X(GGML_TYPE_Q2_K) X(GGML_TYPE_Q3_K) X(GGML_TYPE_Q4_K) \
+    X(GGML_TYPE_Q5_K) X(GGML_TYPE_Q6_K) X(GGML_TYPE_IQ4_NL) X(GGML_TYPE_IQ4_XS) X(GGML_TYPE_MXFP4) X(GGML_TYPE_NVFP4) \
+    X(GGML_TYPE_IQ1_S) X(GGML_TYPE_IQ1_M) X(GGML_TYPE_IQ2_XXS) X(GGML_TYPE_IQ2_XS) X(GGML_TYPE_IQ2_S) \
+    X(GGML_TYPE_IQ3_XXS) X(GGML_TYPE_IQ3_S) X(GGML_TYPE_F16) X(GGML_TYPE_BF16)
+
+// clang-format on
+
 template <bool hopper, int... places>
 static const std::vector<batch_kernel> & batch_kernels(const ggml_type type) {
     static const std::vector<batch_kernel> none;
@@ -135,9 +145,6 @@ static const std::vector<batch_kernel> & batch_kernels(const ggml_type type) {
         return kernels;                                                                                                \
     }
     BATCH_TYPES(BATCH_CASE)
-    if constexpr (hopper) {
-        BATCH_TABLE_TYPES(BATCH_CASE)
-    }
 #undef BATCH_CASE
 
     return none;

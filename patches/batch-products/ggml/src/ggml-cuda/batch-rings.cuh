@@ -14,18 +14,19 @@
 // Ampere on has.
 template <int places_, bool hopper, int unit_bytes>
 struct batch_shape {
+    static constexpr bool halves    = unit_bytes == 2 * BATCH_COLUMNS;  // the rings have room for half the rows
     static constexpr int  places    = places_;
-    static constexpr int  warps     = hopper ? 16 : 8;
+    static constexpr int  warps     = (hopper ? 16 : 8) / (halves ? 2 : 1);
     static constexpr int  threads   = WARP_SIZE * warps;
     static constexpr int  tile_rows = 16 * warps;
     static constexpr bool bulk      = hopper;
     static constexpr bool wgmma     = hopper && places > 16;
 
     // With few places the launches are short, and a join must fit beside the product for the two to overlap.
-    static constexpr int registers = !hopper || places > 40 ? 128 : places > 16 ? 96 : 80;
+    static constexpr int registers = !hopper || halves || places > 40 ? 128 : places > 16 ? 96 : 80;
 
     // A deeper ring would delay that join's loads, and gains only in a prompt.
-    static constexpr int most_weight_slots = places > 64 ? 4 : !hopper && places > 48 ? 3 : 2;
+    static constexpr int most_weight_slots = places > 64 ? 4 : halves ? 3 : !hopper && places > 48 ? 3 : 2;
 
     // The tensor cores drain after each chunk, so it is a whole unit for as many places as the weights leave room for.
     static constexpr int most_whole = !hopper ? 16 : unit_bytes > BATCH_COLUMNS ? 32 : 64;

@@ -153,10 +153,3 @@ struct batch_decoder<GGML_TYPE_IQ1_M> : batch_table_layout<block_iq1_m, 16, 8192
         return batch_ternary_scale(__half2float(__ushort_as_half(bits)), r.get<uint16_t>(48 + 2 * r.quarter) >> 3 * i);
     }
 };
-
-// Only Hopper's kernels have these.
-// clang-format off
-#define BATCH_TABLE_TYPES(X) \
-    X(GGML_TYPE_IQ1_S) X(GGML_TYPE_IQ1_M) X(GGML_TYPE_IQ2_XXS) X(GGML_TYPE_IQ2_XS) X(GGML_TYPE_IQ2_S) \
-    X(GGML_TYPE_IQ3_XXS) X(GGML_TYPE_IQ3_S)
-// clang-format on

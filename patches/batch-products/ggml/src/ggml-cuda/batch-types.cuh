@@ -10,6 +10,7 @@
 //   scale(row, i)      the scale and the offset of run runs / 4 * row.quarter + i
 //
 // Codes count in units of 2^-133, the smallest bfloat16. So an unsigned byte is its own code, with no conversion.
+// A type with no runs has no scale(), and its codes are the weights.
 
 #include "batch-args.cuh"
 #include "vecdotq.cuh"
@@ -235,14 +236,58 @@ struct batch_decoder<GGML_TYPE_IQ4_XS> : batch_layout<block_iq4_xs, 256, 8> {
 };
 
 // A nibble is a small float. With its sign at bit 15 and the rest at bits 6 to 8, it is a code 128 times as large.
+static __device__ __forceinline__ uint2 batch_spread_fp4(const uint32_t word, const int high) {
+    const uint2 pairs = batch_mask_bytes(word >> high * 4, 0x0F);
+    return make_uint2(pairs.x * 0x1040 & 0x81C081C0, pairs.y * 0x1040 & 0x81C081C0);
+}
+
 template <>
 struct batch_decoder<GGML_TYPE_MXFP4> : batch_layout<block_mxfp4, 32, 2> {
     static __device__ uint2 codes(const row & r, const int step) {
-        const uint2 pairs = batch_mask_bytes(r.word(step / 2 * 17 + 1) >> step % 2 * 4, 0x0F);
-        return make_uint2(pairs.x * 0x1040 & 0x81C081C0, pairs.y * 0x1040 & 0x81C081C0);
+        return batch_spread_fp4(r.word(step / 2 * 17 + 1), step % 2);
     }
 
     static __device__ float2 scale(const row & r, const int i) {
         return make_float2(__uint_as_float(r.get<uint8_t>(34 * r.quarter + 17 * i) << 23) / 128, 0.0f);
+    }
+};
+
+// The low nibbles of a run are its first 8 weights.
+template <>
+struct batch_decoder<GGML_TYPE_NVFP4> : batch_layout<block_nvfp4, 64, 4, 16> {
+    static __device__ uint2 codes(const row & r, const int step) {
+        return batch_spread_fp4(r.get<uint32_t>(step / 4 * 36 + 4 + step % 4 * 8 + r.quarter % 2 * 4), r.quarter / 2);
+    }
+
+    // moved into a half, the 7 bits are 2^-8 of their value
+    static __device__ float2 scale(const row & r, const int i) {
+        const uint32_t bits = r.get<uint32_t>(36 * r.quarter) >> 8 * i & 0x7F;
+        return make_float2(bits == 0x7F ? 0.0f : 2 * __half2float(__ushort_as_half(bits << 7)), 0.0f);
+    }
+};
+
+struct batch_halves : batch_layout<uint16_t, 1, 16> {
+    static constexpr int runs = 0;
+};
+
+template <>
+struct batch_decoder<GGML_TYPE_BF16> : batch_halves {
+    static __device__ uint2 codes(const row & r, const int step) {
+        const uint2 four = r.get<uint2>(32 * step + 8 * r.quarter);
+        return make_uint2(__byte_perm(four.x, four.y, 0x5410), __byte_perm(four.x, four.y, 0x7632));
+    }
+};
+
+// These are rounded as the input is. Most come from bfloat16, and so lose nothing.
+template <>
+struct batch_decoder<GGML_TYPE_F16> : batch_halves {
+    static __device__ uint32_t rounded(const uint32_t pair) {
+        const nv_bfloat162 both = __float22bfloat162_rn(__half22float2((const half2 &) pair));
+        return (const uint32_t &) both;
+    }
+
+    static __device__ uint2 codes(const row & r, const int step) {
+        const uint2 pairs = batch_decoder<GGML_TYPE_BF16>::codes(r, step);
+        return make_uint2(rounded(pairs.x), rounded(pairs.y));
     }
 };

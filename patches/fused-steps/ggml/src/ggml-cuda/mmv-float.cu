@@ -1,7 +1,6 @@
 #include "mmv-float.h"
 
 #include "common.cuh"
-#include "mmv-half.cuh"
 
 static constexpr int MMV_FLOAT_THREADS  = 128;
 static constexpr int MMV_FLOAT_MAX_COLS = 8192;
@@ -10,26 +9,30 @@ static constexpr int MMV_FLOAT_LOADS    = MMV_FLOAT_MAX_COLS/MMV_FLOAT_THREADS/4
 // Each block reads the whole input, so with many tokens there must be few.
 static constexpr int MMV_FLOAT_MAX_RESULTS = 8192;
 
-// Few enough rows for a block to have at most a few.
-static bool mmv_float_is_small(const mmv_stream_args & args) {
+static int mmv_float_rows(const mmv_stream_args & args) {
     int rows = 0;
     for (int i = 0; i < args.n_jobs; ++i) {
         rows += args.jobs[i].nrows;
     }
+    return rows;
+}
+
+// Few enough rows for a block to have at most a few.
+bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) {
     const int  ntokens = args.input.ntokens;
-    const bool few     = ntokens <= MMV_STREAM_FEW_APART || (ntokens <= MMV_STREAM_MAX_APART && rows*ntokens <= MMV_FLOAT_MAX_RESULTS);
+    const bool few     = ntokens <= MMV_STREAM_FEW_APART || (ntokens <= MMV_STREAM_MAX_APART && mmv_float_rows(args)*ntokens <= MMV_FLOAT_MAX_RESULTS);
 
     return few && args.input.ncols % 4 == 0 && args.input.ncols <= MMV_FLOAT_MAX_COLS &&
         std::all_of(args.jobs, args.jobs + args.n_jobs, [](const mmv_stream_job & job) {
-            return job.kind == MMV_STREAM_PLAIN && job.nrows <= MMV_STREAM_MAX_EXPERTS;
+            return !ggml_is_quantized(job.type) && job.kind == MMV_STREAM_PLAIN && job.nrows <= MMV_STREAM_MAX_EXPERTS;
         });
 }
 
-bool ggml_cuda_mmv_float_supported(const mmv_stream_args & args) {
-    return mmv_float_is_small(args) || mmv_half_supported(args);
-}
-
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
+
+#include "early-launch.cuh"
+#include "mmv-half.cuh"
+#include "mmv-stream-result.cuh"
 
 // A block has R rows of one job, which it takes into registers before the input exists. A thread has 4*N columns of NT tokens.
 template <int N, int NT, int R>
@@ -136,7 +139,7 @@ template <int N>
 static void mmv_float_launch(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
     constexpr int NT = MMV_STREAM_MAX_TOKENS;
 
-    const bool many = mmv_half_rows(args)*args.input.ntokens > 2*NT*ggml_cuda_card_of(ctx.device).nsm;
+    const bool many = mmv_float_rows(args)*args.input.ntokens > 2*NT*ggml_cuda_card_of(ctx.device).nsm;
 
     const auto launch = args.input.ntokens == 1 ? mmv_float_launch_as<N, 1, 1> :
                         many                    ? mmv_float_launch_as<N, NT, MMV_FLOAT_LOADS/N> : mmv_float_launch_as<N, NT, 1>;
@@ -144,8 +147,7 @@ static void mmv_float_launch(ggml_backend_cuda_context & ctx, const mmv_stream_a
 }
 
 void ggml_cuda_mmv_float(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {
-    const auto launch = !mmv_float_is_small(args)                ? mmv_half_launch :
-                        4*args.input.ncols <= MMV_FLOAT_MAX_COLS ? mmv_float_launch<MMV_FLOAT_LOADS/4> :
+    const auto launch = 4*args.input.ncols <= MMV_FLOAT_MAX_COLS ? mmv_float_launch<MMV_FLOAT_LOADS/4> :
                         2*args.input.ncols <= MMV_FLOAT_MAX_COLS ? mmv_float_launch<MMV_FLOAT_LOADS/2> : mmv_float_launch<MMV_FLOAT_LOADS>;
     launch(ctx, args, overlap);
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Products of F32, F16 and BF16 matrices, whose input is not quantized: rounding would change a router's choice, and
-// whoever keeps weights in 16 bits wants their precision. The input has no residual, and no job has experts.
+// Products of small F32, F16 and BF16 matrices, such as a router. Their input is not quantized, since rounding would
+// change its choice. The input has no residual, and every job is MMV_STREAM_PLAIN.
 
 #include "mmv-stream.h"
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "early-launch.cuh"
+#include "mmv-half.cuh"
 #include "mmv-stream.h"
 #include "mmv-stream-types.cuh"
 
@@ -155,7 +156,8 @@ static __device__ __forceinline__ void mmv_stream_stage_copy(const mmv_stream_st
 // left for later, as sums at squares, which has room for two sums of each warp.
 //
 // The input begins at column skipped. Only gains are read before wait(). asked() is called once the first loads are on their way.
-template <int NT, int LOADS, int NORMS, typename Wait, typename Asked>
+// With FLOATS nothing is quantized, and the order is that of mmv_half_place.
+template <int NT, int LOADS, int NORMS, bool FLOATS, typename Wait, typename Asked>
 static __device__ __forceinline__ void mmv_stream_stage(
         const mmv_stream_staged & staged, const mmv_stream_input & in, const uint32_t skipped, const uint32_t squares, const Wait & wait, const Asked & asked) {
     constexpr int BATCH  = LOADS >> NORMS;
@@ -169,7 +171,7 @@ static __device__ __forceinline__ void mmv_stream_stage(
 
     // these advance by a batch
     int      left     = ggml_cuda_pin(n - first);
-    uint32_t to_word  = ggml_cuda_pin(staged.chunk(i0/4) + 4*(i0%4));
+    uint32_t to_word  = ggml_cuda_pin(FLOATS ? staged.address + 16*mmv_half_place(i0) : staged.chunk(i0/4) + 4*(i0%4));
     uint32_t to_scale = ggml_cuda_pin(staged.scale(i0/4));
 
     const float4 * from_x        = ggml_cuda_pin((const float4 *) in.x + (skipped/4 + i0));
@@ -242,18 +244,22 @@ static __device__ __forceinline__ void mmv_stream_stage(
                 v    = make_float4(v.x*gain[j].x, v.y*gain[j].y, v.z*gain[j].z, v.w*gain[j].w);
             }
 
-            float          scale;
-            const uint32_t word = mmv_stream_quantize(v, scale);
+            if constexpr (!FLOATS) {
+                float          scale;
+                const uint32_t word = mmv_stream_quantize(v, scale);
 
-            mmv_stream_store_if(j*STRIDE < left, to_word  + 4*j*STRIDE, word);
-            mmv_stream_store_if(j*STRIDE < left, to_scale + j*STRIDE/2, __float_as_uint(scale));
+                mmv_stream_store_if(j*STRIDE < left, to_word  + 4*j*STRIDE, word);
+                mmv_stream_store_if(j*STRIDE < left, to_scale + j*STRIDE/2, __float_as_uint(scale));
+            } else if (j*STRIDE < left) {
+                mmv_stream_at<float4>(to_word)[j*STRIDE] = v;
+            }
         }
 
         left -= BATCH*STRIDE;
         if (!__any_sync(0xFFFFFFFF, left > 0)) {
             break;
         }
-        to_word  += BATCH*STRIDE*4;
+        to_word  += BATCH*STRIDE*(FLOATS ? 16 : 4);
         to_scale += BATCH*STRIDE/2;
         to_sum   += BATCH*STRIDE;
         load(x,        from_x        += BATCH*STRIDE, 0);

@@ -4,12 +4,9 @@
 
 #if !defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA)
 
-#include "early-launch.cuh"
-#include "mmv-stream-input.cuh"
-#include "mmv-stream-result.cuh"
+#include "mmv-stream-layout.cuh"
 #include "mmv-stream-ring.cuh"
 #include "mmv-stream-routing.cuh"
-#include "mmv-stream-small-types.cuh"
 
 // A block owns a run of whole rows of one job, and streams them through a ring of stages in shared memory. It starts
 // to fill the ring before its input exists. On Hopper two blocks fit on an SM, so the ring of the next launch fills
@@ -22,54 +19,9 @@
 // Up to 4 tokens share the blocks, and so the work of unpacking. But tokens choose their own experts, so for those
 // they stay apart, each with a row of the grid. More than 4 tokens do that for small matrices too, such as a shared expert.
 //
+// F16 and BF16 take the same way, but the input stays floats, and a thread has room for only one token's.
+//
 // What a block does after the wait, other than streaming, is pure latency. So it works out its addresses before.
-
-static constexpr int MMV_STREAM_GROUP      = 8;
-static constexpr int MMV_STREAM_MAX_STAGES = 6;
-static constexpr int MMV_STREAM_WIDE_INPUT = 24576; // columns of all the tokens
-
-// Beyond three stages, a ring grows only to this size. More would delay the input, which queues behind it.
-static constexpr int MMV_STREAM_RING_BYTES = 72*1024;
-
-// Weights times tokens for each SM, up to which a matrix that all tokens share may be read for each of them.
-static constexpr int MMV_STREAM_LITTLE_WORK = 600000;
-
-struct mmv_stream_layout {
-    uint3 lanes;      // threads for a row of a segment, for fastdiv
-    uint3 segments;   // likewise
-    uint3 parts;      // likewise, of the rows: a block for each, and with MMV_STREAM_EXPERTS_IN for each expert
-    int   part_rows;
-    int   long_parts; // have one row more
-    int   rows;       // of a segment in a stage
-    int   row_size;   // bytes
-    int   step;       // bytes of a segment in a stage
-    int   pitch;      // the same in shared memory
-    int   stage_size;
-    int   n_stages;
-    int   block_size; // bytes of the blocks that load() gets
-    int   block_log;  // of the units that share them
-    int   n_groups;   // of a row
-    int   sums_pitch; // bytes of a row's partial sums
-    int   table_size; // bytes
-    bool  quarters;
-    bool  general_result;
-    bool  spare_warp; // the last warp has no weights, so it makes the bulk copies
-};
-
-struct mmv_stream_launch : mmv_stream_args {
-    int               block_ends[MMV_STREAM_MAX_JOBS]; // a job has the blocks from the end of the one before it
-    mmv_stream_layout layouts[MMV_STREAM_MAX_JOBS];
-
-    const char * quantized; // the input, if a launch of its own has done that
-
-    int n_apart; // rows of the grid
-    int staged_cols;
-    int front_offset; // before the front lies the type's table, if it has one
-    int ring_offset;  // from the front, which is the quantized input until the partial sums replace it
-    int size;
-
-    bool ring_on_input; // for lack of room, so it is filled only once the input is in registers
-};
 
 #ifdef AMPERE_MMA_AVAILABLE
 // Sums over a group of threads. The threads are divided among the tokens in their order, and get their token's sum.
@@ -93,8 +45,8 @@ static __device__ __forceinline__ float mmv_stream_reduce(const float (&v)[NT]) 
 // experts is the kind of the job that has experts, if there is one. The kernels of which two blocks share an SM are
 // short of registers, so they also come without general, which adds the rarer types, routers and results.
 // That of two tokens claims more threads than it has, and so leaves some registers for a small kernel to start early.
-template <int NT, bool bulk, bool general, mmv_stream_kind experts = MMV_STREAM_PLAIN>
-__launch_bounds__(MMV_STREAM_THREADS + (NT == 2 ? 128 : 0), NT == 1 && bulk ? 2 : 1)
+template <int NT, bool bulk, bool general, mmv_stream_kind experts = MMV_STREAM_PLAIN, int CHUNKS = 0>
+__launch_bounds__(MMV_STREAM_THREADS + (NT == 2 ? 128 : 0), NT == 1 && bulk && CHUNKS <= MMV_HALF_CHUNKS ? 2 : 1)
 static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stream_launch a) {
 #ifdef AMPERE_MMA_AVAILABLE
     __shared__ __align__(16) struct {
@@ -144,7 +96,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     const uint32_t barriers = ggml_cuda_pin<uint32_t>(__cvta_generic_to_shared(fixed.barriers));
     const uint32_t emptied  = barriers + sizeof(fixed.barriers[0]);
     const uint32_t squares  = barriers + sizeof(fixed.barriers);
-    const uint32_t ring     = ggml_cuda_pin(front + a.ring_offset + segment*layout.pitch);
+    const uint32_t ring     = ggml_cuda_pin(front + a.ring_end - layout.stage_size + segment*layout.pitch);
 
     if ((int) threadIdx.x < layout.n_stages) {
         const int n_active = layout.segments.z*layout.rows*layout.lanes.z;
@@ -165,15 +117,15 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         unasked += choice.expert[segment]*job.expert_stride;
     }
 
-    // Copies are aligned to 16 bytes, so the rows of a stage start up to 15 bytes into it.
+    // Copies start at an aligned address, so the rows of a stage start a little way into it.
     const auto request = [&](const int stage) {
         if (unasked_size > 0) {
-            const int skew  = uintptr_t(unasked) % 16;
+            const int skew  = uintptr_t(unasked) % MMV_STREAM_ALIGN;
             const int bytes = GGML_PAD(skew + min(layout.step, unasked_size), 16);
             if constexpr (bulk) {
-                mmv_stream_copy_bulk(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage);
+                mmv_stream_copy_bulk(ring - stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage);
             } else {
-                mmv_stream_copy_share(ring + stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage,
+                mmv_stream_copy_share(ring - stage*layout.stage_size, unasked - skew, bytes, barriers + 8*stage,
                     row*layout.lanes.z + lane, layout.rows*layout.lanes.z);
             }
             unasked_size -= layout.step;
@@ -187,15 +139,19 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         }
     };
 
-    uint32_t skew = uintptr_t(unasked) % 16;
+    uint32_t skew = uintptr_t(unasked) % MMV_STREAM_ALIGN;
 
     // Without time to spare, the input is asked for ahead of most weights, or it would queue behind them.
     constexpr bool overlapped = bulk && NT == 1;
 
-    const int n_early = experts_in || !bulk ? 0 : overlapped ? layout.n_stages : 1;
+    // a quantized input leaves room enough on the cards with bulk copies
+    constexpr bool crowded = !bulk || CHUNKS > 0;
+
+    const int n_clear = crowded ? layout.n_clear : layout.n_stages;
+    const int n_early = experts_in || !bulk ? 0 : overlapped ? n_clear : 1;
     fill(0, n_early);
 
-    if (general && layout.table_size > 0) {
+    if (general && CHUNKS == 0 && layout.table_size > 0) {
         mmv_stream_copy_table(job.type);
     }
 
@@ -217,7 +173,9 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
     }
     const float x_factor = !inside ? 0.0f : experts_out ? choice.weight[segment] : 1.0f;
 
-    const uint32_t weights = ggml_cuda_pin(ring + (active ? row*layout.row_size : 0) + (unit >> layout.block_log)*layout.block_size);
+    mmv_half_input<CHUNKS ? CHUNKS : 1> floats(lane, active ? a.input.ncols : 0);
+
+    const uint32_t weights = ggml_cuda_pin(ring + (active ? row*layout.row_size : 0) + (CHUNKS ? 16*floats.first : (unit >> layout.block_log)*layout.block_size));
 
     // where the thread leaves the sums of its group, and the first row of a stage for which it has none
     uint32_t  out  = ggml_cuda_pin(front + row*layout.sums_pitch + 4*((segment*layout.lanes.z + lane)*NT/MMV_STREAM_GROUP));
@@ -264,40 +222,37 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
             }
             __syncthreads();
             unasked += choice.expert[slot]*job.expert_stride;
-            skew     = uintptr_t(unasked) % 16;
+            skew     = uintptr_t(unasked) % MMV_STREAM_ALIGN;
         }
         add0 = read(0, from0);
         add1 = read(1, from1);
         if (job.gate) {
             extra = __ldcg(job.gate + (n_items > 0 ? token : 0));
         }
-        if ((routes || !overlapped) && (bulk || !a.ring_on_input)) {
-            fill(n_early, layout.n_stages);
+        if (routes || !overlapped) {
+            fill(n_early, n_clear);
         }
     };
 
     if (NT > 1 && a.quantized) {
         mmv_stream_stage_copy(staged, a.quantized, wait, asked);
     } else if (!a.input.gain) {
-        mmv_stream_stage<NT, LOADS, 0>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
+        mmv_stream_stage<NT, LOADS, 0, (CHUNKS > 0)>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
     } else if (!a.input.residual) {
-        mmv_stream_stage<NT, LOADS, 1>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
+        mmv_stream_stage<NT, LOADS, 1, (CHUNKS > 0)>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
     } else {
-        mmv_stream_stage<NT, LOADS, 2>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
+        mmv_stream_stage<NT, LOADS, 2, (CHUNKS > 0)>(staged, a.input, first_token*a.staged_cols, squares, wait, asked);
     }
     __syncthreads();
 
-    const auto multiply = [&](auto type) {
-        using unit_type = decltype(type);
-
-        mmv_stream_x x[NT];
-#pragma unroll
-        for (int t = 0; t < NT; ++t) {
-            mmv_stream_get<unit_type>(x[t], x_chunks[t], x_scales[t], x_factor);
-        }
+    // For threads that have their input in registers. dots() reads their weights of a stage, and arrives once it has.
+    const auto stream = [&](const auto & dots) {
         __syncthreads();
-        if (!bulk && a.ring_on_input) {
-            fill(0, layout.n_stages);
+        if (crowded && n_clear < layout.n_stages) {
+            if (bulk) {
+                mmv_stream_fence_bulk();
+            }
+            fill(n_clear, layout.n_stages);
         }
 
         int left   = nrows;
@@ -307,17 +262,10 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         while (__any_sync(0xFFFFFFFF, keep < left)) {
             mmv_stream_barrier_wait(barriers + 8*stage, parity);
 
-            mmv_stream_w w;
-            unit_type::load(w, mmv_stream_at<const char>(weights + stage*layout.stage_size + skew), threadIdx.x % 4);
-            mmv_stream_barrier_arrive(emptied + 8*stage);
+            float sums[NT];
+            dots(sums, weights - stage*layout.stage_size + skew, emptied + 8*stage);
 
-            float dots[NT];
-#pragma unroll
-            for (int t = 0; t < NT; ++t) {
-                dots[t] = mmv_stream_dot<unit_type>(w, x[t]);
-            }
-
-            mmv_stream_store_if(keep < left, out, __float_as_uint(mmv_stream_reduce<NT>(dots)));
+            mmv_stream_store_if(keep < left, out, __float_as_uint(mmv_stream_reduce<NT>(sums)));
 
             // only the threads that copy wait for the others, so the warps drift apart and hide each other's latency
             if (unasked_size > 0) {
@@ -330,7 +278,7 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
 
             left -= layout.rows;
             out  += layout.rows*layout.sums_pitch;
-            skew  = (skew + layout.step) % 16;
+            skew  = (skew + layout.step) % MMV_STREAM_ALIGN;
             if (++stage == layout.n_stages) {
                 stage   = 0;
                 parity ^= 1;
@@ -338,14 +286,44 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
         }
     };
 
-    switch (job.type) {
+    const auto multiply = [&](auto type) {
+        using unit_type = decltype(type);
+
+        mmv_stream_x x[NT];
+#pragma unroll
+        for (int t = 0; t < NT; ++t) {
+            mmv_stream_get<unit_type>(x[t], x_chunks[t], x_scales[t], x_factor);
+        }
+        stream([&](float (&sums)[NT], const uint32_t from, const uint32_t barrier) {
+            mmv_stream_w w;
+            unit_type::load(w, mmv_stream_at<const char>(from), threadIdx.x % 4);
+            mmv_stream_barrier_arrive(barrier);
+#pragma unroll
+            for (int t = 0; t < NT; ++t) {
+                sums[t] = mmv_stream_dot<unit_type>(w, x[t]);
+            }
+        });
+    };
+
+    if constexpr (CHUNKS > 0) {
+        floats.load(mmv_stream_at<const float4>(front) + (experts_out ? segment*a.input.ncols/4 : 0));
+        stream([&](float (&sums)[NT], const uint32_t from, const uint32_t barrier) {
+            const uint4 * w = mmv_stream_at<const uint4>(from);
+
+            sums[0]  = job.type == GGML_TYPE_F16 ? floats.template dot<GGML_TYPE_F16>(w) : floats.template dot<GGML_TYPE_BF16>(w);
+            sums[0] *= experts_out ? choice.weight[segment] : 1.0f;
+            mmv_stream_barrier_arrive(barrier);
+        });
+    } else {
+        switch (job.type) {
 #define MMV_STREAM_CASE(type) case type: multiply(mmv_stream_unit<type>()); break;
-        MMV_STREAM_TYPES(MMV_STREAM_CASE)
+            MMV_STREAM_TYPES(MMV_STREAM_CASE)
 #undef MMV_STREAM_CASE
 #define MMV_STREAM_CASE(type) case type: if constexpr (general) { multiply(mmv_stream_unit<type>()); } break;
-        MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
+            MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
 #undef MMV_STREAM_CASE
-        default: break;
+            default: break;
+        }
     }
 
     // only a spare warp has rows left to ask for
@@ -412,198 +390,6 @@ static __global__ void mul_mat_vec_stream(const GGML_CUDA_GRID_CONSTANT mmv_stre
 #endif // AMPERE_MMA_AVAILABLE
 }
 
-// False for a type that has no unit.
-static bool mmv_stream_describe_type(const ggml_type type, mmv_stream_layout & layout) {
-    switch (type) {
-#define MMV_STREAM_CASE(type) case type: layout.quarters = mmv_stream_unit<type>::quarters; layout.table_size = mmv_stream_unit<type>::table_size; break;
-        MMV_STREAM_TYPES(MMV_STREAM_CASE)
-        MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
-#undef MMV_STREAM_CASE
-        default:
-            return false;
-    }
-    layout.block_log  = ggml_blck_size(type) == 256 ? 2 : 0;
-    layout.block_size = ggml_row_size(type, 64 << layout.block_log);
-    return true;
-}
-
-// The system takes 1 KiB of shared memory for each block, and the static arrays take less than 512 bytes.
-// These two sizes fit on an SM together, but the larger does not fit twice.
-static int mmv_stream_smaller_half(const int device) { return (ggml_cuda_card_of(device).shared - 1024)/2 - 512 - 1024; }
-static int mmv_stream_larger_half (const int device) { return mmv_stream_smaller_half(device) + 2048; }
-
-static bool mmv_stream_has_experts(const mmv_stream_job & job) {
-    return job.kind == MMV_STREAM_EXPERTS_IN || job.kind == MMV_STREAM_EXPERTS_OUT;
-}
-
-// The rows of the grid, or 0 if there are too many tokens.
-static int mmv_stream_tokens_apart(const ggml_cuda_card & card, const mmv_stream_args & a) {
-    const int  ntokens = a.input.ntokens;
-    const bool few     = ntokens <= MMV_STREAM_MAX_TOKENS;
-
-    if (ntokens > (card.bulk ? MMV_STREAM_MAX_APART : MMV_STREAM_FEW_APART)) {
-        return 0;
-    }
-
-    double work = 0.0; // beside the experts
-    for (int i = 0; i < a.n_jobs; ++i) {
-        if (!mmv_stream_has_experts(a.jobs[i])) {
-            work += double(a.jobs[i].nrows)*a.input.ncols*ntokens*(mmv_stream_is_paired(a.jobs[i]) ? 2 : 1);
-        }
-    }
-    const bool little = ntokens == 1 || work <= double(MMV_STREAM_LITTLE_WORK)*card.nsm;
-
-    if (std::any_of(a.jobs, a.jobs + a.n_jobs, mmv_stream_has_experts)) {
-        // where many tokens would choose the same expert, it pays to sort them
-        const double most_choices = (card.bulk ? 1.2 : 1.0)*a.routing.n_experts;
-        return little && (few || ntokens*a.routing.n_used <= most_choices) ? ntokens : 0;
-    }
-    return few ? 1 : little ? ntokens : 0;
-}
-
-// The tokens that a block multiplies. Only on the fastest memory does it pay not to round two up.
-static int mmv_stream_block_tokens(const mmv_stream_launch & a, const bool bulk) {
-    return a.n_apart == a.input.ntokens ? 1 : a.input.ntokens == 2 && bulk ? 2 : MMV_STREAM_MAX_TOKENS;
-}
-
-// Divides about n_blocks among the jobs by their bytes.
-static void mmv_stream_divide(mmv_stream_launch & a, const int n_blocks) {
-    const auto copies = [&](const int i) { return a.jobs[i].kind == MMV_STREAM_EXPERTS_IN ? a.routing.n_used : 1; };
-    const auto bytes  = [&](const int i) { return double(a.jobs[i].nrows)*a.layouts[i].row_size*a.layouts[i].segments.z*copies(i); };
-
-    double left = 0.0;
-    for (int i = 0; i < a.n_jobs; ++i) {
-        left += bytes(i);
-    }
-
-    for (int i = 0, end = 0; i < MMV_STREAM_MAX_JOBS; ++i) {
-        if (i < a.n_jobs) {
-            const int spare  = n_blocks - end - (a.n_jobs - 1 - i);
-            const int blocks = std::min<int>(std::lround((n_blocks - end)*bytes(i)/left), spare);
-            const int parts  = std::clamp(blocks/copies(i), 1, a.jobs[i].nrows);
-
-            a.layouts[i].parts      = init_fastdiv_values(parts);
-            a.layouts[i].part_rows  = a.jobs[i].nrows / parts;
-            a.layouts[i].long_parts = a.jobs[i].nrows % parts;
-
-            end  += parts*copies(i);
-            left -= bytes(i);
-        }
-        a.block_ends[i] = end;
-    }
-}
-
-// Whether some SMs would work long after the others. That happens if a block has much of an expert, and either starts
-// late or is one of only a few that share an SM.
-static bool mmv_stream_straggles(const ggml_cuda_card & card, const mmv_stream_launch & a) {
-    for (int i = 0; i < a.n_jobs && card.bulk && a.n_apart > MMV_STREAM_MAX_TOKENS; ++i) {
-        if (a.jobs[i].kind == MMV_STREAM_EXPERTS_IN) {
-            const int  parts = a.layouts[i].parts.z;
-            const bool late  = a.block_ends[MMV_STREAM_MAX_JOBS - 1]*a.n_apart > 2*card.nsm;
-            const bool few   = parts == 1 && a.routing.n_used*a.n_apart < 1.1*card.nsm;
-
-            return parts < std::min(3, a.jobs[i].nrows) && (late || few);
-        }
-    }
-    return false;
-}
-
-// Gives each job the stages that fit behind ring_offset. False if they are too few.
-static bool mmv_stream_place_ring(mmv_stream_launch & a, const int ring_offset, const int budget) {
-    a.ring_offset = GGML_PAD(ring_offset, 128);
-    a.size        = a.front_offset + mmv_stream_staged::size(a.staged_cols);
-
-    for (int i = 0; i < a.n_jobs; ++i) {
-        mmv_stream_layout & layout = a.layouts[i];
-
-        const int needed = (layout.part_rows + (layout.long_parts > 0) + layout.rows - 1) / layout.rows;
-        const int wanted = std::clamp(MMV_STREAM_RING_BYTES/layout.stage_size, 3, MMV_STREAM_MAX_STAGES);
-
-        layout.n_stages = std::min({(budget - a.ring_offset)/layout.stage_size, needed, wanted});
-        if (layout.n_stages < std::min(needed, 2)) {
-            return false;
-        }
-        a.size = std::max(a.size, a.front_offset + a.ring_offset + layout.n_stages*layout.stage_size);
-    }
-    return a.size <= a.front_offset + budget;
-}
-
-// Divides the blocks among the jobs, and the shared memory between input and ring. False if they do not fit.
-static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
-    const ggml_cuda_card card = ggml_cuda_card_of(device);
-
-    a.n_apart = mmv_stream_tokens_apart(card, a);
-
-    const int ncols = a.input.ncols;
-    const int nt    = mmv_stream_block_tokens(a, card.bulk);
-
-    if (ncols % 64 != 0 || a.n_apart == 0) {
-        return false;
-    }
-
-    const int shared = !card.bulk ? std::min(card.shared, 99*1024) - 512 : nt == 1 ? mmv_stream_smaller_half(device) : card.shared - 512;
-
-    a.staged_cols = ncols*a.input.ntokens/a.n_apart;
-
-    for (int i = 0; i < a.n_jobs; ++i) {
-        const mmv_stream_job & job    = a.jobs[i];
-        mmv_stream_layout    & layout = a.layouts[i];
-
-        if (!mmv_stream_describe_type(job.type, layout) || job.nrows > (1 << 20) ||
-                (mmv_stream_has_experts(job) && (a.routing.n_used > MMV_STREAM_MAX_USED || a.routing.n_experts > MMV_STREAM_MAX_EXPERTS))) {
-            return false;
-        }
-        if (job.kind == MMV_STREAM_EXPERTS_OUT) {
-            a.staged_cols = ncols*a.routing.n_used;
-        }
-
-        const int segments = job.kind == MMV_STREAM_EXPERTS_OUT ? a.routing.n_used : mmv_stream_is_paired(job) ? 2 : 1;
-        const int lanes    = GGML_PAD(ncols/64, MMV_STREAM_GROUP);
-        if (segments*lanes > MMV_STREAM_THREADS) {
-            return false;
-        }
-
-        layout.segments   = init_fastdiv_values(segments);
-        layout.lanes      = init_fastdiv_values(lanes);
-        layout.rows       = MMV_STREAM_THREADS / (segments*lanes);
-        layout.row_size   = ggml_row_size(job.type, ncols);
-        layout.step       = layout.rows*layout.row_size;
-        layout.pitch      = GGML_PAD(layout.step + 32, 16); // for the skew, and a word read past the end
-        layout.stage_size = segments*layout.pitch;
-        layout.n_groups   = segments*lanes/MMV_STREAM_GROUP;
-        layout.sums_pitch = ((layout.n_groups*nt) | 1)*sizeof(float); // odd, for the banks
-        layout.spare_warp = layout.rows*segments*lanes <= MMV_STREAM_THREADS - WARP_SIZE;
-
-        layout.general_result = mmv_stream_has_general_result(job);
-
-        a.front_offset = std::max(a.front_offset, layout.table_size);
-    }
-
-    const int budget = shared - a.front_offset;
-    const int staged = mmv_stream_staged::size(a.staged_cols);
-
-    // One block for each SM, or more if the partial sums of one would crowd out its ring. Tokens that stay apart take
-    // both places on an SM: they are short of warps, and an SM that got two of fewer blocks would hold up the rest.
-    int sums = INT_MAX;
-    for (int waves = a.n_apart > 1 && card.bulk ? 2 : 1; sums > std::max(staged, budget/(nt == 1 ? 6 : 3)) || mmv_stream_straggles(card, a); ++waves) {
-        if (waves*card.nsm > 4096) {
-            return false;
-        }
-        mmv_stream_divide(a, waves*card.nsm/a.n_apart);
-
-        sums = 0;
-        for (int i = 0; i < a.n_jobs; ++i) {
-            sums = std::max(sums, (a.layouts[i].part_rows + 1)*a.layouts[i].sums_pitch);
-        }
-    }
-
-    if (mmv_stream_place_ring(a, std::max(staged, sums), budget)) {
-        return true;
-    }
-    a.ring_on_input = true;
-    return !card.bulk && mmv_stream_place_ring(a, sums, budget);
-}
-
 const char * ggml_cuda_mmv_stream_method(const int device) {
     if (!ampere_mma_available(ggml_cuda_info().devices[device].cc)) {
         return nullptr;
@@ -626,8 +412,27 @@ static bool mmv_stream_needs_general(const mmv_stream_args & args) {
     });
 }
 
+template <bool bulk, bool general, int CHUNKS>
+static auto mmv_stream_launcher_apart(const mmv_stream_launch & args) {
+    for (int i = 0; i < args.n_jobs; ++i) {
+        if (args.jobs[i].kind == MMV_STREAM_EXPERTS_IN) {
+            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_EXPERTS_IN, CHUNKS>, mmv_stream_launch>;
+        }
+        if (args.jobs[i].kind == MMV_STREAM_EXPERTS_OUT) {
+            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_EXPERTS_OUT, CHUNKS>, mmv_stream_launch>;
+        }
+    }
+    return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_PLAIN, CHUNKS>, mmv_stream_launch>;
+}
+
 template <bool bulk, bool general>
 static auto mmv_stream_launcher(const mmv_stream_launch & args) {
+    if (args.chunks > MMV_HALF_CHUNKS) {
+        return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, true, MMV_STREAM_PLAIN, 2*MMV_HALF_CHUNKS>, mmv_stream_launch>;
+    }
+    if (args.chunks > 0) {
+        return mmv_stream_launcher_apart<bulk, true, MMV_HALF_CHUNKS>(args);
+    }
     if constexpr (bulk) {
         if (mmv_stream_block_tokens(args, bulk) == 2) {
             return ggml_cuda_launch_early<mul_mat_vec_stream<2, bulk, true>, mmv_stream_launch>;
@@ -636,15 +441,7 @@ static auto mmv_stream_launcher(const mmv_stream_launch & args) {
     if (args.n_apart < args.input.ntokens) {
         return ggml_cuda_launch_early<mul_mat_vec_stream<MMV_STREAM_MAX_TOKENS, bulk, true>, mmv_stream_launch>;
     }
-    for (int i = 0; i < args.n_jobs; ++i) {
-        if (args.jobs[i].kind == MMV_STREAM_EXPERTS_IN) {
-            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_EXPERTS_IN>, mmv_stream_launch>;
-        }
-        if (args.jobs[i].kind == MMV_STREAM_EXPERTS_OUT) {
-            return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general, MMV_STREAM_EXPERTS_OUT>, mmv_stream_launch>;
-        }
-    }
-    return ggml_cuda_launch_early<mul_mat_vec_stream<1, bulk, general>, mmv_stream_launch>;
+    return mmv_stream_launcher_apart<bulk, general, 0>(args);
 }
 
 void ggml_cuda_mmv_stream(ggml_backend_cuda_context & ctx, const mmv_stream_args & args, const bool overlap) {

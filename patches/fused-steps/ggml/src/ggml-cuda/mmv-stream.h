@@ -1,6 +1,6 @@
 #pragma once
 
-// Products of quantized matrices with the vectors of a few tokens, in one launch that keeps the memory bus busy.
+// Products of matrices with the vectors of a few tokens, in one launch that keeps the memory bus busy.
 // This header describes a launch and needs no CUDA.
 
 #include "ggml.h"
@@ -13,6 +13,11 @@ constexpr int MMV_STREAM_FEW_APART   = 16;  // the same on a card without bulk c
 constexpr int MMV_STREAM_MAX_JOBS    = 4;
 constexpr int MMV_STREAM_MAX_USED    = 16;  // experts of a token
 constexpr int MMV_STREAM_MAX_EXPERTS = 512;
+
+// The input of F16 and BF16 weights stays floats, which take too many registers for more.
+constexpr int mmv_stream_max_tokens(const ggml_type type) {
+    return type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 ? 1 : MMV_STREAM_MAX_TOKENS;
+}
 
 // The vector that all the jobs of a launch multiply. Tokens are contiguous, and pointers are aligned to 16 bytes.
 //
@@ -92,7 +97,7 @@ struct mmv_stream_args {
 // How the device copies weights, for the log. Null if it cannot run the kernel.
 const char * ggml_cuda_mmv_stream_method(int device);
 
-// Looks only at types and sizes.
+// Looks only at types and sizes. The jobs are either all quantized, or all F16 and BF16.
 bool ggml_cuda_mmv_stream_supported(int device, const mmv_stream_args & args);
 
 // With overlap, the weights and gains are read before earlier kernels have ended. So is the routing of

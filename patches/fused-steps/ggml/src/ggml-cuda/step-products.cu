@@ -14,14 +14,12 @@ struct products_step : fused_step {
     int  earliest = 0; // position at which everything but x is there
     bool routed   = false;
 
-    bool is_float() const { return !ggml_is_quantized(args.jobs[0].type); }
-
-    bool streams() const override { return !is_float(); }
+    bool streams() const override { return !ggml_cuda_mmv_float_supported(args); }
 
     void launch(ggml_backend_cuda_context & ctx, const bool overlap) const override {
         mmv_stream_args mine = args;
         mine.leads = leads;
-        (is_float() ? ggml_cuda_mmv_float : ggml_cuda_mmv_stream)(ctx, mine, overlap);
+        (streams() ? ggml_cuda_mmv_stream : ggml_cuda_mmv_float)(ctx, mine, overlap);
     }
 };
 
@@ -36,7 +34,7 @@ static mmv_stream_args step_args_of(const step_product & product) {
 }
 
 static bool step_supported(const step_graph & graph, const mmv_stream_args & args) {
-    return ggml_is_quantized(args.jobs[0].type) ? ggml_cuda_mmv_stream_supported(graph.device, args) : ggml_cuda_mmv_float_supported(args);
+    return ggml_cuda_mmv_float_supported(args) || ggml_cuda_mmv_stream_supported(graph.device, args);
 }
 
 // The constant that a product is multiplied by: one value, or with ids the chosen ones of n_experts. Else null.
@@ -304,8 +302,8 @@ static void step_add_product(step_plan & plan, const step_product & product) {
         const mmv_stream_input & input = other.args.input;
 
         if (other.x != x || other.gain != gain || input.ncols != product.ncols || input.eps != alone.input.eps || input.scale != alone.input.scale ||
-                other.is_float() == ggml_is_quantized(product.job.type) || other.args.n_jobs == MMV_STREAM_MAX_JOBS ||
-                (other.routed && routed) || std::max(earliest, other.earliest) > std::min(position, other.position)) {
+                other.args.n_jobs == MMV_STREAM_MAX_JOBS || (other.routed && routed) ||
+                std::max(earliest, other.earliest) > std::min(position, other.position)) {
             return false;
         }
 
@@ -358,7 +356,7 @@ static void step_match_residual(step_plan & plan, const ggml_tensor * node) {
     const int          position = graph.index(node);
 
     products_step * step = step_find_recent(plan, [&](const products_step & other) {
-        return other.x == node && other.gain && !other.is_float() && other.earliest <= position && other.args.input.ncols == node->ne[0];
+        return other.x == node && other.gain && other.streams() && other.earliest <= position && other.args.input.ncols == node->ne[0];
     });
 
     for (int side = 0; step && side < 2; ++side) {
@@ -392,7 +390,8 @@ static bool step_suits_batch(const step_graph & graph, const ggml_tensor * node,
 
     const mmv_stream_job & job = product.job;
 
-    if (product.ntokens <= MMV_STREAM_MAX_TOKENS || !ggml_is_quantized(job.type) || job.kind == MMV_STREAM_EXPERTS_OUT) {
+    if (product.ntokens <= mmv_stream_max_tokens(job.type) || job.kind == MMV_STREAM_EXPERTS_OUT ||
+            ggml_cuda_mmv_float_supported(step_args_of(product))) {
         return false;
     }
 
