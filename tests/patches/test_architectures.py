@@ -19,8 +19,9 @@ from tests.patches.serving import on_gpu
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 CHOSEN = os.environ.get("TEST_ARCHITECTURES", ".*")
+# GeForce cards leave the batch products off. The larger two stand for those on which a user has turned them on.
 CARDS = {
-    "RTX 3050": {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "20"},
+    "RTX 3050": {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "20", "GGML_CUDA_BATCH": "0"},
     "RTX 3090": {"GGML_CUDA_STREAM_PORTABLE": "1", "GGML_CUDA_STREAM_SMS": "82"},
     "RTX 5090": {"GGML_CUDA_STREAM_KIB": "99", "GGML_CUDA_STREAM_SMS": "170"},
 }
@@ -68,6 +69,7 @@ def faults(decoded, names, placement, fork_env, stock_env):
         pytest.param("*", "gpu", {}, id="one device"),
         pytest.param("*.q8", "half", {}, id="partial offload"),
         pytest.param("*+experts.q8", "host-experts", {}, id="experts on the host"),
+        pytest.param("*+experts.bf16", "host-experts", {}, id="BF16 experts on the host"),
         pytest.param("*.q8", "gpu", {"GGML_CUDA_DEVICES": "2"}, id="two devices"),
     ],
 )
@@ -76,7 +78,8 @@ def test_the_fork_is_as_near_to_the_cpu_as_stock_is(decoded, names, placement, e
 
 
 @on_gpu
-@pytest.mark.parametrize(("card", "types"), [*((card, "q8") for card in CARDS), ("RTX 3050", "bf16")])
+@pytest.mark.parametrize("types", ["q8", "bf16"])
+@pytest.mark.parametrize("card", CARDS)
 def test_also_as_the_cards_that_users_have(decoded, card, types):
     assert faults(decoded, f"*.{types}", "gpu", CARDS[card], {}) == {}
 

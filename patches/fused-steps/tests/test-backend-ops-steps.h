@@ -226,13 +226,18 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
     for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16}) {
         cases.emplace_back(new test_step_products("residual", type, 17472, 1321, 1));
         cases.emplace_back(new test_step_products("halves",   type,  8256,  701, 1));
-        cases.emplace_back(new test_step_products("residual", type,  1088, 79001, 1));
-        cases.emplace_back(new test_step_products("qkv",      type,   576,  1301, 3));
+        cases.emplace_back(new test_step_products("residual", type,   576, 200001, 1));
+
+        // with a few tokens they go to the batch products, beside the steps of other types
+        cases.emplace_back(new test_step_products("qkv", type, 576, 1300, 3));
     }
     for (int64_t n_tokens : {1, 2, 4}) {
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q8_0, 17408, 1321, n_tokens));
         cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 17408, 1321, n_tokens));
     }
+    // rows that start at every offset, up to the end of shared memory
+    cases.emplace_back(new test_step_products("residual", GGML_TYPE_MXFP4, 192, 70001, 1));
+
     cases.emplace_back(new test_step_products("gated",    GGML_TYPE_Q8_0, 2880, 131, 1));
     cases.emplace_back(new test_step_products("residual", GGML_TYPE_Q4_0, 8256, 277, 3));
     for (int64_t n_tokens : {1, 2, 4, 5}) {
@@ -530,15 +535,15 @@ static void add_step_experts_cases(std::vector<std::unique_ptr<test_case>> & cas
         cases.emplace_back(new test_step_experts("rescaled",     GGML_TYPE_Q4_0,    192,  320,  11,  3, n_tokens));
         cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_Q5_0,    448, 1856,  13,  6, n_tokens));
         cases.emplace_back(new test_step_experts("scales",       GGML_TYPE_NVFP4,   320,  192,  19,  4, n_tokens));
-        cases.emplace_back(new test_step_experts("biases",       GGML_TYPE_BF16,    960, 2880,   7,  4, n_tokens));
-        cases.emplace_back(new test_step_experts("halves",       GGML_TYPE_F16,     576,  704,  21,  8, n_tokens));
-        cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_BF16,    448, 1856,  13,  6, n_tokens));
+        cases.emplace_back(new test_step_experts("biases",       GGML_TYPE_BF16,    320, 2880,  25,  4, n_tokens));
+        cases.emplace_back(new test_step_experts("halves",       GGML_TYPE_F16,     576,  704,  49,  8, n_tokens));
+        cases.emplace_back(new test_step_experts("squares",      GGML_TYPE_BF16,    448, 1856,  37,  6, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid",      GGML_TYPE_Q8_0,    192,  192,  40,  5, n_tokens));
         cases.emplace_back(new test_step_experts("sigmoid-bias", GGML_TYPE_Q8_0,    192,  192, 290,  8, n_tokens));
     }
     for (int64_t n_tokens : {1, 2, 4, 7, 15, 23, 28}) {
         cases.emplace_back(new test_step_experts("shared", GGML_TYPE_Q4_0, 512, 256, 259, 8, n_tokens));
-        cases.emplace_back(new test_step_experts("shared", GGML_TYPE_BF16, 320, 192, 131, 5, n_tokens));
+        cases.emplace_back(new test_step_experts("shared", GGML_TYPE_BF16, 320, 192, 283, 5, n_tokens));
     }
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,    192, 192, 281, 10, 27));
     cases.emplace_back(new test_step_experts("normed",       GGML_TYPE_Q8_0,   2560,  64, 211, 4, 19));

@@ -37,6 +37,12 @@ static bool batch_has_halves(const ggml_tensor * node) {
     return node->src[0]->type == GGML_TYPE_F16 || node->src[0]->type == GGML_TYPE_BF16;
 }
 
+// Any other matrix of halves is a cache, a copy of one or an input, which must not be rounded to bfloat16.
+static bool batch_is_stored(const ggml_tensor * t) {
+    return t->op == GGML_OP_NONE && t->buffer &&
+           ggml_backend_buffer_get_usage(t->buffer) != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
+}
+
 batch_choice::batch_choice(const int device) {
     const int            cc      = ggml_cuda_info().devices[device].cc;
     const ggml_cuda_card card    = ggml_cuda_card_of(device);
@@ -94,9 +100,9 @@ bool batch_choice::takes(const ggml_tensor * node) const {
     const ggml_tensor * x       = node->src[1];
     const ggml_tensor * ids     = node->src[2];
 
-    // a view of floats is a cache, which would lose precision
-    const bool plain = (ggml_is_quantized(weights->type) || weights->op == GGML_OP_NONE) &&
-                       ggml_get_op_params_i32(node, 1) == GGML_HINT_NONE && ggml_prec_get_src(node, 1) != GGML_PREC_F32;
+    const bool plain = ggml_get_op_params_i32(node, 1) == GGML_HINT_NONE &&
+                       ggml_prec_get_src(node, 1) != GGML_PREC_F32 &&
+                       (ids || !batch_has_halves(node) || batch_is_stored(weights));
 
     const bool rows_fit = weights->ne[0] % BATCH_SLAB_COLUMNS == 0 && weights->ne[3] == 1 &&
                           weights->nb[0] == ggml_type_size(weights->type) &&

@@ -6,9 +6,8 @@
 
 class ggml_cuda_steps;
 
-// Computes the quantized products of a graph that have many tokens, the nodes between them, and a prompt's attention
-// and delta net, among the nodes that the back end still computes. It is enabled if all run on one stream and may be
-// fused.
+// Computes the products of a graph that have many tokens, the nodes between them, and a prompt's attention and delta
+// net, among the nodes that the back end still computes. It is enabled if all run on one stream and may be fused.
 class ggml_cuda_batch_products {
   public:
     // A product that one of the steps does reads its input as any other node does.

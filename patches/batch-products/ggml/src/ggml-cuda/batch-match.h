@@ -10,7 +10,7 @@
 // How far ahead the readers of an input are looked for. A layer has fewer nodes.
 constexpr int BATCH_LOOK_AHEAD = 128;
 
-// Fewer are done by matrix-vector products.
+// With fewer, the heads are left to the fused steps.
 constexpr int BATCH_FEWEST_TOKENS = 5;
 
 constexpr int BATCH_NET_HEAD          = 128;

@@ -1,6 +1,6 @@
 #pragma once
 
-// F16 and BF16 weights, which are multiplied by floats: whoever keeps weights in 16 bits wants their precision.
+// F16 and BF16 weights times the floats of one token, which are not rounded.
 
 #include "common.cuh"
 #include "mmv-stream.h"

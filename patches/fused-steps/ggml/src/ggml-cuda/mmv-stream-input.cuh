@@ -5,7 +5,7 @@
 #include "mmv-stream.h"
 #include "mmv-stream-types.cuh"
 
-// Every block of mul_mat_vec_stream norms and quantizes the whole input for itself, which is cheaper than a launch.
+// Every block of mul_mat_vec_stream norms and stages the whole input for itself, which is cheaper than a launch.
 // The exception is a wide input of several tokens.
 
 constexpr int MMV_STREAM_THREADS = 512;

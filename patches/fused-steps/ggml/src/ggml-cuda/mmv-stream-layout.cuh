@@ -235,6 +235,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
 
     a.staged_cols = ncols * a.input.ntokens / a.n_apart;
 
+    int stage_size = 0;  // the largest
     for (int i = 0; i < a.n_jobs; ++i) {
         const mmv_stream_job & job    = a.jobs[i];
         mmv_stream_layout &    layout = a.layouts[i];
@@ -260,8 +261,8 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         layout.row_size = ggml_row_size(job.type, ncols);
         layout.step     = layout.rows * layout.row_size;
 
-        // with room for the skew, and for a word read past the end
-        layout.pitch      = GGML_PAD(layout.step + MMV_STREAM_ALIGN, MMV_STREAM_ALIGN);
+        // with room for the skew, and for reads as far as the word after the row's last
+        layout.pitch      = GGML_PAD(layout.step + MMV_STREAM_ALIGN + 2 * (layout.row_size % 4), MMV_STREAM_ALIGN);
         layout.stage_size = segments * layout.pitch;
         layout.n_groups   = segments * lanes / MMV_STREAM_GROUP;
         layout.sums_pitch = ((layout.n_groups * nt) | 1) * sizeof(float);  // odd, for the banks
@@ -270,12 +271,15 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         layout.general_result = mmv_stream_has_general_result(job);
 
         a.front_offset = std::max(a.front_offset, layout.table_size);
+        stage_size     = std::max(stage_size, layout.stage_size);
     }
 
     const int budget = shared - a.front_offset;
 
     // The sums get the room of a quantized input for nothing, whereas the ring needs that of floats.
-    const int most_sums = std::max(a.chunks ? 0 : mmv_stream_staged_size(a), budget / (nt == 1 ? 6 : 3));
+    const int share = budget / (nt == 1 ? 6 : 3);
+    const int most_sums =
+        a.chunks ? std::min(share, budget - 2 * stage_size) : std::max(share, mmv_stream_staged_size(a));
 
     // One block for each SM, or more if the partial sums of one would crowd out its ring. Tokens that stay apart take
     // both places on an SM: they are short of warps, and an SM that got two of fewer blocks would hold up the rest.

@@ -19,7 +19,7 @@
 // Up to 4 tokens share the blocks, and so the work of unpacking. But tokens choose their own experts, so for those
 // they stay apart, each with a row of the grid. More than 4 tokens do that for small matrices too, such as a shared expert.
 //
-// F16 and BF16 take the same way, but the input stays floats, and a thread has room for only one token's.
+// F16 and BF16 take the same way, but the input stays floats. A thread has 32 or 64 of them, and of only one token.
 //
 // What a block does after the wait, other than streaming, is pure latency. So it works out its addresses before.
 

@@ -97,7 +97,7 @@ struct mmv_stream_args {
 // How the device copies weights, for the log. Null if it cannot run the kernel.
 const char * ggml_cuda_mmv_stream_method(int device);
 
-// Looks only at types and sizes. The jobs are either all quantized, or all F16 and BF16.
+// Looks only at types and sizes. False unless the jobs are all quantized, or all F16 and BF16.
 bool ggml_cuda_mmv_stream_supported(int device, const mmv_stream_args & args);
 
 // With overlap, the weights and gains are read before earlier kernels have ended. So is the routing of
