@@ -33,10 +33,6 @@ static int64_t batch_tokens(const ggml_tensor * node) {
     return node->op == GGML_OP_MUL_MAT_ID ? node->ne[2] : ggml_nrows(node);
 }
 
-static bool batch_has_halves(const ggml_tensor * node) {
-    return node->src[0]->type == GGML_TYPE_F16 || node->src[0]->type == GGML_TYPE_BF16;
-}
-
 // Any other matrix of halves is a cache, a copy of one or an input, which must not be rounded to bfloat16.
 static bool batch_is_stored(const ggml_tensor * t) {
     return t->op == GGML_OP_NONE && t->buffer &&
@@ -85,15 +81,19 @@ bool batch_choice::wins(const ggml_tensor * node) const {
     const int64_t tokens = batch_tokens(node);
     const bool    routed = node->src[2];
 
-    if (batch_has_halves(node)) {
+    if (mmv_is_half(node->src[0]->type)) {
         return routed || tokens <= (hopper ? 96 : 16);
     }
     return hopper || (tokens >= BATCH_FEWEST_PORTABLE_TOKENS &&
                       (routed || node->src[0]->type != GGML_TYPE_IQ1_M || tokens <= 256));
 }
 
+bool batch_choice::wants(const ggml_tensor * node) const {
+    return !obstacle && has_many_tokens(node) && (forced || wins(node));
+}
+
 bool batch_choice::takes(const ggml_tensor * node) const {
-    if (obstacle || !has_many_tokens(node) || kernels(node->src[0]->type).empty() || !(forced || wins(node))) {
+    if (!wants(node) || kernels(node->src[0]->type).empty()) {
         return false;
     }
     const ggml_tensor * weights = node->src[0];
@@ -102,7 +102,7 @@ bool batch_choice::takes(const ggml_tensor * node) const {
 
     const bool plain = ggml_get_op_params_i32(node, 1) == GGML_HINT_NONE &&
                        ggml_prec_get_src(node, 1) != GGML_PREC_F32 &&
-                       (ids || !batch_has_halves(node) || batch_is_stored(weights));
+                       (ids || !mmv_is_half(weights->type) || batch_is_stored(weights));
 
     const bool rows_fit = weights->ne[0] % BATCH_SLAB_COLUMNS == 0 && weights->ne[3] == 1 &&
                           weights->nb[0] == ggml_type_size(weights->type) &&
@@ -118,8 +118,8 @@ bool batch_choice::takes(const ggml_tensor * node) const {
 }
 
 bool batch_choice::takes_floats(const ggml_tensor * node) const {
-    return !obstacle && batch_is_float_product(node) && has_many_tokens(node) && (forced || wins(node)) &&
-           ggml_nelements(node) <= BATCH_MOST_FLOAT_RESULTS && node->src[0]->ne[0] >= 1024;
+    return wants(node) && batch_is_float_product(node) && ggml_nelements(node) <= BATCH_MOST_FLOAT_RESULTS &&
+           node->src[0]->ne[0] >= 1024;
 }
 
 // With fewer tiles than workers, a tile's parts all end at once, and a join adds them sooner. Up to a point, it still

@@ -42,6 +42,9 @@ class batch_choice {
     // Whether they are expected to be faster than upstream's for so many tokens.
     bool wins(const ggml_tensor * node) const;
 
+    // Whether they would take the node if its type and shape fit.
+    bool wants(const ggml_tensor * node) const;
+
     bool forced = false;
 };
 

@@ -289,24 +289,13 @@ __launch_bounds__(HEADS_THREADS, 2) static __global__
 static bool heads_lay_out(const head_products & products, heads_launch & a) {
     static_cast<head_products &>(a) = products;
 
-    switch (a.type) {
-#define HEADS_CASE(type)                                                                                               \
-    case type:                                                                                                         \
-        a.quarters   = mmv_stream_unit<type>::quarters;                                                                \
-        a.table_size = mmv_stream_unit<type>::table_size;                                                              \
-        break;
-        MMV_STREAM_TYPES(HEADS_CASE)
-        MMV_STREAM_SMALL_TYPES(HEADS_CASE)
-#undef HEADS_CASE
-        default:
-            return false;
+    if (!mmv_stream_describe_type(a.type, a)) {
+        return false;
     }
     while (64 << a.lanes_log < a.ncols) {
         a.lanes_log++;
     }
-    a.row_size   = ggml_row_size(a.type, a.ncols);
-    a.block_log  = ggml_blck_size(a.type) == 256 ? 2 : 0;
-    a.block_size = ggml_row_size(a.type, 64 << a.block_log);
+    a.row_size = ggml_row_size(a.type, a.ncols);
 
     // eight rows are a multiple of 16 bytes
     return a.ncols % 64 == 0 && a.ncols <= LATENT_MAX_RANK && a.nrows % 8 == 0 && a.n_heads <= 1024;

@@ -3,15 +3,10 @@
 // F16 and BF16 weights times the floats of one token, which are not rounded.
 
 #include "common.cuh"
-#include "mmv-stream.h"
 
 // A chunk is 8 columns, or 16 bytes of a row. A thread of mul_mat_vec_stream has so many of them, and twice as many if
 // a row is too wide for that.
 constexpr int MMV_HALF_CHUNKS = 4;
-
-static inline bool mmv_is_half(const mmv_stream_job & job) {
-    return job.type == GGML_TYPE_F16 || job.type == GGML_TYPE_BF16;
-}
 
 template <ggml_type type>
 static __device__ __forceinline__ float4 mmv_half_unpack(const uint32_t low, const uint32_t high) {

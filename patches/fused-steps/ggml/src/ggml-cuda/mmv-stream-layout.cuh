@@ -59,25 +59,6 @@ struct mmv_stream_launch : mmv_stream_args {
     int size;
 };
 
-// False for a type that has no unit.
-static bool mmv_stream_describe_type(const ggml_type type, mmv_stream_layout & layout) {
-    switch (type) {
-#define MMV_STREAM_CASE(type)                                                                                          \
-    case type:                                                                                                         \
-        layout.quarters   = mmv_stream_unit<type>::quarters;                                                           \
-        layout.table_size = mmv_stream_unit<type>::table_size;                                                         \
-        break;
-        MMV_STREAM_TYPES(MMV_STREAM_CASE)
-        MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
-#undef MMV_STREAM_CASE
-        default:
-            return false;
-    }
-    layout.block_log  = ggml_blck_size(type) == 256 ? 2 : 0;
-    layout.block_size = ggml_row_size(type, 64 << layout.block_log);
-    return true;
-}
-
 // The system takes 1 KiB of shared memory for each block, and the static arrays take less than 512 bytes.
 // These two sizes fit on an SM together, but the larger does not fit twice.
 static int mmv_stream_smaller_half(const int device) {
@@ -106,7 +87,7 @@ static int mmv_stream_chunks(const mmv_stream_args & a) {
     const bool wide = std::any_of(a.jobs, a.jobs + a.n_jobs, [&](const mmv_stream_job & job) {
         return mmv_stream_segments(a, job) * mmv_stream_lanes(a.input.ncols, MMV_HALF_CHUNKS) > MMV_STREAM_THREADS;
     });
-    return !mmv_is_half(a.jobs[0]) ? 0 : wide && a.routing.n_used == 0 ? 2 * MMV_HALF_CHUNKS : MMV_HALF_CHUNKS;
+    return !mmv_is_half(a.jobs[0].type) ? 0 : wide && a.routing.n_used == 0 ? 2 * MMV_HALF_CHUNKS : MMV_HALF_CHUNKS;
 }
 
 static int mmv_stream_staged_size(const mmv_stream_launch & a) {
@@ -240,7 +221,7 @@ static bool mmv_stream_lay_out(const int device, mmv_stream_launch & a) {
         const mmv_stream_job & job    = a.jobs[i];
         mmv_stream_layout &    layout = a.layouts[i];
 
-        if (!(a.chunks ? mmv_is_half(job) : mmv_stream_describe_type(job.type, layout)) || job.nrows > (1 << 20) ||
+        if (!(a.chunks ? mmv_is_half(job.type) : mmv_stream_describe_type(job.type, layout)) || job.nrows > (1 << 20) ||
             (mmv_stream_has_experts(job) &&
              (a.routing.n_used > MMV_STREAM_MAX_USED || a.routing.n_experts > MMV_STREAM_MAX_EXPERTS))) {
             return false;

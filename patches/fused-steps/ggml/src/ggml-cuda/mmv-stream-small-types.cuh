@@ -326,6 +326,26 @@ struct mmv_stream_unit<GGML_TYPE_NVFP4> : mmv_stream_defaults<false> {
 #define MMV_STREAM_SMALL_TYPES(X) X(GGML_TYPE_Q2_K) X(GGML_TYPE_Q3_K) X(GGML_TYPE_NVFP4) MMV_STREAM_TABLE_TYPES(X)
 // clang-format on
 
+// Tells a kernel's layout what it needs of a type's unit. False for a type that has none.
+template <typename Layout>
+static bool mmv_stream_describe_type(const ggml_type type, Layout & layout) {
+    switch (type) {
+#define MMV_STREAM_CASE(type)                                                                                          \
+    case type:                                                                                                         \
+        layout.quarters   = mmv_stream_unit<type>::quarters;                                                           \
+        layout.table_size = mmv_stream_unit<type>::table_size;                                                         \
+        break;
+        MMV_STREAM_TYPES(MMV_STREAM_CASE)
+        MMV_STREAM_SMALL_TYPES(MMV_STREAM_CASE)
+#undef MMV_STREAM_CASE
+        default:
+            return false;
+    }
+    layout.block_log  = ggml_blck_size(type) == 256 ? 2 : 0;
+    layout.block_size = ggml_row_size(type, 64 << layout.block_log);
+    return true;
+}
+
 template <typename unit>
 static __device__ __forceinline__ void mmv_stream_copy_table_of() {
 #pragma unroll 2

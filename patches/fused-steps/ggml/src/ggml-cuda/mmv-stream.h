@@ -14,9 +14,13 @@ constexpr int MMV_STREAM_MAX_JOBS    = 4;
 constexpr int MMV_STREAM_MAX_USED    = 16;  // experts of a token
 constexpr int MMV_STREAM_MAX_EXPERTS = 512;
 
+constexpr bool mmv_is_half(const ggml_type type) {
+    return type == GGML_TYPE_F16 || type == GGML_TYPE_BF16;
+}
+
 // The input of F16 and BF16 weights stays floats, which take too many registers for more.
 constexpr int mmv_stream_max_tokens(const ggml_type type) {
-    return type == GGML_TYPE_F16 || type == GGML_TYPE_BF16 ? 1 : MMV_STREAM_MAX_TOKENS;
+    return mmv_is_half(type) ? 1 : MMV_STREAM_MAX_TOKENS;
 }
 
 // The vector that all the jobs of a launch multiply. Tokens are contiguous, and pointers are aligned to 16 bytes.
