@@ -400,9 +400,10 @@ static void add_batch_test_cases(std::vector<std::unique_ptr<test_case>> & cases
     // These are slow to quantize, and upstream's kernels for IQ1 overflow beyond half.
     for (const ggml_type type : { GGML_TYPE_IQ1_S, GGML_TYPE_IQ1_M, GGML_TYPE_IQ2_XXS, GGML_TYPE_IQ2_XS,
                                   GGML_TYPE_IQ2_S, GGML_TYPE_IQ3_XXS, GGML_TYPE_IQ3_S }) {
+        const bool safe = forced || (type != GGML_TYPE_IQ1_S && type != GGML_TYPE_IQ1_M);
         for (const int64_t n_tokens : { 7, 43, 251 }) {
             cases.emplace_back(
-                new test_batch_products(forced ? "beyond half" : "changed input", type, 768, 68, n_tokens));
+                new test_batch_products(safe ? "beyond half" : "changed input", type, 768, 68, n_tokens));
         }
         cases.emplace_back(new test_batch_experts("plain", type, 256, 256, 23, 2, 2));
     }

@@ -219,8 +219,10 @@ static void add_step_products_cases(std::vector<std::unique_ptr<test_case>> & ca
         for (int64_t n_tokens : {1, 3, 7}) {
             cases.emplace_back(new test_step_products(pattern, GGML_TYPE_NVFP4, 1088, 131, n_tokens));
             cases.emplace_back(new test_step_products(pattern, GGML_TYPE_BF16,  1088, 131, n_tokens));
+            cases.emplace_back(new test_step_products(pattern, GGML_TYPE_BF16,  1096, 131, n_tokens));
         }
         cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1088, 4801, 1));
+        cases.emplace_back(new test_step_products(pattern, GGML_TYPE_F16, 1096, 4801, 1));
     }
     // rows that need twice the registers, and more rows than one block on a multiprocessor has room for
     for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16}) {
